@@ -1,0 +1,26 @@
+"""Stop a PyTorch training job at any moment, and carry on as if it never had been.
+
+This package holds what plugins and adapters share, and imports no torch. Only the names listed
+here are public. Training scripts start from an adapter, such as `reprieve_torch.guard`.
+"""
+
+from reprieve.errors import Preempted, ReprieveError
+from reprieve.hooks import Agreement, CheckpointWriter, hookimpl
+from reprieve.job import Job
+from reprieve.journal import Event
+from reprieve.machine import State
+from reprieve.notices.notice import Notice
+from reprieve.settings import Settings
+
+__all__ = [
+    "Agreement",
+    "CheckpointWriter",
+    "Event",
+    "Job",
+    "Notice",
+    "Preempted",
+    "ReprieveError",
+    "Settings",
+    "State",
+    "hookimpl",
+]

@@ -1,0 +1,110 @@
+"""Builds an attempt from its parts, with the built-ins as ordinary plugins."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+
+import attrs
+
+from reprieve.agreement import StoreAgreement
+from reprieve.attempt import Attempt
+from reprieve.checkpoints.folder import RunFolder
+from reprieve.errors import SettingError
+from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
+from reprieve.job import Job
+from reprieve.journal import Journal
+from reprieve.notices.files import RequestFiles
+from reprieve.notices.timer import SaveTimer
+from reprieve.peers import Peers
+from reprieve.schedulers.detect import detect
+from reprieve.settings import Settings
+from reprieve.store import Store
+
+_TORCHRUN_KILLS_AFTER_S = 30.0
+
+
+@attrs.frozen(kw_only=True)
+class Backend:
+    """What the core needs from torch."""
+
+    rank: int
+    world_size: int
+    connect: Callable[[], Store]  # a new connection to the ranks' store
+    count_collectives: Callable[[], int]
+    writer: CheckpointWriter
+
+
+@attrs.frozen(eq=False)
+class _Defaults:
+    backend: Backend
+    store: Store
+    peers: Peers
+
+    @hookimpl
+    def reprieve_agreement(self, job: Job) -> Agreement:
+        return StoreAgreement(
+            self.store,
+            self.backend.connect(),
+            prefix=self.peers.prefix,
+            rank=job.rank,
+            world_size=job.world_size,
+        )
+
+    @hookimpl
+    def reprieve_checkpoint_writer(self) -> CheckpointWriter:
+        return self.backend.writer
+
+
+def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
+    job, scheduler = detect()
+    # The process group has the last word: without one, each process is a run of its own.
+    job = attrs.evolve(job, rank=backend.rank, world_size=backend.world_size)
+    # All connections are opened at start-up. On a notice, a connect could take five seconds.
+    store = backend.connect()
+    peers = Peers(store, backend.connect(), rank=job.rank, world_size=job.world_size)
+
+    built_in = [_Defaults(backend, store, peers), signals]
+    if job.scheduler is not None:
+        built_in.append(scheduler)
+    if job.rank == 0:
+        built_in.append(RequestFiles(settings.directory))
+        if isinstance(settings.save_every, timedelta):
+            built_in.append(SaveTimer(settings.save_every.total_seconds()))
+    plugins = Plugins(built_in, settings.plugins)
+
+    return Attempt(
+        settings=settings,
+        job=job,
+        scheduler=scheduler,
+        plugins=plugins,
+        peers=peers,
+        folder=RunFolder(settings.directory),
+        journal=Journal(
+            settings.directory, lambda event: plugins.observe("reprieve_on_event", event=event)
+        ),
+    )
+
+
+def require(found: object, hook: str, *members: str) -> None:
+    missing = [member for member in members if not hasattr(found, member)]
+    if missing:
+        raise SettingError(
+            f"{hook} returned a {type(found).__name__}, which has no {' or '.join(missing)}; "
+            f"it needs {', '.join(members)}"
+        )
+
+
+def warnings(attempt: Attempt) -> list[str]:
+    """What is known at start-up to stand in the way of a clean preemption."""
+    found = attempt.scheduler.check() if attempt.settings.requeue else []
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()
+        limit = float(timeout) if timeout.isdecimal() else _TORCHRUN_KILLS_AFTER_S
+        if attempt.settings.grace > limit:
+            found.append(
+                f"grace is {attempt.settings.grace:g} s, but torchrun kills its workers "
+                f"{limit:g} s after a signal; set TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or use srun"
+            )
+    return found

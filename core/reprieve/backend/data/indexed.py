@@ -1,0 +1,131 @@
+"""Map-style datasets. A resume skips indices, and reads no sample that it does not deliver."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from reprieve.backend.data.order import Order
+from reprieve.backend.data.seeding import derive, seed_all, seeded
+from reprieve.backend.data.source import Seeds, rebuild
+from reprieve.backend.objects import is_stateful
+from reprieve.console import log
+
+# A batch's seed travels with its keys, so it does not matter which worker builds it, or when.
+Ticket = tuple[int, Any]
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.inner: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        seed, keys = ticket
+        if get_worker_info() is None:
+            return seeded(seed, self._build, keys)
+        seed_all(seed)
+        return self._build(keys)
+
+    def _build(self, keys: Any) -> Any:
+        dataset = self.inner
+        if not self._batched:
+            return self._collate(dataset[keys])
+        if getattr(dataset, "__getitems__", None):
+            return self._collate(dataset.__getitems__(keys))
+        return self._collate([dataset[key] for key in keys])
+
+
+class _Tickets:
+    """A sampler that yields whichever pass it has been handed."""
+
+    current: Iterator[Ticket] = iter(())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.current
+
+
+def _mark(keys: Any) -> int | None:
+    """Tells one batch's keys from another's, in any process."""
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    items = keys if isinstance(keys, (list, tuple)) else [keys]
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    return derive(items) if all(type(item) in (int, str) for item in items) else None
+
+
+class IndexedSource:
+    def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str) -> None:
+        self._loader, self._seeds, self._label = loader, seeds, label
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._order = Order(sampler, seeds.order, label)
+        self._batches, self._tickets = _Batches(loader), _Tickets()
+        self._persistent: DataLoader[Any] | None = None
+        self._delivered: Any = None  # the keys of the last batch
+        self._saved_mark: int | None = None
+
+    def batches(self, number: int, start: int) -> Generator[Any]:
+        keys = self._order.keys(number)
+        if start:
+            self._check(next(itertools.islice(keys, start - 1, None), None))
+        noise = derive(self._seeds.noise, number)
+        if not self._loader.num_workers and not self._loader.pin_memory:
+            for index, self._delivered in enumerate(keys, start):
+                yield self._batches[derive(noise, index), self._delivered]
+            return
+
+        issued: collections.deque[Any] = collections.deque()
+
+        def tickets() -> Iterator[Ticket]:
+            for index, batch_keys in enumerate(keys, start):
+                issued.append(batch_keys)
+                yield derive(noise, index), batch_keys
+
+        self._tickets.current = tickets()
+        for batch in self._workers(noise):
+            self._delivered = issued.popleft()
+            yield batch
+
+    def _workers(self, seed: int) -> DataLoader[Any]:
+        if not self._loader.persistent_workers:
+            return rebuild(self._loader, self._batches, seed=seed, sampler=self._tickets)
+        # These outlive a pass, so their own seeds cannot depend on the one that starts them.
+        if self._persistent is None:
+            self._persistent = rebuild(
+                self._loader, self._batches, seed=self._seeds.noise, sampler=self._tickets
+            )
+        return self._persistent
+
+    def _check(self, keys: Any) -> None:
+        self._delivered = keys
+        if self._saved_mark is not None and _mark(keys) != self._saved_mark:
+            log.warning(
+                "%s does not repeat the order that it had, so this resume is not exact: samples "
+                "may be skipped or seen twice in this pass. Has the dataset, the batch size or the "
+                "sampler changed, or does the sampler use an unseeded generator of its own?",
+                self._label,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        dataset: Any = self._loader.dataset
+        # A module's state_dict is not a dataset's progress, and workers have copies of their own.
+        own = is_stateful(dataset) and not isinstance(dataset, torch.nn.Module)
+        return {
+            "mark": self._saved_mark if self._delivered is None else _mark(self._delivered),
+            "cut": dict(self._order.cut),
+            "dataset": dataset.state_dict() if own and not self._loader.num_workers else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved_mark, self._delivered = state["mark"], None
+        self._order.start_over(state["cut"])
+        if state["dataset"] is not None:
+            self._loader.dataset.load_state_dict(state["dataset"])  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._persistent = None

@@ -1,0 +1,243 @@
+"""`run.loader`: any loader, with a pass and a position that survive a restart."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from reprieve.backend.data.indexed import IndexedSource
+from reprieve.backend.data.seeding import derive
+from reprieve.backend.data.source import Seeds, Source
+from reprieve.backend.data.stream import StreamSource
+from reprieve.backend.objects import is_stateful
+from reprieve.console import log
+from reprieve.errors import ReprieveError, SettingError
+
+if TYPE_CHECKING:
+    from reprieve.backend.progress import Progress
+
+T = TypeVar("T")
+
+
+def _is_stock(loader: object) -> bool:
+    """A DataLoader whose iteration is torch's or torchdata's, and so can be rebuilt."""
+    module = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
+    return isinstance(loader, DataLoader) and module.startswith(("torch.utils.", "torchdata."))
+
+
+def _source(loader: Any, seeds: Seeds, label: str) -> Source:
+    if _is_stock(loader):
+        if not getattr(loader, "in_order", True):
+            log.warning(
+                "%s has in_order=False, which cannot be resumed; batches come in order", label
+            )
+        if isinstance(loader.dataset, IterableDataset):
+            return StreamSource(loader.dataset, loader, seeds, label)
+        # Only torchdata can collect a map-style dataset's state from the workers.
+        if not (loader.num_workers and is_stateful(loader.dataset) and is_stateful(loader)):
+            return IndexedSource(loader, seeds, label)
+    if getattr(loader, "num_workers", 0) and (
+        is_stateful(loader) or getattr(loader, "persistent_workers", False)
+    ):
+        log.warning(
+            "%s runs workers in a way of its own, so what they draw at random is not repeated "
+            "after a resume",
+            label,
+        )
+    return StreamSource(loader, None, seeds, label)
+
+
+def _samplers(loader: Any) -> Iterator[Any]:
+    sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
+    for _ in range(8):
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+class Loader(Generic[T]):
+    """A resumable view of a loader. Attributes that it lacks are the wrapped loader's."""
+
+    def __init__(
+        self,
+        loader: Iterable[T],
+        name: str | None,
+        progress: Progress,
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+            raise SettingError(
+                f"run.loader needs something to iterate, not a {type(loader).__name__}"
+            )
+        self._loader, self._progress = loader, progress
+        self._label = "the loader" if name is None else f"the loader {name!r}"
+        # A generator has one pass, and goes on from where a `break` left it.
+        self._one_shot = isinstance(loader, Iterator) and not inspect.isfunction(
+            type(loader).__iter__
+        )
+
+        # Ranks shuffle alike or apart just as they would without us: by the generator that the
+        # loader was given, or else by whether the script seeded them alike.
+        generator = next(
+            (
+                g
+                for s in _samplers(loader)
+                if isinstance(g := getattr(s, "generator", None), torch.Generator)
+            ),
+            None,
+        )
+        own = progress.rank if progress.seeded_apart else 0
+        self._salt = saved["salt"] if saved else generator.initial_seed() if generator else own
+        # Ranks that a sampler gives the same samples (tensor parallel) need the same noise too.
+        ranks = (r for s in _samplers(loader) if isinstance(r := getattr(s, "rank", None), int))
+        seeds = Seeds(
+            order=derive(progress.seed, name, "order", self._salt),
+            noise=derive(progress.seed, name, "noise", next(ranks, progress.rank)),
+        )
+        self._source = _source(loader, seeds, self._label)
+
+        self._number = -1  # of the pass that is open, or was last
+        self._position = 0
+        self._open = False
+        self._drawn = False  # in this attempt
+        self._batches: Generator[T] | None = None
+        self._holder: object = None  # stands for the loop that is drawing from the open pass
+        self._cycled_to: float = 0
+        self._done = 0  # passes that fed steps since the epoch began
+        self._again = 0  # how many of those a resumed loop is about to ask for again
+        self._blank = self._state()
+        self._initial = saved or self._blank
+        if saved:
+            self._load(saved)
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True  # a stream has no length to ask for
+
+    def __getattr__(self, name: str) -> Any:
+        # Not the wrapped loader's state_dict: this one is saved with the run already.
+        if name.startswith("_") or name.endswith("state_dict"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[T]:
+        progress = self._progress
+        if progress.setting_up and not self._one_shot and not self._drawn:
+            self._load(self._blank)  # it gets what it got in the first attempt
+        if self._again and progress.repeats_passes():
+            self._again -= 1
+            return
+        if self._holder is not None and not self._one_shot:
+            self._end_pass()  # an earlier loop still has it, so this is a new pass
+        # What a resumed pass had delivered, it had delivered to steps.
+        began = -1 if self._open else progress.steps
+        holder = self._holder = object()
+        try:
+            while self._holder is holder and (found := self._draw()):
+                yield found[0]
+                if self._holder is not holder and not progress.closed:
+                    raise ReprieveError(
+                        f"{self._label} was started again inside a loop over it; wrap a second "
+                        "one under another name"
+                    )
+        finally:
+            if self._holder is holder:
+                self._holder = None
+                self._done += progress.steps != began
+                if not self._one_shot:
+                    self._end_pass()
+
+    def enumerate(self, start: int = 0) -> Iterator[tuple[int, T]]:
+        """Like `enumerate`, with the index that an undisturbed run would have."""
+        for batch in self:
+            yield start + self._position - 1, batch
+
+    def cycle(self, steps: int | None = None) -> Iterator[T]:
+        """Pass after pass, until `run.steps` is `steps`. A finished run gets nothing more."""
+        limit = float("inf") if steps is None else self._progress.count("steps", steps)
+        self._progress.enter_loop()
+        return self._cycle(limit)
+
+    def _cycle(self, limit: float) -> Iterator[T]:
+        progress = self._progress
+        if limit <= self._cycled_to and progress.finished:
+            return
+        self._cycled_to = max(self._cycled_to, limit)
+        empty = 0
+        # The pass stays open at the end, so that a run that is extended goes on exactly.
+        with progress.looping():
+            while progress.steps < limit:
+                if found := self._draw():
+                    empty = 0
+                    yield found[0]
+                elif (empty := empty + 1) > 1:
+                    raise ReprieveError(
+                        f"{self._label} yields no batches, so it cannot be cycled; it is empty, "
+                        "smaller than a batch, or a generator that is used up"
+                    )
+
+    def _draw(self) -> tuple[T] | None:
+        """The open pass's next batch, or the first of a new one. None ends the pass."""
+        if self._batches is None:
+            if not self._open:
+                if self._one_shot and self._number >= 0:
+                    return None
+                self._number, self._position, self._open = self._number + 1, 0, True
+            self._batches = self._source.batches(self._number, self._position)
+            self._drawn = True
+        for batch in self._batches:
+            self._position += 1
+            if torch.is_grad_enabled():
+                self._progress.drawn_at = self._progress.steps
+            return (batch,)
+        self._end_pass()
+        return None
+
+    def _end_pass(self) -> None:
+        self._open = False
+        self._let_go()
+
+    def _let_go(self) -> None:
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            batches.close()
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "kind": type(self._source).__name__,
+            "salt": self._salt,
+            "pass": self._number,
+            "position": self._position,
+            "open": self._open,
+            "cycled_to": self._cycled_to,
+            "done": self._done,
+            "source": self._source.state_dict(),
+        }
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        if state["kind"] != type(self._source).__name__:
+            raise ReprieveError(
+                f"{self._label} has changed between a map-style dataset and a stream since it was "
+                "saved; give the new one a name of its own"
+            )
+        self._number, self._position, self._open = state["pass"], state["position"], state["open"]
+        self._cycled_to, self._done, self._again = state["cycled_to"], state["done"], state["done"]
+        self._source.load_state_dict(state["source"])
+
+    def _rewind(self) -> None:
+        """Forget what set-up code has drawn, such as a look at the first batch."""
+        if self._drawn and not self._one_shot:
+            self._holder = None
+            self._let_go()
+            self._load(self._initial)
+
+    def _close(self) -> None:
+        self._holder = None
+        self._let_go()
+        self._source.close()

@@ -1,0 +1,93 @@
+"""What a resumable loader draws from, and what its two kinds share."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from reprieve.backend import private, shield
+
+
+@attrs.frozen(kw_only=True)
+class Seeds:
+    """`order` decides what comes when, and `noise` what the dataset draws while it builds it."""
+
+    order: int
+    noise: int
+
+
+class Source(Protocol):
+    def batches(self, number: int, start: int) -> Generator[Any]:
+        """Pass `number`, from batch `start` on. Above 0, `start` is where the state was taken."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def set_epoch(number: int, *holders: Any) -> None:
+    """On each holder, and on every sampler inside it, that has the method."""
+    seen: set[int] = set()
+    waiting = list(holders)
+    while waiting:
+        holder = waiting.pop()
+        if holder is None or id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        if callable(getattr(holder, "set_epoch", None)):
+            holder.set_epoch(number)
+        else:
+            waiting += (getattr(holder, name, None) for name in ("sampler", "batch_sampler"))
+
+
+def rebuild(like: DataLoader[Any], dataset: Any, *, seed: int, **options: Any) -> DataLoader[Any]:
+    """A loader with the workers and the pinning of `like`, for a dataset that yields whole batches.
+
+    A DataLoader's sampler and dataset cannot be changed once it is built. `dataset.inner` is the
+    user's dataset.
+    """
+    options = {
+        "num_workers": like.num_workers,
+        "persistent_workers": like.persistent_workers,
+    } | options
+    if options["num_workers"]:
+        context: Any = like.multiprocessing_context or multiprocessing
+        if context.get_start_method() != "fork":
+            shield.start_tracker()
+        options |= {
+            "prefetch_factor": like.prefetch_factor,
+            "multiprocessing_context": like.multiprocessing_context,
+            "timeout": like.timeout,
+            "worker_init_fn": functools.partial(_init_worker, like.worker_init_fn),
+        }
+    else:
+        options["persistent_workers"] = False
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        pin_memory=like.pin_memory,
+        pin_memory_device=like.pin_memory_device,
+        # With no generator of its own, iter() draws from the global one.
+        generator=torch.Generator().manual_seed(seed),
+        **options,
+    )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _init_worker(own: Callable[[int], None] | None, worker: int) -> None:
+    info: Any = get_worker_info()
+    private.show_worker_dataset(info.dataset.inner)
+    if own is not None:
+        own(worker)

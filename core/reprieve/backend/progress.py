@@ -1,0 +1,161 @@
+"""Where a run is in its epochs and its data. This is saved beside the user's state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from reprieve import units
+from reprieve.attempt import Attempt
+from reprieve.backend.data.loader import Loader
+from reprieve.errors import SettingError
+
+T = TypeVar("T")
+
+
+class Progress:
+    attempt: Attempt
+
+    def __init__(self) -> None:
+        self.seed = 0
+        self.seeded_apart = False  # whether the script gave the ranks different seeds
+        self.finished = False
+        self.closed = False
+        self.mid_epoch = False
+        self.drawn_at = -1  # the step count when a training batch was last drawn
+        self.restore_random: Callable[[], None] = lambda: None
+        self._epoch = 0  # the one under way, or the next
+        self._in_epoch = False
+        self._limit = 0  # the largest n that `epochs` was given
+        self._left = 0  # `epochs(n)` was left for good, for any n up to this
+        self._looped = False  # whether `epochs` or `cycle` has been used, in any attempt
+        self._first_loop = True
+        self._loops = 0  # how many of those two are running
+        # The checkpoint is from inside such a loop, and this attempt has not got there yet.
+        self.setting_up = False
+        self._loaders: dict[str, Loader[Any]] = {}
+        self._saved_loaders: dict[str, Any] = {}
+
+    @property
+    def steps(self) -> int:
+        return self.attempt.steps
+
+    @property
+    def rank(self) -> int:
+        return self.attempt.job.rank
+
+    @staticmethod
+    def count(name: str, value: object) -> int:
+        try:
+            return units.whole(value, 0)
+        except ValueError as error:
+            raise SettingError(f"{name}={value!r} cannot be used: {error}") from None
+
+    def loader(self, loader: Iterable[T], name: str | None) -> Loader[T]:
+        if isinstance(loader, Loader):
+            raise SettingError(
+                "this loader is already wrapped; call run.loader once, before the loop"
+            )
+        if name is not None and (not isinstance(name, str) or not name):
+            raise SettingError(f"a loader's name={name!r} cannot be used: give some text")
+        key = name or ""
+        if key in self._loaders:
+            raise SettingError(
+                f"there is already a loader named {name!r}; give each its own name"
+                if name
+                else "a second loader needs a name, as in run.loader(loader, name='validation')"
+            )
+        self._loaders[key] = Loader(loader, name, self, self._saved_loaders.get(key))
+        return self._loaders[key]
+
+    def repeats_passes(self) -> bool:
+        """Whether the loop, entered from the top, is asking for passes that it has already had."""
+        if self.mid_epoch:
+            return True
+        # A loop that knows nothing of epochs or steps must not train a finished run again.
+        return self.finished and not self._looped and torch.is_grad_enabled()
+
+    def enter_loop(self) -> None:
+        """The main loop starts. Undo what the set-up code before it drew, as it ran once before."""
+        if self._first_loop and self.steps == (self.attempt.saved_step or 0):
+            for loader in self._loaders.values():
+                loader._rewind()
+            self.drawn_at = -1
+            if self.setting_up:
+                self.restore_random()
+        self._first_loop, self.setting_up, self._looped = False, False, True
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops -= 1
+
+    def epochs(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+        n = self.count("epochs", n)
+        self.enter_loop()
+        return self._epochs(n, pause)
+
+    def _epochs(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+        self._limit = max(self._limit, n)
+        with self.looping():
+            yield from self._each_epoch(n, pause)
+
+    def _each_epoch(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+        while self._left < n and self._epoch < n:
+            self.mid_epoch = self._in_epoch
+            if not self._in_epoch:
+                for loader in self._loaders.values():
+                    loader._done = loader._again = 0
+                for saved in self._saved_loaders.values():
+                    saved["done"] = 0
+            self._in_epoch = True
+            try:
+                yield self._epoch
+            except GeneratorExit:  # a `break`
+                self._left = n
+                raise
+            finally:
+                self._end_epoch()
+            # Gradients may be pending if batches were drawn since the last step.
+            pause(self.drawn_at != self.steps)
+
+    def _end_epoch(self) -> None:
+        self._epoch += self._in_epoch
+        self._in_epoch = self.mid_epoch = False
+
+    def finish(self) -> None:
+        self._end_epoch()
+        self._left = self._limit
+        self._loops += self._looped  # a later attempt may extend the loop
+
+    def close(self) -> None:
+        self.closed = True
+        for loader in self._loaders.values():
+            loader._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seed": self.seed,
+            "seeded_apart": self.seeded_apart,
+            "epoch": self._epoch,
+            "in_epoch": self._in_epoch,
+            "limit": self._limit,
+            "left": self._left,
+            "looped": self._looped,
+            "in_loop": self._loops > 0,
+            # A loader that this attempt has not reached yet keeps its place.
+            "loaders": self._saved_loaders | {k: v._state() for k, v in self._loaders.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.seed, self.seeded_apart = state["seed"], state["seeded_apart"]
+        self._epoch, self._in_epoch = state["epoch"], state["in_epoch"]
+        self._limit, self._left, self._looped = state["limit"], state["left"], state["looped"]
+        self._saved_loaders, self.setting_up = dict(state["loaders"]), state["in_loop"]
+        self.mid_epoch = self._in_epoch

@@ -1,0 +1,112 @@
+"""One guarded attempt with torch in it. Every adapter is a thin layer over this."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from reprieve import console
+from reprieve.assembly import Backend
+from reprieve.backend import ddp, private, randomness, shield, store
+from reprieve.backend.progress import Progress
+from reprieve.backend.state import TorchState
+from reprieve.backend.writer import SafetensorsWriter
+from reprieve.console import log
+from reprieve.driver import Driver
+from reprieve.errors import ReprieveError
+from reprieve.settings import resolve
+
+
+class Session:
+    driver: Driver
+
+    def __init__(self, state: Mapping[str, object], settings: Mapping[str, Any]) -> None:
+        """Checks the arguments. Nothing is touched before `open`."""
+        self.settings, self._overrides = resolve(settings, os.environ)
+        self.progress = Progress()
+        self._state = TorchState(state, {".progress": self.progress})
+        self._borrowed: contextlib.ExitStack | None = None
+
+    def open(self) -> None:
+        if self._borrowed is not None:
+            raise ReprieveError("a guard can be entered only once; call guard() again")
+        borrowed = self._borrowed = contextlib.ExitStack()
+        console.attach()
+        rank, world_size = store.ranks()
+        for note in self._overrides if rank == 0 else ():
+            (log.warning if "is ignored" in note else log.info)("%s", note)
+        backend = Backend(
+            rank=rank,
+            world_size=world_size,
+            connect=store.connector(),
+            count_collectives=private.count_collectives,
+            writer=SafetensorsWriter(),
+        )
+        driver = self.driver = Driver(self.settings, backend, self._state)
+        driver.after_first_step = self._after_first_step
+        self.progress.attempt = driver.attempt
+        borrowed.callback(driver.close)
+        borrowed.callback(self.progress.close)
+        try:
+            driver.start(self._prepare)
+            borrowed.enter_context(shield.raised(driver.signals.numbers))
+            self._resumed()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _prepare(self) -> None:
+        """What a new run needs. A checkpoint, if there is one, replaces the seeds."""
+        attempt, progress = self.driver.attempt, self.progress
+        first, progress.seeded_apart = attempt.peers.together(
+            torch.initial_seed, lambda seeds: (seeds[0], len(set(seeds)) > 1)
+        )
+        progress.seed = first if self.settings.seed is None else self.settings.seed
+        if attempt.job.world_size > 1:
+            self._state.wrappers = ddp.find(self._state.live_objects())
+        for wrapper in self._state.wrappers:
+            if why := ddp.settle(wrapper):
+                self._inexact(wrapper, why)
+
+    def _resumed(self) -> None:
+        loaded, progress, saved = self.driver.loaded, self.progress, self._state.restored_random
+        progress.finished = loaded is not None and loaded.finished
+        if saved is not None:
+            progress.restore_random = lambda: randomness.restore(saved)
+        if self.settings.seed not in (None, progress.seed) and progress.rank == 0:
+            log.warning(
+                "seed=%s is ignored: the run began with seed %s, and keeps it",
+                *(self.settings.seed, progress.seed),
+            )
+
+    def _after_first_step(self) -> None:
+        """Optimizer state and a stream's state exist only now. They too must fail early."""
+        self._state.capture()
+        if self.driver.attempt.job.world_size > 2 and not self._state.wrappers:
+            for wrapper in ddp.find(self._state.live_objects())[:1]:
+                self._inexact(
+                    wrapper, "the model was wrapped in DDP inside the guard, not before it"
+                )
+
+    def _inexact(self, wrapper: Any, why: str) -> None:
+        if wrapper.process_group.size() > 2:
+            line = f"{why}; a resumed run will be correct, but not the same bit for bit"
+            self.driver.attempt.report("inexact", line, warn=True, reason=why)
+
+    def close(self, error: BaseException | None) -> None:
+        """Finish the run, or with `error` record how it ended. May raise `Preempted`."""
+        assert self._borrowed is not None
+        with self._borrowed:
+            if error is not None:
+                self.driver.fail(error)
+                return
+            try:
+                self.progress.finish()
+                self.driver.finish()
+            except BaseException as failure:
+                self.driver.fail(failure)
+                raise

@@ -1,0 +1,105 @@
+"""A run's state: the user's objects, and Reprieve's own beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch.nn.parallel import DistributedDataParallel
+
+from reprieve.backend import ddp, objects, randomness
+from reprieve.backend.codec import Decoder, Encoder
+from reprieve.checkpoints.subject import Snapshot
+from reprieve.errors import ReprieveError, SettingError
+
+_SAMPLES = 8
+
+
+class TorchState:
+    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`."""
+
+    def __init__(self, state: Mapping[str, object], own: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise SettingError(
+                f"state is a {type(state).__name__}; give a dict, such as "
+                "{'model': model, 'optimizer': optimizer}"
+            )
+        for key, value in state.items():
+            if not isinstance(key, str) or not key or key.startswith("."):
+                raise SettingError(f"state has the key {key!r}; use text that starts with no dot")
+            if value is not None and not objects.is_restorable(value):
+                raise SettingError(
+                    f"state[{key!r}] is a {type(value).__name__}, which cannot be restored in "
+                    f"place; put it in a dict, as {{'extra': {{{key!r}: ...}}}}, or give it "
+                    "state_dict() and load_state_dict()"
+                )
+        # None stands for a part that this configuration lacks, such as a scheduler.
+        self._state = {key: value for key, value in state.items() if value is not None}
+        self._own = own
+        self.wrappers: list[DistributedDataParallel] = []
+        self.restored_random: Mapping[str, Any] | None = None
+
+    def live_objects(self) -> list[object]:
+        return list(objects.live_objects(self._state))
+
+    def capture(self) -> Snapshot:
+        encoder = Encoder()
+        # First, and put back last: a state_dict() that draws must not make a save change the run.
+        random_state = randomness.capture()
+        try:
+            values = {key: objects.capture(value, (key,)) for key, value in self._state.items()}
+            values |= {key: value.state_dict() for key, value in self._own.items()}
+        finally:
+            randomness.restore(random_state)
+        values[".random"] = random_state
+        # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
+        values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
+        trees = {key: encoder.encode(value, (key,)) for key, value in values.items()}
+
+        same = ddp.replicated(self.wrappers, self.live_objects()) if self.wrappers else set()
+        shared = {name: encoder.tensors[name] for key, name in encoder.names.items() if key in same}
+        return Snapshot(
+            trees=trees,
+            tensors=encoder.tensors,
+            replicated={name: t.numel() * t.element_size() for name, t in shared.items()},
+            fingerprint=_fingerprint(shared),
+        )
+
+    def restore(self, trees: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+        for key in self._state:
+            if key not in trees:
+                raise ReprieveError(f"state has {key!r}, which is not in the checkpoint")
+        for key in trees:
+            if key not in self._state and not key.startswith("."):
+                raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
+        decoder, planner = Decoder(tensors), objects.Planner()
+        saved = {key: decoder.decode(tree) for key, tree in trees.items()}
+        for key, live in self._state.items():
+            planner.plan(live, saved[key], key)
+        planner.apply()
+        for key, value in self._own.items():
+            value.load_state_dict(saved[key])
+        for wrapper, sync in zip(self.wrappers, saved[".ddp"], strict=False):
+            wrapper.require_forward_param_sync = sync
+        self.restored_random = saved[".random"]
+        randomness.restore(saved[".random"])
+
+
+def _fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Of names, shapes and a few values from all over each tensor. Hashing it all would be slow."""
+    digest = xxhash.xxh3_64(repr([(name, tuple(t.shape)) for name, t in tensors.items()]).encode())
+    samples: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors.values():
+        count = min(_SAMPLES, tensor.numel())
+        # The ends of the memory that a dense tensor covers, and evenly in between.
+        span = sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        picked = tensor.as_strided((count,), (span // max(1, count - 1),))
+        flat = picked.clone(memory_format=torch.contiguous_format).as_strided((count,), (1,))
+        samples.setdefault(tensor.device, []).append(flat.view(torch.uint8))
+    for pieces in samples.values():
+        digest.update(bytes(torch.cat(pieces).tolist()))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The run folder: commit, manifest, retention, ownership. Private: see `reprieve.__all__`."""

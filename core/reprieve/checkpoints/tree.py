@@ -1,0 +1,161 @@
+"""Nested Python values as JSON, and back, without pickle.
+
+What JSON holds exactly is written as it is. Anything else is an object with a "$" key that names
+its kind. Decoding builds only the kinds listed here, so a checkpoint cannot make it run code.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import math
+import struct
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import attrs
+
+from reprieve.errors import ReprieveError
+
+DEEPEST = 64
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "OrderedDict": collections.OrderedDict,
+    "Counter": collections.Counter,
+    "defaultdict": collections.defaultdict,
+}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+
+
+@attrs.frozen
+class Captured:
+    """The state of a live object, which goes back into that object and does not replace it."""
+
+    kind: str
+    state: Any
+
+
+class Codec:
+    """The built-in types. The backend adds tensors and NumPy values through `*_other`."""
+
+    def encode(self, value: Any, path: tuple[str, ...]) -> Any:
+        if len(path) > DEEPEST:
+            raise self.refuse(path[:4], f"is nested more than {DEEPEST} deep, or contains itself")
+        kind = type(value)
+        if value is None or kind in (bool, str):
+            return value
+        if kind is int:
+            # Python refuses to read very long decimal numbers.
+            return value if value.bit_length() <= 256 else {"$": "int", "hex": hex(value)}
+        if kind is float:
+            if math.isfinite(value):
+                return value
+            return {"$": "float", "bits": struct.pack(">d", value).hex()}
+        if kind is list:
+            return self._items(value, path)
+        if kind in _SEQUENCES.values():
+            return {"$": kind.__name__, "items": self._items(value, path)}
+        if kind in _MAPPINGS.values():
+            return self._mapping(value, path)
+        if kind is collections.deque:
+            return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
+        if kind is complex:
+            return {"$": "complex", "items": self._items((value.real, value.imag), path)}
+        if kind is range:
+            return {"$": "range", "items": [value.start, value.stop, value.step]}
+        if kind in (bytes, bytearray):
+            return {"$": kind.__name__, "base64": base64.b64encode(value).decode()}
+        if isinstance(value, PurePath):
+            return {"$": "path", "text": str(value)}
+        if kind is Captured:
+            return {"$": "object", "kind": value.kind, "state": self.encode(value.state, path)}
+        return self.encode_other(value, path)
+
+    def _items(self, values: Any, path: tuple[str, ...]) -> list[Any]:
+        return [self.encode(value, (*path, str(index))) for index, value in enumerate(values)]
+
+    def _mapping(self, value: Any, path: tuple[str, ...]) -> Any:
+        if type(value) is dict and all(type(key) is str and key != "$" for key in value):
+            return {key: self.encode(item, (*path, key)) for key, item in value.items()}
+        node: dict[str, Any] = {"$": type(value).__name__}
+        node["items"] = [
+            [self.encode(key, (*path, "key")), self.encode(item, (*path, str(key)))]
+            for key, item in value.items()
+        ]
+        if hasattr(value, "_metadata"):  # modules keep their format versions here
+            node["metadata"] = self.encode(value._metadata, (*path, "_metadata"))
+        if factory := getattr(value, "default_factory", None):
+            if factory not in _FACTORIES.values():
+                raise self.refuse(path, "is a defaultdict with a factory of its own; use a dict")
+            node["factory"] = factory.__name__
+        return node
+
+    def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
+        raise self.refuse(
+            path,
+            f"is a {type(value).__name__}, which cannot be saved without pickle; keep tensors, "
+            "numbers, text, lists and dicts there, or give its owner a state_dict() that does",
+        )
+
+    @staticmethod
+    def refuse(path: tuple[str, ...], why: str) -> ReprieveError:
+        return ReprieveError(f"state {'/'.join(path)!r} {why}")
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        kind = node.get("$")
+        if kind is None:
+            return {key: self.decode(item) for key, item in node.items()}
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](self.decode(node["items"]))
+        if kind in _MAPPINGS:
+            mapping = _MAPPINGS[kind]()
+            for key, item in self.decode(node["items"]):
+                mapping[key] = item
+            if "metadata" in node:
+                mapping._metadata = self.decode(node["metadata"])
+            if "factory" in node:
+                mapping.default_factory = _FACTORIES[node["factory"]]
+            return mapping
+        match kind:
+            case "int":
+                return int(node["hex"], 16)
+            case "float":
+                return struct.unpack(">d", bytes.fromhex(node["bits"]))[0]
+            case "deque":
+                return collections.deque(self.decode(node["items"]), node["maxlen"])
+            case "complex":
+                return complex(*self.decode(node["items"]))
+            case "range":
+                return range(*node["items"])
+            case "bytes":
+                return base64.b64decode(node["base64"])
+            case "bytearray":
+                return bytearray(base64.b64decode(node["base64"]))
+            case "path":
+                return Path(node["text"])
+            case "object":
+                return Captured(node["kind"], self.decode(node["state"]))
+        return self.decode_other(node)
+
+    def decode_other(self, node: dict[str, Any]) -> Any:
+        raise ReprieveError(f"the checkpoint holds a value of the unknown kind {node['$']!r}")
+
+
+def tensor_names(node: Any) -> Iterator[str]:
+    """The name of each tensor that an encoded tree refers to."""
+    if isinstance(node, dict):
+        if node.get("$") == "tensor":
+            yield node["name"]
+            return
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            if isinstance(item, (dict, list)):
+                yield from tensor_names(item)

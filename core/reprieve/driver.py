@@ -1,0 +1,339 @@
+"""Feeds the machine from the training thread, and carries out what it answers.
+
+This is what an adapter drives: `start`, then `step` and `pause` at its framework's safe points,
+then `finish` or `fail`, and always `close`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import attrs
+
+from reprieve import assembly, threads, uneven
+from reprieve.checkpoints.loading import Loaded, Loader
+from reprieve.checkpoints.saving import Saver
+from reprieve.checkpoints.subject import Subject
+from reprieve.console import log
+from reprieve.ending import exit_now
+from reprieve.errors import Preempted, ReprieveError, describe
+from reprieve.hooks import Agreement
+from reprieve.lifecycle import Lifecycle
+from reprieve.machine import Input, State
+from reprieve.notices.notice import Notice, strongest
+from reprieve.notices.polling import Pollers
+from reprieve.notices.signals import Signals
+from reprieve.notices.simulation import Simulator
+from reprieve.peers import PeerLost
+from reprieve.settings import Settings
+from reprieve.store import StoreLost
+from reprieve.switchboard import Switchboard
+from reprieve.units import show_bytes, show_seconds
+
+_ASKED = Notice("save=True", stop=False)
+_PERIODIC = Notice("periodic", stop=False)
+_LAST = Notice("finished", stop=False)
+
+
+class Driver:
+    def __init__(self, settings: Settings, backend: assembly.Backend, subject: Subject) -> None:
+        self.signals = Signals(
+            settings.signals,
+            notify=lambda notice: self._board.notify(notice),
+            abort=lambda: self._life.break_off("a second Ctrl-C aborted it", at_once=True),
+            attend=self._attend,
+        )
+        self.attempt = assembly.assemble(settings, backend, self.signals)
+        self.loaded: Loaded | None = None
+        self.after_first_step: Callable[[], None] = lambda: None
+        self._backend, self._subject = backend, subject
+        self._life = Lifecycle(self.attempt, self._attend)
+        self._board = Switchboard(self.attempt, self._life, self._position)
+        self._pollers = Pollers(self._board.notify)
+        self._agreement: Agreement | None = None
+        self._carried: Notice | None = None  # agreed on at a safe point that could not be used
+        self._point, self._kind = 0, "step"
+        self._attention = True  # the next safe point must take the long way
+        self._due = 0  # the next step that must
+        self._stepped = False
+        self._pid = os.getpid()
+
+    def _attend(self) -> None:
+        self._attention = True
+
+    def start(self, prepare: Callable[[], Any]) -> None:
+        """Arm, run `prepare`, and restore. Signals come first: a notice may come while loading."""
+        attempt, peers = self.attempt, self.attempt.peers
+        self.signals.install()
+        peers.meet()
+        peers.listen(self._board.hear)
+        peers.together(self._choose_plugins, lambda _: None)
+        self._simulator = Simulator(attempt.settings.simulate, attempt.open(), attempt.job)
+        assert self._agreement is not None
+        self._board.connect(self._agreement)
+        for warning in assembly.warnings(attempt) if peers.rank == 0 else ():
+            log.warning("%s", warning)
+        prepare()
+        self._resume()
+        # What cannot be saved must fail now, and not in the emergency.
+        peers.together(lambda: self._subject.capture().fingerprint, lambda _: None)
+        self._pollers.start(attempt.plugins.callers("reprieve_poll_notice"))
+
+        self.signals.tend()
+        stop = self._shared_stop()
+        if stop is not None and not (self.loaded and self.loaded.finished):
+            # Nothing has changed, so the checkpoint that was just loaded will do.
+            self._life.hear_stop(stop)
+            self._life.feed(Input.SAVE, Input.TARGET, Input.COMMIT)
+            self._leave(stop)
+
+    def _choose_plugins(self) -> None:
+        attempt, hook = self.attempt, self.attempt.plugins.hook
+        writer = hook.reprieve_checkpoint_writer(settings=attempt.settings)
+        assembly.require(writer, "reprieve_checkpoint_writer", "name", "write", "read")
+        self._saver = Saver(
+            folder=attempt.folder,
+            peers=attempt.peers,
+            writer=writer,
+            subject=self._subject,
+            confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
+        )
+        agreement = hook.reprieve_agreement(job=attempt.job)
+        assembly.require(agreement, "reprieve_agreement", "request", "reach", "close")
+        self._agreement, self._reach = agreement, agreement.reach
+
+    def _resume(self) -> None:
+        attempt = self.attempt
+        loaded = self.loaded = Loader(
+            folder=attempt.folder,
+            peers=attempt.peers,
+            writers=(self._saver.writer, self._backend.writer),
+            subject=self._subject,
+            on_damage=lambda name, fault: attempt.report("damaged", checkpoint=name, reason=fault),
+        ).load()
+        if loaded is None:
+            line = f"starting a new run in {attempt.folder.path}"
+            attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
+            return
+        attempt.steps = attempt.saved_step = loaded.step
+        what = "the run has already finished; restored" if loaded.finished else "resumed from"
+        attempt.report(
+            "start",
+            f"{what} {attempt.folder.path / loaded.name} in {show_seconds(loaded.seconds)}",
+            checkpoint=loaded.name,
+            finished=loaded.finished,
+            seconds=loaded.seconds,
+        )
+
+    def step(self, save: bool = False) -> None:
+        """The safe point after an optimizer step. Every line here is paid on every step."""
+        attempt = self.attempt
+        attempt.steps = steps = attempt.steps + 1
+        if save or self._attention or steps == self._due:
+            self._long_step(save)
+            return
+        self._point = point = self._point + 1
+        notice = self._reach(point)
+        if notice is not None:
+            self._act(notice, "step")
+
+    def _long_step(self, save: bool) -> None:
+        self._check_alive()
+        steps, every = self.attempt.steps, self.attempt.settings.save_every
+        if not self._stepped:
+            self._stepped = True
+            self.after_first_step()
+        self.signals.tend()  # a simulated signal must find our handler in place
+        self._simulator.raise_due(steps, self.attempt.journal)
+        ahead = [step for step in self._simulator.steps if step > steps]
+        wanted = _ASKED if save else None
+        if isinstance(every, int):
+            ahead.append(steps + every - steps % every)
+            wanted = wanted or (None if steps % every else _PERIODIC)
+        self._due = min(ahead, default=0)
+        self._pass("step", wanted, usable=True)
+
+    def pause(self, *, usable: bool) -> None:
+        """A safe point between steps. One that any rank cannot use is counted, and passed over."""
+        self._check_alive()
+        self._pass("epoch", None, usable=usable)
+
+    def _pass(self, kind: str, wanted: Notice | None, *, usable: bool) -> None:
+        self._attention = not self._stepped
+        self.signals.tend()
+        self._check_alive()
+        self._point += 1
+        notice = strongest(self._reach(self._point), self._carried, wanted)
+        self._carried = None
+        if notice is not None:
+            self._act(notice, kind, usable=usable)
+
+    def _check_alive(self) -> None:
+        if self._board.closing.is_set() or os.getpid() != self._pid:
+            raise ReprieveError("this run's guard has ended; call run.step() inside its with block")
+        if self._life.ending or self._life.trouble:
+            self._give_in(PeerLost(self._life.trouble or "the run has ended"))
+
+    def _act(self, notice: Notice, kind: str, *, usable: bool = True) -> None:
+        life = self._life
+        if notice.stop:
+            life.hear_stop(notice)
+            self._board.await_report()
+        life.feed(Input.SAVE, Input.TARGET)
+        try:
+            if not self._gather(kind, usable=usable):
+                self._carried, self._attention = notice, True
+                life.feed(Input.GIVE_UP)
+                return
+            self._save(notice)
+            # A stop that came during this save needs no other.
+            stop = notice if notice.stop else self._shared_stop()
+        except ReprieveError as error:
+            if notice.stop or isinstance(error, (PeerLost, StoreLost)):
+                self._give_in(error)
+            if life.machine.state is State.AGREED:
+                line = (
+                    f"the save at step {self.attempt.steps} failed, and training goes on: {error}"
+                )
+                self.attempt.report("save_failed", line, warn=True, reason=str(error))
+                life.feed(Input.GIVE_UP)
+                return
+            stop = None
+        if stop is None:
+            life.feed(Input.GO_ON)
+        else:
+            life.hear_stop(stop)
+            self._leave(stop)
+
+    def _position(self) -> uneven.Position:
+        return uneven.Position(
+            rank=self.attempt.job.rank,
+            point=self._point,
+            steps=self.attempt.steps,
+            kind=self._kind,
+            turn=self.attempt.peers.turn,
+            collectives=self._backend.count_collectives(),
+        )
+
+    def _gather(self, kind: str, *, usable: bool) -> bool:
+        """Wait for all ranks at this safe point. Returns whether all of them can save here."""
+        peers, self._kind = self.attempt.peers, kind
+
+        def decide(reports: list[Any]) -> tuple[str | None, bool]:
+            positions = [uneven.Position(**position) for position, _ in reports]
+            return uneven.difference(positions), all(usable for _, usable in reports)
+
+        def ask_after_them() -> None:
+            news = {"kind": "waiting", "position": attrs.asdict(self._position())}
+            peers.post(news, once=f"waiting/{peers.turn}")
+
+        problem, usable_by_all = peers.together(
+            lambda: (attrs.asdict(self._position()), usable), decide, if_slow=ask_after_them
+        )
+        if problem:
+            raise PeerLost(problem)
+        return usable_by_all
+
+    def _save(self, notice: Notice) -> None:
+        attempt = self.attempt
+        label = f"{attempt.peers.session}-{attempt.peers.turn}"
+        saved = self._saver.save(label=label, step=attempt.steps, finished=notice is _LAST)
+        attempt.saved_step = attempt.steps
+        self._life.feed(Input.COMMIT)
+        attempt.report(
+            "save",
+            f"saved {saved.name}: {show_bytes(saved.bytes)} in {show_seconds(saved.seconds)} "
+            f"({notice.reason})",
+            checkpoint=saved.name,
+            reason=notice.reason,
+            bytes=saved.bytes,
+            seconds=saved.seconds,
+        )
+        if attempt.job.rank == 0:
+            attempt.folder.prune(attempt.settings.keep)
+
+    def _shared_stop(self) -> Notice | None:
+        def own() -> dict[str, Any] | None:
+            self.signals.tend()
+            return attrs.asdict(self._life.stop) if self._life.stop else None
+
+        def decide(stops: list[Any]) -> dict[str, Any] | None:
+            stop = strongest(*(Notice(**fields) for fields in stops if fields))
+            return attrs.asdict(stop) if stop else None
+
+        fields = self.attempt.peers.together(own, decide)
+        return Notice(**fields) if fields else None
+
+    def _leave(self, stop: Notice) -> NoReturn:
+        life = self._life
+        if not life.machine.stopping:  # a peer failed first, so this is no preemption
+            self._give_in(PeerLost(life.trouble or stop.reason))
+        self._board.await_report()
+        self._attention = True
+        ending = life.end(Input.LEAVE, notice=strongest(stop, life.stop))
+        self.signals.call_earlier_handlers()
+        raise Preempted(ending.exit_code)
+
+    def _give_in(self, error: Exception) -> NoReturn:
+        self._attention = True
+        ending = self._life.end(Input.ERROR, describe(error))
+        if ending.stopped:
+            raise Preempted(ending.exit_code) from error
+        raise error
+
+    def finish(self) -> None:
+        """The end of the block. It beats any notice, so the agreement is not asked."""
+        self._check_alive()
+        self._point += 1
+        self._life.feed(Input.END)
+        self._gather("end", usable=True)
+        if self.loaded and self.loaded.finished and self._point == 1:
+            self._life.feed(Input.COMMIT)
+        else:
+            self._save(_LAST)
+        # Nobody goes before rank 0 has pruned: a launcher may not wait for it.
+        self.attempt.peers.share(lambda: None)
+        self._life.end(Input.FINISH)
+        self.signals.call_earlier_handlers()
+
+    def fail(self, error: BaseException) -> None:
+        """`error` is leaving the block. After a notice, `Preempted` is raised in its place."""
+        if os.getpid() != self._pid:
+            return
+        life = self._life
+        if life.ending is None:
+            threads.within(1, self.signals.pass_on)
+            # A collective raises when a peer has left. The peer's own reason says more.
+            life.end(Input.ERROR, life.trouble or describe(error))
+            if life.machine.stopping and isinstance(error, Exception):
+                expected = isinstance(error, ReprieveError) or life.trouble
+                log.warning(
+                    "after the notice: %s", describe(error), exc_info=not expected and error
+                )
+        if life.ending and life.ending.stopped and not isinstance(error, Preempted):
+            raise Preempted(life.ending.exit_code) from error
+
+    def close(self) -> None:
+        """Join every thread and give back all that was borrowed."""
+        if os.getpid() != self._pid:
+            return
+        attempt, ending = self.attempt, self._life.ending
+        self._attention = True
+        self._board.closing.set()
+        # After a failure the peers may be stuck until this process is gone, so do not linger.
+        linger_s = 10.0 if ending and ending.why is None else 0.5
+        try:
+            self._pollers.close()
+            if self._agreement is not None:
+                threads.within(linger_s + 1, self._agreement.close)
+            if attempt.owner is not None:
+                threads.within(linger_s + 1, attempt.owner.release)
+            threads.within(2 * linger_s + 1, lambda: attempt.peers.close(linger_s))
+        finally:
+            self._life.close()
+            self.signals.close(ignore_term=self._life.requeued)
+        if ending and ending.stopped and threading.current_thread() is not threading.main_thread():
+            exit_now(ending.exit_code)  # here a SystemExit would only end the thread

@@ -1,0 +1,150 @@
+"""The last things that an attempt does: the requeue, the journal's last line, and telling peers.
+
+Anything may be broken by now, so every call that leaves the process has a time limit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import attrs
+
+from reprieve import journal, threads
+from reprieve.attempt import Attempt
+from reprieve.console import log
+from reprieve.errors import describe
+from reprieve.machine import Outcome
+from reprieve.notices.notice import CTRL_C, Notice
+from reprieve.schedulers import caps
+from reprieve.store import StoreLost
+
+_LONGEST_S = 45.0
+
+
+@attrs.frozen(kw_only=True)
+class Ending:
+    outcome: Outcome
+    notice: Notice | None = None
+    why: str | None = None  # what went wrong, if anything did
+    exit_code: int
+
+    @classmethod
+    def of(cls, outcome: Outcome, notice: Notice | None, why: str | None, preempted: int) -> Ending:
+        code = {Outcome.FINISHED: 0, Outcome.FAILED: 1}.get(outcome)
+        if code is None:
+            code = 130 if notice == CTRL_C else preempted
+        return cls(outcome=outcome, notice=notice, why=why, exit_code=code)
+
+    @property
+    def stopped(self) -> bool:
+        return self.outcome in (Outcome.PREEMPTED, Outcome.CUT_SHORT)
+
+
+def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
+    """Run once on each rank. Returns whether a requeue may have been asked for."""
+    peers = attempt.peers
+    deadline = min(deadline, time.monotonic() + _LONGEST_S)
+
+    def left(share: float = 1.0) -> float:
+        return max(0.2, (deadline - time.monotonic()) * share)
+
+    if ending.why is None:
+        # All ranks are here. None may exit before the requeue: a launcher would kill the rest.
+        if peers.rank == 0:
+            _speak_if_first(attempt, ending, left)
+    else:
+        news = {"kind": "left", "why": ending.why, "rank": peers.rank}
+        notice = attrs.asdict(ending.notice) if ending.stopped and ending.notice else None
+        first = threads.within(
+            min(1, left(0.2)), lambda: peers.post(news | {"notice": notice}, once="left")
+        )
+        if first is False:
+            time.sleep(min(0.3, left(0.2)))  # the rank that left first knows the cause best
+        _speak_if_first(attempt, ending, left)
+    if not ending.stopped or not attempt.journal.attempt:
+        return False
+    wait = left() if ending.why is None else min(left(0.8), 15)
+    return threads.within(wait, lambda: peers.await_verdict(wait)) is not False
+
+
+def _speak_if_first(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
+    if not attempt.journal.attempt:
+        return
+    first = threads.within(min(5, left(0.3)), attempt.take_last_word)
+    if first or (first is None and attempt.job.rank == 0):
+        threads.within(left(0.9), lambda: _speak(attempt, ending))
+
+
+def _speak(attempt: Attempt, ending: Ending) -> None:
+    saved = attempt.saved_step
+    lost = 0 if ending.outcome is Outcome.FINISHED else attempt.steps - (saved or 0)
+    if ending.why is not None:
+        kept = (
+            f"the checkpoint of step {saved} is kept" if saved is not None else "nothing was saved"
+        )
+        if saved is None and attempt.steps == 0:
+            kept = "the run folder is as it was"
+        verb = "failed" if ending.outcome is Outcome.FAILED else "is leaving"
+        log.warning(
+            "the run %s at step %d: %s; %s, and %d finished steps are lost",
+            *(verb, attempt.steps, ending.why, kept, lost),
+        )
+    # Before the requeue, which can end this process at any moment.
+    attempt.journal.record(
+        "end",
+        attempt.steps,
+        outcome=ending.outcome.value,
+        exit_code=ending.exit_code,
+        reason=ending.why or (ending.notice.reason if ending.stopped and ending.notice else None),
+        steps_lost=lost,
+    )
+    if ending.stopped and ending.notice is not None:
+        done, why = _requeue(attempt, ending.notice)
+        said = "requeued" if done else f"not requeued: {why}"
+        log.info(
+            "stopped at step %d with exit status %d; %s", attempt.steps, ending.exit_code, said
+        )
+        attempt.journal.record("requeue", attempt.steps, done=done, reason=why)
+        with contextlib.suppress(StoreLost):
+            attempt.peers.give_verdict(done)
+
+
+def _requeue(attempt: Attempt, notice: Notice) -> tuple[bool, str | None]:
+    settings = attempt.settings
+    if not notice.requeue:
+        return False, f"{notice.reason} asks for no further attempt"
+    if not settings.requeue:
+        return False, "requeue is turned off"
+    if not attempt.plugins.hook.reprieve_requeue.get_hookimpls():
+        return False, "there is no scheduler; run the same command to resume"
+    try:
+        events = journal.read(settings.directory)
+    except OSError:
+        events = []
+    if why := attempt.scheduler.cancelled() or caps.exceeded(
+        events, attempt.saved_step or 0, settings
+    ):
+        return False, why
+    try:
+        done = attempt.plugins.hook.reprieve_requeue(job=attempt.job, notice=notice)
+    except Exception as error:
+        return False, describe(error)
+    return (True, None) if done else (False, "the requeue backend declined")
+
+
+def exit_now(code: int) -> NoReturn:
+    """End the process from any thread, whatever the main thread is doing."""
+
+    def flush() -> None:
+        for stream in (sys.stdout, sys.stderr, *logging.getLogger().handlers, *log.handlers):
+            with contextlib.suppress(Exception):
+                stream.flush()
+
+    threads.within(0.3, flush)
+    os._exit(code)

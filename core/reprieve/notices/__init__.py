@@ -1,0 +1,1 @@
+"""Where notices come from. Private: see `reprieve.__all__`."""

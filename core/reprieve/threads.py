@@ -1,0 +1,42 @@
+"""Helper threads that cannot keep a process alive, and calls that cannot keep a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def start(name: str, work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"reprieve-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def within(seconds: float, work: Callable[[], T]) -> T | None:
+    """The result of `work`, or None if it raises or is still running after `seconds`.
+
+    For the way out, where the disk, the store or a plugin may be what is broken.
+    """
+    results: list[T] = []
+
+    def call() -> None:
+        with contextlib.suppress(Exception):
+            results.append(work())
+
+    start("bounded", call).join(max(0.0, seconds))
+    return results[0] if results else None
+
+
+@contextlib.contextmanager
+def blocking(signals: Iterable[int]) -> Iterator[None]:
+    """Block `signals` on this thread. A process started meanwhile inherits that."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

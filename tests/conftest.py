@@ -1,0 +1,50 @@
+import itertools
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from harness import Job
+
+# Tests describe their own scheduler. They must never act on a job that they happen to run in.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "REPRIEVE_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# The fork server starts with the environment's path, not with pytest's.
+_here = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_here), str(_here.parent / "examples/plugins")])
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A run folder that does not exist yet."""
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(function, *args, ranks=1, env=None, port=None, **kwargs)` starts a `Job`."""
+    jobs, numbers = [], itertools.count()
+
+    def launch(function, *args, ranks=1, env=None, port=None, **kwargs):
+        place = tmp_path / f"job-{next(numbers)}"
+        jobs.append(Job(place, function, args, kwargs, ranks=ranks, env=env, port=port))
+        return jobs[-1]
+
+    yield launch
+    for job in jobs:
+        job.kill()

@@ -44,10 +44,11 @@ class StoreAgreement:
         prefix: str,
         rank: int,
         world_size: int,
-        patience_s: float = PATIENCE_S,
+        patience_s: float | None = None,
     ) -> None:
         self._store, self._waiting, self._prefix = store, waiting, prefix
-        self._rank, self._world_size, self._patience_s = rank, world_size, patience_s
+        self._rank, self._world_size = rank, world_size
+        self._patience_s = patience_s or PATIENCE_S
         self._lock = threading.Lock()
         self._released = threading.Condition(self._lock)
         self._passed = 0

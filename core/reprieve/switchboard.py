@@ -75,6 +75,10 @@ class Switchboard:
         if news["kind"] == "stop" and notice:
             life.hear_stop(notice)
             self._report(notice, news["rank"])
+            # So that an agreement need only listen to one rank. Ours would not need it.
+            if self._attempt.job.rank == 0 != news["rank"] and life.machine.stopping:
+                self._unsent.append(notice)
+                self._send()
         elif news["kind"] == "waiting":
             position = uneven.Position(**news["position"])
             uneven.watch(position, self._position, self._break_off_all, self.closing)

@@ -53,6 +53,17 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
+def waiting(directory, ranks=1):
+    """The process ids of a `scripted.py` job, once every rank is waiting for a notice."""
+    paths = [Path(f"{directory}.waiting-{rank}") for rank in range(ranks)]
+    wait_for(lambda: all(path.exists() and path.read_text() for path in paths), "the job to wait")
+    return [int(path.read_text()) for path in paths]
+
+
+def results(directory, ranks=1):
+    return [Path(f"{directory}.result-{rank}").read_text() for rank in range(ranks)]
+
+
 def hang():
     """Block this thread in C, where no Python signal handler can run."""
     import ctypes

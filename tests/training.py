@@ -73,6 +73,7 @@ def train(
     ddp=None,
     device="cpu",
     epochs=EPOCHS,
+    each=lambda run: None,
     **settings,
 ):
     """Five batches an epoch, in windows of two with a short last one.
@@ -113,6 +114,7 @@ def train(
 
     def learn(run, batch, last):
         indices, x, y = batch
+        each(run)
         history["micro"] += 1
         passing("batch", history["micro"])
         note(directory, indices.tolist(), digest(x), optimizer.param_groups[0]["lr"])

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from reprieve import journal
 from reprieve.checkpoints.folder import RunFolder, await_visible
-from reprieve.checkpoints.owner import Owner
+from reprieve.checkpoints.owner import Owner, read_claim
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.hooks import Plugins
@@ -42,18 +44,18 @@ class Attempt:
                 (log.warning if warn else log.info)("%s", line)
             self.journal.record(kind, self.steps, **details)
 
-    def open(self) -> list[str]:
+    def open(self, on_loss: Callable[[str], None]) -> list[str]:
         """Take the run folder, on all ranks together. Returns the simulations already made."""
-        self.journal.attempt, simulated = self.peers.share(self._take_folder)
+        self.journal.attempt, simulated = self.peers.share(lambda: self._take_folder(on_loss))
         self.peers.together(self._check_folder, lambda _: None)
         return list(simulated)
 
-    def _take_folder(self) -> tuple[int, list[str]]:
+    def _take_folder(self, on_loss: Callable[[str], None]) -> tuple[int, list[str]]:
         path = self.folder.path
         try:
             path.mkdir(parents=True, exist_ok=True)
             self.owner = Owner(path, self.job, self.peers.session)
-            self.owner.acquire()
+            self.owner.acquire(on_loss)
             self.folder.sweep()
             self.folder.work(self.peers.session).touch()
             events = journal.read(path)
@@ -99,12 +101,25 @@ class Attempt:
     def take_last_word(self) -> bool:
         """True for one caller in the whole job, who then requeues and records the ending.
 
-        It is settled by removing a file and not in the store, whose host may be the dead peer.
+        It is settled by renaming a file and not in the store, whose host may be the dead peer.
         """
+        token, taken = self._tokens()
         try:
-            self.folder.work(self.peers.session).unlink()
+            token.rename(taken)
         except FileNotFoundError:
-            return self.job.rank == 0 and not self.folder.path.exists()
+            # Somebody has removed it, or the whole folder: a cleaner, or a job that took over.
+            replaced = read_claim(self.folder.path).get("token") not in (None, self.peers.session)
+            return self.job.rank == 0 and not taken.exists() and not replaced
         except OSError:
             return self.job.rank == 0
         return True
+
+    def _tokens(self) -> tuple[Path, Path]:
+        return self.folder.work(self.peers.session), self.folder.work(f"{self.peers.session}-taken")
+
+    def close(self) -> None:
+        if self.owner is not None:
+            try:
+                self._tokens()[1].unlink(missing_ok=True)
+            finally:
+                self.owner.release()

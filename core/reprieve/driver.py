@@ -71,7 +71,8 @@ class Driver:
         peers.meet()
         peers.listen(self._board.hear)
         peers.together(self._choose_plugins, lambda _: None)
-        self._simulator = Simulator(attempt.settings.simulate, attempt.open(), attempt.job)
+        simulated = attempt.open(on_loss=self._life.break_off)
+        self._simulator = Simulator(attempt.settings.simulate, simulated, attempt.job)
         assert self._agreement is not None
         self._board.connect(self._agreement)
         for warning in assembly.warnings(attempt) if peers.rank == 0 else ():
@@ -329,8 +330,7 @@ class Driver:
             self._pollers.close()
             if self._agreement is not None:
                 threads.within(linger_s + 1, self._agreement.close)
-            if attempt.owner is not None:
-                threads.within(linger_s + 1, attempt.owner.release)
+            threads.within(linger_s + 1, attempt.close)
             threads.within(2 * linger_s + 1, lambda: attempt.peers.close(linger_s))
         finally:
             self._life.close()

@@ -70,6 +70,7 @@ def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
     if not ending.stopped or not attempt.journal.attempt:
         return False
     wait = left() if ending.why is None else min(left(0.8), 15)
+    wait = wait if peers.world_size > 1 else 0.2
     return threads.within(wait, lambda: peers.await_verdict(wait)) is not False
 
 

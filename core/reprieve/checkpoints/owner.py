@@ -3,7 +3,7 @@
 On one machine a file lock settles it, and the kernel drops the lock when its holder dies. Between
 machines, locks may be missing or local to each (Lustre, some NFS mounts). So the owner also keeps
 touching a claim, and a claim that has stopped changing is dead. If a frozen owner wakes after it
-has been replaced, it finds that the claim is no longer its own, and commits nothing.
+has been replaced, it finds that the claim is no longer its own, commits nothing and leaves.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -76,26 +77,27 @@ class Owner:
         self._released = threading.Event()
         self._heart: threading.Thread | None = None
 
-    def acquire(self) -> None:
+    def acquire(self, on_loss: Callable[[str], None]) -> None:
         self._lock = os.open(self._directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         _open_locks.add(self._lock)
-        began, first = time.monotonic(), read_claim(self._directory)
-        waiting = False
+        began = changed = time.monotonic()
+        claim, waiting = read_claim(self._directory), False
         while True:
-            claim, waited = read_claim(self._directory), time.monotonic() - began
+            before, claim, now = claim, read_claim(self._directory), time.monotonic()
+            changed = changed if claim == before else now
             locked = self._try_lock(self._lock)
-            if locked is not False and self._is_dead(claim, first, waited, trust_lock=bool(locked)):
+            if locked is not False and self._is_dead(claim, now - changed, trust_lock=bool(locked)):
                 break
             # An owner that has had a notice is about to go. Its replacement can start early.
             patience = _DYING_S + claim.get("leaving_within", 0)
-            if waited > patience and (locked is False or claim.get("beat") != first.get("beat")):
+            if now - began > patience and (locked is False or changed == now):
                 raise self._refusal(claim)
-            if waited > _DYING_S and not waiting:
+            if now - began > _DYING_S and not waiting:
                 log.info("waiting for the claim of %s on the run folder to end", _name(claim))
                 waiting = True
             time.sleep(0.05)
         self._write()
-        self._heart = threads.start("owner", self._beat)
+        self._heart = threads.start("owner", lambda: self._beat(on_loss))
 
     @staticmethod
     def _try_lock(descriptor: int) -> bool | None:
@@ -106,9 +108,7 @@ class Owner:
             return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
         return True
 
-    def _is_dead(
-        self, claim: dict[str, Any], first: dict[str, Any], waited: float, *, trust_lock: bool
-    ) -> bool:
+    def _is_dead(self, claim: dict[str, Any], quiet_s: float, *, trust_lock: bool) -> bool:
         mine = self._claim
         return (
             not claim
@@ -119,8 +119,7 @@ class Owner:
                 and claim.get("restart_count", 0) < mine["restart_count"]
             )
             or time.time() - claim["beat"] > _LONG_DEAD_S
-            or (waited > LEASE_S and claim["beat"] == first.get("beat"))
-            or waited > LEASE_S + _DYING_S + claim.get("leaving_within", 0)
+            or quiet_s > LEASE_S
         )
 
     def _refusal(self, claim: dict[str, Any]) -> ReprieveError:
@@ -137,10 +136,16 @@ class Owner:
         draft.write_text(json.dumps(self._claim))
         os.replace(draft, self._directory / _CLAIM)
 
-    def _beat(self) -> None:
+    def _beat(self, on_loss: Callable[[str], None]) -> None:
         while not self._released.wait(BEAT_S):
-            with contextlib.suppress(OSError):
+            try:
+                self.confirm()
                 os.utime(self._directory / _CLAIM)
+            except OSError:
+                continue
+            except ReprieveError as error:
+                on_loss(str(error))
+                return
 
     def _is_mine(self) -> bool:
         return read_claim(self._directory).get("token") == self._token

@@ -1,0 +1,17 @@
+"""A requeue backend for a queue that Reprieve does not know: run a command that resubmits the job.
+
+Use it as `guard(..., plugins=[Resubmit(["qsub", "job.sh"])])`.
+"""
+
+import subprocess
+
+import reprieve
+
+
+class Resubmit:
+    def __init__(self, command):
+        self.command = command
+
+    @reprieve.hookimpl
+    def reprieve_requeue(self, job, notice):
+        return subprocess.run(self.command, timeout=20, check=False).returncode == 0

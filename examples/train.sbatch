@@ -1,0 +1,13 @@
+#!/bin/bash
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# The warning comes at least 120 s before the limit, and a preemption may give less.
+export REPRIEVE_GRACE=30s
+
+# Slurm signals job steps and not this shell, so Python must run under srun.
+srun python examples/train.py "runs/job-$SLURM_JOB_ID" "$@"

@@ -1,0 +1,49 @@
+"""`training.train` as a script, for real launchers. The first attempt waits for a notice.
+
+Usage: scripted.py DIRECTORY [SPAWNED_RANKS]
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.multiprocessing
+
+import reprieve
+import training
+from harness import wait_for
+
+
+class Pause:
+    """Holds the first attempt at step 4 until a notice has come, as a long job would be."""
+
+    def __init__(self, directory):
+        self.directory, self.signalled = directory, False
+
+    @reprieve.hookimpl
+    def reprieve_on_transition(self, new):
+        self.signalled = new is reprieve.State.SIGNALLED
+
+    def __call__(self, run):
+        if run.steps == 3 and not run.resumed:
+            Path(f"{self.directory}.waiting-{training.rank()}").write_text(str(os.getpid()))
+            wait_for(lambda: self.signalled or Path(f"{self.directory}.go").exists())
+
+
+def main(rank, world_size, directory):
+    if world_size > 1:
+        dist.init_process_group("gloo", rank=rank, world_size=world_size)
+    pause = Pause(directory)
+    options = json.loads(os.environ.get("TRAINING_OPTIONS", "{}"))
+    result = training.train(directory, plugins=[pause], each=pause, **options)
+    Path(f"{directory}.result-{rank}").write_text(result)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        torch.multiprocessing.spawn(main, (int(sys.argv[2]), sys.argv[1]), int(sys.argv[2]))
+    else:
+        job = reprieve.Job.current()
+        main(job.rank, job.world_size, sys.argv[1])

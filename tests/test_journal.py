@@ -1,0 +1,76 @@
+import json
+import signal
+
+from click.testing import CliRunner
+
+from harness import events
+from reprieve import journal
+from reprieve.cli import main
+from test_signals import endless, started
+from training import count
+
+
+def status(*arguments, code=0):
+    result = CliRunner().invoke(main, ["status", *map(str, arguments)])
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def test_a_torn_last_line_is_harmless(launch, folder):
+    launch(count, folder, simulate="TERM@2").expect(75)
+    before = journal.read(folder)
+    with (folder / journal.FILE).open("ab") as file:
+        file.write(b'[]\n\xff\0\n{"kind": "sa')
+    assert journal.read(folder) == before
+    launch(count, folder).expect(0)
+    assert [event.attempt for event in events(folder, "attempt")] == [1, 2]
+
+
+def test_the_terminal_gets_one_line_for_each_thing(launch, folder):
+    launch(count, folder, simulate="TERM@2").expect(75)
+    lines = launch(count, folder, simulate="USR1@4").expect(75).output.splitlines()
+    expected = ["resumed from", "SIGUSR1: saving", "saved step-00000004", "stopped at step 4"]
+    assert len(lines) == len(expected)
+    assert all(
+        line.startswith(f"reprieve: {start}") for line, start in zip(lines, expected, strict=True)
+    )
+
+
+def test_status_tells_every_ending_apart(launch, folder):
+    launch(count, folder, simulate="TERM@2").expect(75)
+    launch(count, folder, simulate="KILL@3").expect(-signal.SIGKILL)
+    launch(count, folder, each=chr).expect(1)
+    launch(count, folder).expect(0)
+    found = json.loads(status(folder, "--json"))
+    outcomes = [(attempt["outcome"], attempt["exit_code"]) for attempt in found["attempts"]]
+    assert outcomes == [("preempted", 75), ("killed", None), ("failed", 1), ("finished", 0)]
+    assert (found["state"], found["step"]) == ("finished", 6)
+    assert [each["name"] for each in found["checkpoints"]] == ["step-00000006", "step-00000002"]
+    text = status(folder)
+    for phrase in ("finished, saved at step 6", "steps 0 to 2, preempted (SIGTERM)", "TypeError"):
+        assert phrase in text
+
+
+def test_status_tells_a_live_run_from_a_killed_one(launch, folder):
+    job = launch(endless, folder)
+    started(folder)
+    assert "running, nothing saved" in status(folder)
+    job.signal(signal.SIGKILL)
+    job.wait()
+    assert "killed, nothing saved" in status(folder)
+
+
+def test_status_shows_damage_and_keeps_text_as_text(launch, folder):
+    launch(count, folder).expect(0)
+    (folder / "step-00000006/manifest.json").unlink()
+    with (folder / journal.FILE).open("a") as file:
+        line = {"kind": "end", "time": 1e99, "attempt": 2, "step": 0, "reason": "\x1b[2Jx"}
+        file.write(json.dumps(line))
+    text = status(folder)
+    assert "damaged: manifest.json is missing" in text
+    assert "( [2Jx)" in text
+
+
+def test_status_of_something_that_is_no_run_is_bad_usage(tmp_path):
+    assert "no journal and no checkpoint" in status(tmp_path, code=2)
+    assert "does not exist" in status(tmp_path / "nowhere", code=2)

@@ -1,0 +1,129 @@
+"""Slurm's environment, and answers of `scontrol` that a real cluster is slow or unable to give."""
+
+import os
+import socket
+import textwrap
+
+import pytest
+
+from harness import checkpoints, events
+from reprieve import Job, ReprieveError
+from reprieve.schedulers.detect import detect
+from reprieve.schedulers.slurm import expand_hosts
+from test_signals import Recorder, SignalsWhile
+from training import count, trace
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "hosts"),
+    [
+        ("", ""),
+        ("gpu-7", "gpu-7"),
+        ("n[8-10],login", "n8 n9 n10 login"),
+        ("r[0-1]n[01-02,09].ib", "r0n01.ib r0n02.ib r0n09.ib r1n01.ib r1n02.ib r1n09.ib"),
+    ],
+)
+def test_hostlists(hostlist, hosts):
+    assert expand_hosts(hostlist) == tuple(hosts.split())
+
+
+@pytest.mark.parametrize("hostlist", ["n[a-b]", "n[0-9999999999]", "n[0-9999][0-9999][0-9999]"])
+def test_a_hostlist_that_is_wrong_or_absurd_is_refused(hostlist):
+    with pytest.raises(ReprieveError, match="cannot be read"):
+        expand_hosts(hostlist)
+
+
+def test_the_job_under_srun_and_under_srun_torchrun():
+    names = "JOB_ID ARRAY_JOB_ID ARRAY_TASK_ID PROCID LOCALID STEP_NUM_TASKS NODEID JOB_NODELIST"
+    values = "101 100 3 5 1 8 1 n[1-2]"
+    environ = {f"SLURM_{n}": v for n, v in zip(names.split(), values.split(), strict=True)}
+    ids = {"job_id": "101", "array_job_id": "100", "array_task_id": "3", "hosts": ("n1", "n2")}
+    assert detect(environ)[0] == Job(
+        scheduler="slurm", rank=5, local_rank=1, world_size=8, node=1, **ids
+    )
+    job, _ = detect(environ | {"RANK": "9", "WORLD_SIZE": "16", "SLURM_RESTART_COUNT": "2"})
+    assert (job.rank, job.world_size, job.restart_count) == (9, 16, 2)
+    assert Job.current() == Job(hosts=(socket.gethostname(),))
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """The environment of an array task, with a `scontrol` that keeps its state in files."""
+
+    def slurm(fields="JobState=RUNNING", requeue="touch $home/requeued", **variables):
+        (tmp_path / "bin").mkdir(exist_ok=True)
+        script = tmp_path / "bin/scontrol"
+        script.write_text(
+            textwrap.dedent(f"""\
+                #!/bin/sh
+                home={tmp_path}
+                if [ $1 = requeue ]; then echo "$@" >>$home/calls; {requeue}; exit; fi
+                echo "JobId=100 JobName=a Requeue=0 JobState=CANCELLED"
+                echo "   {fields} Requeue=1 BatchFlag=1 Restarts=$(ls $home | grep -c requeued)"
+            """)
+        )
+        script.chmod(0o755)
+        (tmp_path / "calls").touch()
+        ids = {"SLURM_JOB_ID": "100", "SLURM_ARRAY_JOB_ID": "100", "SLURM_ARRAY_TASK_ID": "3"}
+        return ids | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"} | variables
+
+    return slurm
+
+
+def test_four_ranks_of_an_array_task_requeue_it_once(launch, folder, tmp_path, slurm):
+    env = slurm(requeue=f"ls {folder} | grep step- >>$home/calls; touch $home/requeued")
+    launch(count, folder, ranks=4, env=env, simulate="USR1@2").expect(75)
+    assert (tmp_path / "calls").read_text() == "requeue Incomplete 100_3\nstep-00000002\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "at_start", "reason"),
+    [
+        ({"PATH": "/nowhere"}, True, "scontrol is not on PATH"),
+        ({"fields": "JobState=RUNNING Requeue=0"}, True, "submit it with --requeue"),
+        ({"requeue": "echo Access denied >&2; exit 1"}, False, "failed: Access denied"),
+        ({"requeue": "true"}, False, "Slurm left the job as it was"),
+        ({"fields": "JobState=COMPLETING PreemptTime=2026-01-01T00:00:00"}, False, "PreemptMode"),
+        ({"REPRIEVE_REQUEUE": "no"}, False, "requeue is turned off"),
+        ({"REPRIEVE_MAX_REQUEUES": "0"}, False, "raise max_requeues"),
+    ],
+)
+def test_no_requeue_always_has_a_reason(launch, folder, slurm, setup, at_start, reason):
+    job = launch(count, folder, env=slurm(**setup), simulate="USR1@2").expect(75)
+    assert ("cannot requeue itself" in job.output) == at_start
+    assert reason in job.output.splitlines()[-1]
+    assert checkpoints(folder) == ["step-00000002"]
+
+
+def test_a_plugin_does_not_requeue_a_cancelled_job_either(launch, folder, slurm):
+    env = slurm("JobState=COMPLETING")
+    launch(count, folder, env=env, simulate="TERM@2", plugins=[Recorder(folder)]).expect(75)
+    assert not trace(folder)
+
+
+def requeued(folder):
+    return [event.details["done"] for event in events(folder, "requeue")]
+
+
+def test_three_attempts_without_progress_end_the_requeues(launch, folder):
+    options = {"plugins": [Recorder(folder)], "state": {"x": SignalsWhile(None)}}
+    stalls = options | {"state": {"x": SignalsWhile("load_state_dict")}}
+    for step, stalled in ((1, 2), (2, 3)):
+        launch(count, folder, simulate=f"TERM@{step}", **options).expect(75)
+        for _ in range(stalled):
+            job = launch(count, folder, **stalls).expect(75)
+    assert requeued(folder) == [True] * 6 + [False]
+    assert "3 attempts in a row saved no new step" in job.output
+
+
+def test_the_cap_on_all_requeues(launch, folder):
+    for step in (1, 2, 3):
+        launch(
+            count, folder, simulate=f"TERM@{step}", max_requeues=2, plugins=[Recorder(folder)]
+        ).expect(75)
+    assert requeued(folder) == [True, True, False]
+
+
+def test_a_restart_that_finds_nothing_says_so(launch, folder, slurm):
+    job = launch(count, folder, env=slurm(SLURM_RESTART_COUNT="1")).expect(0)
+    assert "restart 1 of job 100, but no earlier attempt has used" in job.output

@@ -1,0 +1,67 @@
+"""Fails when a private part of torch that `reprieve.backend.private` uses has changed."""
+
+import multiprocessing
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from reprieve.backend import ddp, private
+
+
+def on_two_ranks():
+    assert isinstance(private.default_store(), dist.Store)
+    before = private.count_collectives()
+    dist.all_reduce(torch.ones(1))
+    assert private.count_collectives() == before + 1
+
+    def wrap():
+        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4)))
+        return DistributedDataParallel(model, bucket_cap_mb=0.0009)
+
+    def layout(wrapper):
+        for _ in range(3):
+            wrapper(torch.ones(1, 16)).sum().backward()
+        places = {id(p): place for place, p in enumerate(wrapper.parameters())}
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        return [[places[id(p)] for p in bucket.parameters()] for bucket in buckets]
+
+    settled = wrap()
+    assert private.buckets_can_move(settled)
+    assert ddp.settle(settled) is None
+    assert not private.buckets_can_move(settled)
+    assert settled.require_forward_param_sync
+    return layout(settled), layout(wrap())
+
+
+def test_settled_buckets_have_the_order_that_ddp_would_choose(launch):
+    settled, natural = launch(on_two_ranks, ranks=2).value
+    assert settled == natural == [[3], [2], [1], [0]]
+
+
+def test_worker_processes_are_recognised(monkeypatch):
+    targets, start = [], multiprocessing.process.BaseProcess.start
+    monkeypatch.setattr(
+        multiprocessing.process.BaseProcess,
+        "start",
+        lambda p: targets.append(p._target) or start(p),
+    )
+    list(DataLoader(range(2), num_workers=1))
+    assert list(map(private.is_worker_loop, [*targets, print])) == [True, False]
+
+
+def test_a_compiled_module_gives_up_the_original():
+    module = nn.Linear(1, 1)
+    assert private.uncompiled(torch.compile(module, backend="eager")) is module
+
+
+def test_a_restored_optimizer_counts_as_stepped():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    private.mark_stepped(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()

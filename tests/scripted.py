@@ -34,7 +34,10 @@ class Pause:
 
 def main(rank, world_size, directory):
     if world_size > 1:
-        dist.init_process_group("gloo", rank=rank, world_size=world_size)
+        # torchrun keeps its store over a restart, and gloo would dial the old ranks' addresses.
+        store, _, _ = next(dist.rendezvous("env://", rank, world_size))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     pause = Pause(directory)
     options = json.loads(os.environ.get("TRAINING_OPTIONS", "{}"))
     result = training.train(directory, plugins=[pause], each=pause, **options)

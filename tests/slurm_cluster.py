@@ -120,7 +120,7 @@ class Cluster:
         for daemon in reversed(self._daemons):
             daemon.kill()
             daemon.wait()
-        print((self.home / "daemons.log").read_text()[-6000:])  # shown if the test has failed
+        print((self.home / "daemons.log").read_text()[-2000:])  # shown if the test has failed
         shutil.rmtree(self.home)
 
     def run(self, *command, check=True, cwd=None):

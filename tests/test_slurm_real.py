@@ -34,6 +34,7 @@ def submit(cluster, folder, *options, suffix=""):
 
 def comes_back(cluster, job, folder, launch, ranks=2):
     wait_for(lambda: cluster.show(job)["Restarts"] == "1", "the requeue")
+    wait_for(lambda: cluster.show(job)["JobState"] != "COMPLETING", "the first attempt to end")
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     Path(f"{folder}.open").touch()
     ended = cluster.end_of(job)

@@ -17,6 +17,7 @@ class Run:
 
     def __init__(self, session: Session) -> None:
         self._driver, self._progress = session.driver, session.progress
+        vars(self)["step"] = self._driver.step  # one call fewer on every step
 
     def step(self, save: bool = False) -> None:
         """One optimizer step is complete. Make it the last statement of the step.

@@ -4,6 +4,9 @@ A worker that dies makes torch raise in the middle of a step, where nothing can 
 the signals in the worker fails in three ways: torch installs handlers of its own afterwards, a
 spawned worker is exposed while it imports, and `terminate()` then hangs the exit. So workers start
 with the signals blocked, which fork and exec both keep, and `terminate()` sends another signal.
+
+This is the only module that uses private parts of `multiprocessing`; `tests/test_workers.py` fails
+if they change.
 """
 
 from __future__ import annotations
@@ -64,7 +67,8 @@ def _start(process: Any) -> None:
             _blocked_in_server.update({*_shielded, _DISMISS})
         with threads.blocking({*_shielded, _DISMISS}):
             _plain_start(process)
-        process.terminate = functools.partial(_dismiss, weakref.ref(process))
+        # On the handle and not the process: multiprocessing's exit handler goes straight to it.
+        process._popen.terminate = functools.partial(_dismiss, weakref.ref(process._popen))
     elif method == "forkserver" and _blocked_in_server:
         process._unblock = _Unblock(frozenset(_blocked_in_server))
         _plain_start(process)
@@ -82,11 +86,8 @@ class _Unblock:
         return signal.pthread_sigmask, (signal.SIG_UNBLOCK, self._numbers)
 
 
-def _dismiss(reference: Callable[[], BaseProcess | None]) -> None:
-    process = reference()
-    if process is not None and process.pid is not None and process.exitcode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, _DISMISS)
+def _dismiss(handle: Callable[[], Any]) -> None:
+    handle()._send_signal(_DISMISS)
 
 
 def _work(loop: Callable[..., None], numbers: frozenset[int], *args: Any, **kwargs: Any) -> None:

@@ -33,7 +33,7 @@ def flip(path, at=-1):
 
 
 def leftovers(folder):
-    return sorted(name for name in os.listdir(folder) if name.startswith((".work", ".owner")))
+    return sorted(name for name in os.listdir(folder) if name.startswith(".work"))
 
 
 def killed_at_call(directory, victim, number):
@@ -192,11 +192,11 @@ def test_shared_tensors_are_split_by_bytes():
 
 
 def drifted(directory):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(30, 30))
     with guard(directory, {"model": model}) as run, torch.no_grad():
         if not run.resumed:
-            model.module.weight.fill_(rank())
-    return model.module.weight.mean().item()
+            model.module.weight[7, 11] = rank()
+    return model.module.weight[7, 11].item()
 
 
 def test_replicas_that_have_drifted_apart_are_each_kept(launch, folder):
@@ -253,7 +253,13 @@ def with_stale_answers(directory, denials, **settings):
     if rank() == 1:
         Path.exists = stale
     rename = os.rename
-    os.rename = lambda old, new: note(directory, new.name) or rename(old, new)
+
+    def noted(old, new):
+        if new.name.startswith("step-"):
+            note(directory, new.name)
+        rename(old, new)
+
+    os.rename = noted
     return count(directory, **settings)
 
 
@@ -293,11 +299,10 @@ def test_without_locks_the_heartbeat_decides_and_a_replaced_owner_leaves(launch,
     started(folder)
     assert "in use by" in launch(on_another_machine, count, folder, lease_s=60).expect(1).output
     first.signal(signal.SIGSTOP)
-    launch(on_another_machine, endless, folder, lease_s=1)
-    wait_for(lambda: len(events(folder, "start")) == 2)
+    launch(on_another_machine, count, folder, lease_s=1).expect(0)
     first.signal(signal.SIGCONT)
     assert "has been taken over" in first.expect(1).output
-    assert not checkpoints(folder) + events(folder, "end")
+    assert (checkpoints(folder), len(events(folder, "end"))) == (["step-00000006"], 1)
 
 
 def replaced_between_two_beats(directory):

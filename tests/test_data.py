@@ -352,7 +352,7 @@ def two_loaders(run, make, seen):
 
 def with_set_up_code(run, make, seen):
     loader = run.loader(make())
-    sample = plain(next(iter(loader))), torch.rand(1).shape
+    sample = plain(next(iter(loader))), torch.rand(1).item()
     for _ in run.epochs(2):
         for batch in loader:
             seen.append((sample, plain(batch), torch.rand(1).item()))
@@ -378,6 +378,33 @@ def cycles_in_epochs(run, make, seen):
     for epoch in run.epochs(3):
         for batch in loader.cycle(steps=2 * (epoch + 1)):
             seen.append((epoch, plain(batch)))
+            run.step()
+
+
+def full_batch(run, make, seen):
+    for epoch in run.epochs(4):
+        seen.append((epoch, torch.rand(1).item()))
+        run.step()
+
+
+def flush_after_the_loop(run, make, seen):
+    loader = run.loader(make())
+    for epoch in run.epochs(2):
+        for batch in loader:
+            seen.append(plain(batch))
+            run.step()
+        seen.append(epoch)
+        run.step()
+
+
+def side_loader(run, make, seen):
+    loader, side = run.loader(make()), run.loader([1], name="side")
+    extra = iter(side)
+    for _ in run.epochs(2):
+        for batch in loader:
+            if (item := next(extra, None)) is None:
+                item = next(extra := iter(side))
+            seen.append((plain(batch), item))
             run.step()
 
 
@@ -408,6 +435,9 @@ def validation_before_the_step(run, make, seen):
         while_loop,
         one_pass,
         cycles_in_epochs,
+        full_batch,
+        flush_after_the_loop,
+        side_loader,
         early_stopping,
         validation_before_the_step,
     ],
@@ -535,3 +565,29 @@ def test_ranks_shuffle_alike_only_if_they_were_seeded_alike(launch, folder, apar
     first, second = launch(first_batch, folder, apart, ranks=2).values
     assert (first[0] != second[0]) == apart
     assert first[1] != second[1]
+
+
+def test_a_loop_that_cannot_find_its_place_is_warned_of(tmp_path, caplog):
+    def unwrapped(run, make, seen):
+        for _ in run.epochs(2):
+            for _ in make():
+                run.step()
+
+    attempt(tmp_path, LOADERS["list"], unwrapped, simulate="TERM@2")
+    attempt(tmp_path, LOADERS["list"], unwrapped)
+    assert "no loader went through run.loader" in caplog.text
+
+
+def test_a_value_that_an_empty_pass_leaves_unset_gets_a_hint(tmp_path, caplog):
+    def body(run, make, seen):
+        loader = run.loader(make())
+        for _ in run.epochs(2):
+            for batch in loader:
+                last = batch
+                run.step()
+            seen.append(last)
+
+    attempt(tmp_path, LOADERS["list"], body, simulate="TERM@3")
+    with pytest.raises(NameError):
+        attempt(tmp_path, LOADERS["list"], body)
+    assert "keep that in a dict in state" in caplog.text

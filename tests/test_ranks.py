@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,7 +146,7 @@ def test_no_safe_point_in_time_while_the_main_thread_is_stuck(launch, folder):
     kept = contents(folder / "step-00000002")
     job.signal(signal.SIGTERM)
     job.expect(75)
-    assert "the checkpoint of step 2 is kept, and 1 finished steps are lost" in job.output
+    assert "the checkpoint of step 2 is kept; finished steps lost: 1" in job.output
     assert requeues(folder) == [["requeue", "SIGTERM", ["step-00000002"]]]
     assert contents(folder / "step-00000002") == kept
 
@@ -165,6 +166,20 @@ def test_a_more_urgent_notice_tightens_the_deadline(launch, folder):
     job.signal(signal.SIGTERM)
     job.expect(75)
     assert [event.details["grace"] for event in events(folder, "notice")] == [86400, 2]
+
+
+def on_a_disk_that_hangs(directory):
+    def each(run):
+        if run.steps == 2:
+            os.rename = os.fsync = Path.rename = lambda *_: hang()
+            signal.raise_signal(signal.SIGTERM)
+
+    count(directory, each=each, grace=8, plugins=[Recorder(directory)])
+
+
+def test_a_disk_that_hangs_still_gives_one_requeue(launch, folder):
+    launch(on_a_disk_that_hangs, folder, ranks=3).expect(75)
+    assert requeues(folder) == [["requeue", "SIGTERM", []]]
 
 
 def long_evaluation(directory, **settings):
@@ -244,6 +259,7 @@ def exiting(directory):
 
 def test_sys_exit_in_the_block_does_not_finish_the_run(launch, folder):
     assert "SystemExit" in launch(exiting, folder).expect(0).output
+    assert (ending(folder)["outcome"], ending(folder)["exit_code"]) == ("failed", 0)
     assert launch(count, folder).value == 0
 
 
@@ -306,7 +322,10 @@ def test_unequal_ranks_are_reported_and_not_waited_for(launch, folder, how):
 def slow_last_rank(directory):
     uneven.STUCK_S = 0.1
     with guard(directory, {}) as run:
-        dist.all_reduce(torch.ones(1))
+        # Rank 0 issues more operations than the others, and is still not waiting for them.
+        for sender in (1, 2):
+            if rank() in (0, sender):
+                dist.send(torch.ones(1), 0) if rank() else dist.recv(torch.ones(1), sender)
         run.step()
         if rank() == 0:
             wait_for(lambda: "reprieve-uneven" in [thread.name for thread in threading.enumerate()])
@@ -314,7 +333,7 @@ def slow_last_rank(directory):
 
 
 def test_a_rank_that_is_only_slow_is_waited_for(launch, folder):
-    launch(slow_last_rank, folder, ranks=2).expect(0)
+    launch(slow_last_rank, folder, ranks=3).expect(0)
 
 
 def destroying_the_group(directory):

@@ -188,6 +188,27 @@ def test_entries_that_start_as_one_tensor_can_come_back_as_two(folder):
     assert (sums["a"].item(), sums["b"].item()) == (1, 2)
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_an_entry_that_starts_as_a_view_of_the_model_never_overwrites_it(folder, copied):
+    for first in (True, False):
+        model = nn.Linear(1, 1, bias=False)
+        best = {"weights": model.state_dict()}
+        with guard(folder, {"best": best, "model": model}), torch.no_grad():
+            if first:
+                model.weight.fill_(1)
+                best["weights"] = {"weight": model.weight.clone()} if copied else best["weights"]
+                model.weight.fill_(2)
+    assert (model.weight.item(), best["weights"]["weight"].item()) == (2, 1 if copied else 2)
+    assert (best["weights"]["weight"].data_ptr() == model.weight.data_ptr()) != copied
+
+
+def test_an_object_that_turns_up_later_is_warned_of(folder, caplog):
+    best = {"model": None}
+    with guard(folder, {"best": best}):
+        best["model"] = nn.Linear(1, 1)
+    assert "'best/model' is an object that was not there at start-up" in caplog.text
+
+
 class FullPrecision(torch.optim.Optimizer):
     """Keeps fp32 state for bf16 weights, as mixed-precision optimizers do."""
 
@@ -276,12 +297,13 @@ def test_compile_can_come_and_go_between_attempts(folder):
     assert compiled == fit(folder / "b")
 
 
-def test_train_and_eval_modes_come_back(folder):
+def test_modes_and_frozen_parameters_come_back(folder):
     old, new = (nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2)) for _ in "ab")
-    old[1].eval()
+    old[1].eval().bias.requires_grad = new[1].weight.requires_grad = False
     pass_through(folder, {"model": old})
     pass_through(folder, {"model": new.eval()})
     assert [part.training for part in new.modules()] == [True, True, False]
+    assert [parameter.requires_grad for parameter in new.parameters()] == [True, False]
 
 
 def parts(inputs=3, *, bias=True, kind=torch.optim.Adam):

@@ -33,6 +33,7 @@ class Backend:
     world_size: int
     connect: Callable[[], Store]  # a new connection to the ranks' store
     count_collectives: Callable[[], int]
+    may_be_in_collective: Callable[[], bool]  # the training thread, right now
     writer: CheckpointWriter
 
 

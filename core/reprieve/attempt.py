@@ -101,7 +101,7 @@ class Attempt:
     def take_last_word(self) -> bool:
         """True for one caller in the whole job, who then requeues and records the ending.
 
-        It is settled by renaming a file and not in the store, whose host may be the dead peer.
+        It is settled by renaming a file, since the store's host may be the dead peer.
         """
         token, taken = self._tokens()
         try:

@@ -19,7 +19,7 @@ from reprieve.checkpoints.saving import Saver
 from reprieve.checkpoints.subject import Subject
 from reprieve.console import log
 from reprieve.ending import exit_now
-from reprieve.errors import Preempted, ReprieveError, describe
+from reprieve.errors import Preempted, ReprieveError, describe, exit_status
 from reprieve.hooks import Agreement
 from reprieve.lifecycle import Lifecycle
 from reprieve.machine import Input, State
@@ -49,6 +49,7 @@ class Driver:
         self.attempt = assembly.assemble(settings, backend, self.signals)
         self.loaded: Loaded | None = None
         self.after_first_step: Callable[[], None] = lambda: None
+        self.can_save: Callable[[str], bool] = lambda kind: True  # at a "step", or at a "pause"
         self._backend, self._subject = backend, subject
         self._life = Lifecycle(self.attempt, self._attend)
         self._board = Switchboard(self.attempt, self._life, self._position)
@@ -155,14 +156,14 @@ class Driver:
             ahead.append(steps + every - steps % every)
             wanted = wanted or (None if steps % every else _PERIODIC)
         self._due = min(ahead, default=0)
-        self._pass("step", wanted, usable=True)
+        self._pass("step", wanted)
 
-    def pause(self, *, usable: bool) -> None:
+    def pause(self) -> None:
         """A safe point between steps. One that any rank cannot use is counted, and passed over."""
         self._check_alive()
-        self._pass("epoch", None, usable=usable)
+        self._pass("pause", None)
 
-    def _pass(self, kind: str, wanted: Notice | None, *, usable: bool) -> None:
+    def _pass(self, kind: str, wanted: Notice | None) -> None:
         self._attention = not self._stepped
         self.signals.tend()
         self._check_alive()
@@ -170,7 +171,7 @@ class Driver:
         notice = strongest(self._reach(self._point), self._carried, wanted)
         self._carried = None
         if notice is not None:
-            self._act(notice, kind, usable=usable)
+            self._act(notice, kind)
 
     def _check_alive(self) -> None:
         if self._board.closing.is_set() or os.getpid() != self._pid:
@@ -178,14 +179,14 @@ class Driver:
         if self._life.ending or self._life.trouble:
             self._give_in(PeerLost(self._life.trouble or "the run has ended"))
 
-    def _act(self, notice: Notice, kind: str, *, usable: bool = True) -> None:
+    def _act(self, notice: Notice, kind: str) -> None:
         life = self._life
         if notice.stop:
             life.hear_stop(notice)
             self._board.await_report()
         life.feed(Input.SAVE, Input.TARGET)
         try:
-            if not self._gather(kind, usable=usable):
+            if not self._gather(kind, usable=self.can_save(kind)):
                 self._carried, self._attention = notice, True
                 life.feed(Input.GIVE_UP)
                 return
@@ -216,6 +217,7 @@ class Driver:
             steps=self.attempt.steps,
             kind=self._kind,
             turn=self.attempt.peers.turn,
+            blocked=self._backend.may_be_in_collective(),
             collectives=self._backend.count_collectives(),
         )
 
@@ -308,7 +310,7 @@ class Driver:
         if life.ending is None:
             threads.within(1, self.signals.pass_on)
             # A collective raises when a peer has left. The peer's own reason says more.
-            life.end(Input.ERROR, life.trouble or describe(error))
+            life.end(Input.ERROR, life.trouble or describe(error), status=exit_status(error))
             if life.machine.stopping and isinstance(error, Exception):
                 expected = isinstance(error, ReprieveError) or life.trouble
                 log.warning(

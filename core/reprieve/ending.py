@@ -35,8 +35,10 @@ class Ending:
     exit_code: int
 
     @classmethod
-    def of(cls, outcome: Outcome, notice: Notice | None, why: str | None, preempted: int) -> Ending:
-        code = {Outcome.FINISHED: 0, Outcome.FAILED: 1}.get(outcome)
+    def of(
+        cls, outcome: Outcome, notice: Notice | None, why: str | None, preempted: int, failed: int
+    ) -> Ending:
+        code = {Outcome.FINISHED: 0, Outcome.FAILED: failed}.get(outcome)
         if code is None:
             code = 130 if notice == CTRL_C else preempted
         return cls(outcome=outcome, notice=notice, why=why, exit_code=code)
@@ -77,36 +79,45 @@ def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
 def _speak_if_first(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
     if not attempt.journal.attempt:
         return
-    first = threads.within(min(5, left(0.3)), attempt.take_last_word)
-    if first or (first is None and attempt.job.rank == 0):
-        threads.within(left(0.9), lambda: _speak(attempt, ending))
+    # The disk and the store each pick one rank. Either may be what has stopped answering.
+    by_disk = threads.within(min(5, left(0.2)), attempt.take_last_word)
+    if by_disk is False:
+        return
+    by_store = threads.within(min(1, left(0.1)), lambda: attempt.peers.is_first("last word"))
+    if by_store or (by_store is None and (by_disk or attempt.job.rank == 0)):
+        threads.within(left(0.9), lambda: _speak(attempt, ending, left))
 
 
-def _speak(attempt: Attempt, ending: Ending) -> None:
+def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
     saved = attempt.saved_step
     lost = 0 if ending.outcome is Outcome.FINISHED else attempt.steps - (saved or 0)
     if ending.why is not None:
         kept = (
             f"the checkpoint of step {saved} is kept" if saved is not None else "nothing was saved"
         )
-        if saved is None and attempt.steps == 0:
-            kept = "the run folder is as it was"
+        kept = f"{kept}; finished steps lost: {lost}" if lost else "no finished step is lost"
         verb = "failed" if ending.outcome is Outcome.FAILED else "is leaving"
         log.warning(
-            "the run %s at step %d: %s; %s, and %d finished steps are lost",
-            *(verb, attempt.steps, ending.why, kept, lost),
+            "the run %s at step %d: %s; %s",
+            *(verb, attempt.steps, ending.why, kept),
         )
-    # Before the requeue, which can end this process at any moment.
-    attempt.journal.record(
-        "end",
-        attempt.steps,
-        outcome=ending.outcome.value,
-        exit_code=ending.exit_code,
-        reason=ending.why or (ending.notice.reason if ending.stopped and ending.notice else None),
-        steps_lost=lost,
-    )
+
+    def record() -> list[journal.Event]:
+        cause = ending.notice.reason if ending.stopped and ending.notice else None
+        attempt.journal.record(
+            "end",
+            attempt.steps,
+            outcome=ending.outcome.value,
+            exit_code=ending.exit_code,
+            reason=ending.why or cause,
+            steps_lost=lost,
+        )
+        return journal.read(attempt.settings.directory)
+
+    # Before the requeue, which can end this process at any moment, but not in its way.
+    events = threads.within(left(0.4 if ending.stopped else 0.9), record) or []
     if ending.stopped and ending.notice is not None:
-        done, why = _requeue(attempt, ending.notice)
+        done, why = _requeue(attempt, ending.notice, events)
         said = "requeued" if done else f"not requeued: {why}"
         log.info(
             "stopped at step %d with exit status %d; %s", attempt.steps, ending.exit_code, said
@@ -116,7 +127,9 @@ def _speak(attempt: Attempt, ending: Ending) -> None:
             attempt.peers.give_verdict(done)
 
 
-def _requeue(attempt: Attempt, notice: Notice) -> tuple[bool, str | None]:
+def _requeue(
+    attempt: Attempt, notice: Notice, events: list[journal.Event]
+) -> tuple[bool, str | None]:
     settings = attempt.settings
     if not notice.requeue:
         return False, f"{notice.reason} asks for no further attempt"
@@ -124,10 +137,6 @@ def _requeue(attempt: Attempt, notice: Notice) -> tuple[bool, str | None]:
         return False, "requeue is turned off"
     if not attempt.plugins.hook.reprieve_requeue.get_hookimpls():
         return False, "there is no scheduler; run the same command to resume"
-    try:
-        events = journal.read(settings.directory)
-    except OSError:
-        events = []
     if why := attempt.scheduler.cancelled() or caps.exceeded(
         events, attempt.saved_step or 0, settings
     ):

@@ -24,3 +24,10 @@ def describe(error: BaseException) -> str:
         return text
     name = type(error).__name__
     return f"{name}: {text.splitlines()[0][:500]}" if text else name
+
+
+def exit_status(error: BaseException) -> int:
+    """What the process exits with, if nothing catches `error`."""
+    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+        return int(error.code or 0)
+    return 1

@@ -95,7 +95,9 @@ class Lifecycle:
         self._leave_by = min(self._leave_by, time.monotonic() + seconds)
         self._changed.notify_all()
 
-    def end(self, input: Input, why: str | None = None, notice: Notice | None = None) -> Ending:
+    def end(
+        self, input: Input, why: str | None = None, notice: Notice | None = None, status: int = 1
+    ) -> Ending:
         """Move to EXITED and carry the ending out, or wait for the thread that is doing so."""
         with self._changed:
             mine = self.ending is None
@@ -104,7 +106,7 @@ class Lifecycle:
                 outcome = self.machine.outcome
                 assert outcome is not None, input
                 code = self._attempt.settings.exit_code
-                self.ending = Ending.of(outcome, notice or self.stop, why, code)
+                self.ending = Ending.of(outcome, notice or self.stop, why, code, status)
             ending = self.ending
         if mine:
             try:

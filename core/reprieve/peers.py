@@ -102,11 +102,15 @@ class Peers:
 
         When all ranks have the same news, each hears it once, not once per rank.
         """
-        if self._store.add(f"{self.prefix}/once/{once}", 1) > 1:
+        if not self.is_first(once):
             return False
         number = self._store.add(f"{self.prefix}/news", 1)
         self._store.put(f"{self.prefix}/news/{number}", json.dumps(news))
         return True
+
+    def is_first(self, name: str) -> bool:
+        """True for one caller in the whole job."""
+        return self._store.add(f"{self.prefix}/once/{name}", 1) == 1
 
     def together(
         self,

@@ -73,12 +73,9 @@ class Switchboard:
         life = self._life
         notice = Notice(**news["notice"]) if news.get("notice") else None
         if news["kind"] == "stop" and notice:
-            life.hear_stop(notice)
+            # Each rank asks in its own right, so none that has heard passes another safe point.
+            self.notify(notice)
             self._report(notice, news["rank"])
-            # So that an agreement need only listen to one rank. Ours would not need it.
-            if self._attempt.job.rank == 0 != news["rank"] and life.machine.stopping:
-                self._unsent.append(notice)
-                self._send()
         elif news["kind"] == "waiting":
             position = uneven.Position(**news["position"])
             uneven.watch(position, self._position, self._break_off_all, self.closing)
@@ -104,7 +101,7 @@ class Switchboard:
             grace=grace if grace < math.inf else None,
         )
         self._reported.set()
-        if attempt.owner:
+        if attempt.owner and notice.requeue:
             attempt.owner.announce_leaving(grace)
 
     def await_report(self) -> None:

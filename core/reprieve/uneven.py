@@ -17,8 +17,9 @@ class Position:
     rank: int
     point: int
     steps: int
-    kind: str  # "step", "epoch" or "end": the safe point that the rank is at, or last passed
+    kind: str  # "step", "pause" or "end": the safe point that the rank is at, or last passed
     turn: int  # how many steps it has begun together with the others
+    blocked: bool  # it may be inside a collective
     collectives: int  # how many it has issued on the default process group
 
 
@@ -32,7 +33,7 @@ def difference(positions: Sequence[Position]) -> str | None:
 
 
 def _place(position: Position) -> str:
-    what = {"step": "saves", "epoch": "ends an epoch", "end": "has finished"}[position.kind]
+    what = {"step": "saves", "pause": "saves between steps", "end": "has finished"}[position.kind]
     return f"{what} after {position.steps} steps"
 
 
@@ -59,7 +60,7 @@ def watch(
     def compare() -> None:
         stuck_s, before = 0.0, None
         while not closing.wait(0.1) and (now := own()).turn < waiting.turn:
-            stuck = now == before and now.collectives > waiting.collectives
+            stuck = now == before and now.blocked and now.collectives > waiting.collectives
             stuck_s, before = (stuck_s + 0.1 if stuck else 0.0), now
             if now.point > waiting.point or stuck_s > STUCK_S:
                 # A rank that has just been released from the save is not late for it.

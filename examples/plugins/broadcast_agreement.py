@@ -1,6 +1,6 @@
 """Rank agreement the classic way: a broadcast from rank 0 on every step.
 
-It costs a collective per step. A stop on another rank is obeyed too, since Reprieve tells rank 0 of
+It costs a collective per step. A stop on another rank is obeyed too, since every rank hears of
 it; a save-only notice counts only on rank 0. Use it as `guard(..., plugins=[Broadcast()])`.
 """
 

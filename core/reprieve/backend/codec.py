@@ -24,7 +24,7 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -146,13 +146,14 @@ def _storable(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.view(INTEGERS[tensor.element_size()])
 
 
 class Decoder(Codec):
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._stored = tensors
         self._built: dict[tuple[str, bool], torch.Tensor] = {}
+        self._names: dict[int, str] = {}
         self._to_device = True
 
     def decode(self, node: Any) -> Any:
@@ -164,6 +165,10 @@ class Decoder(Codec):
             finally:
                 self._to_device = True
         return super().decode(node)
+
+    def origin(self, value: object) -> object:
+        """Equal for two decoded tensors that were one when they were saved."""
+        return self._names.get(id(value), id(value))
 
     def decode_other(self, node: dict[str, Any]) -> Any:
         match node["$"]:
@@ -215,7 +220,7 @@ class Decoder(Codec):
                 tensor = tensor.permute(order).contiguous().permute(back)
             if move and _is_available(node["device"]):
                 tensor = tensor.to(node["device"])
-            self._built[key] = tensor
+            self._built[key], self._names[id(tensor)] = tensor, node["name"]
         return self._built[key]
 
     def _numpy(self, node: dict[str, Any]) -> Any:

@@ -26,6 +26,7 @@ class Progress:
         self.closed = False
         self.mid_epoch = False
         self.drawn_at = -1  # the step count when a training batch was last drawn
+        self.idle_since = 0  # the step count when an epoch last began, or a pass last ended
         self.restore_random: Callable[[], None] = lambda: None
         self._epoch = 0  # the one under way, or the next
         self._in_epoch = False
@@ -74,7 +75,8 @@ class Progress:
     def repeats_passes(self) -> bool:
         """Whether the loop, entered from the top, is asking for passes that it has already had."""
         if self.mid_epoch:
-            return True
+            # Inside a loop over another loader, the resume has already found its place.
+            return not self.is_drawing()
         # A loop that knows nothing of epochs or steps must not train a finished run again.
         return self.finished and not self._looped and torch.is_grad_enabled()
 
@@ -84,53 +86,76 @@ class Progress:
             for loader in self._loaders.values():
                 loader._rewind()
             self.drawn_at = -1
-            if self.setting_up:
-                self.restore_random()
-        self._first_loop, self.setting_up, self._looped = False, False, True
+            self.restore_random()
+        self.setting_up, self._looped = False, True
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
         self._loops += 1
+        self._first_loop = False
         try:
             yield
         finally:
             self._loops -= 1
 
-    def epochs(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+    def epochs(self, n: int, pause: Callable[[], None]) -> Iterator[int]:
         n = self.count("epochs", n)
         self.enter_loop()
         return self._epochs(n, pause)
 
-    def _epochs(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+    def _epochs(self, n: int, pause: Callable[[], None]) -> Iterator[int]:
         self._limit = max(self._limit, n)
         with self.looping():
             yield from self._each_epoch(n, pause)
 
-    def _each_epoch(self, n: int, pause: Callable[[bool], None]) -> Iterator[int]:
+    def _each_epoch(self, n: int, pause: Callable[[], None]) -> Iterator[int]:
         while self._left < n and self._epoch < n:
-            self.mid_epoch = self._in_epoch
-            if not self._in_epoch:
-                for loader in self._loaders.values():
-                    loader._done = loader._again = 0
-                for saved in self._saved_loaders.values():
-                    saved["done"] = 0
-            self._in_epoch = True
+            self.begin_epoch()
             try:
                 yield self._epoch
             except GeneratorExit:  # a `break`
                 self._left = n
                 raise
             finally:
-                self._end_epoch()
-            # Gradients may be pending if batches were drawn since the last step.
-            pause(self.drawn_at != self.steps)
+                self.end_epoch()
+            pause()
 
-    def _end_epoch(self) -> None:
+    def begin_epoch(self) -> None:
+        self.mid_epoch = self._in_epoch
+        if not self._in_epoch:
+            self.idle_since = self.steps
+            for loader in self._loaders.values():
+                loader._done = loader._again = 0
+            for saved in self._saved_loaders.values():
+                saved["done"] = 0
+        self._in_epoch = True
+
+    def end_epoch(self) -> None:
         self._epoch += self._in_epoch
         self._in_epoch = self.mid_epoch = False
 
+    def can_save(self, kind: str) -> bool:
+        if kind != "step":
+            return self.drawn_at != self.steps  # or else gradients may be pending
+        # A lone step outside any batch loop (full-batch training, or a flush after the loop) would
+        # be taken again when a resume enters its epoch from the top. The epoch's end comes next.
+        lone = self._in_epoch and self.steps == self.idle_since + 1
+        return not lone or any(loader._open for loader in self._loaders.values())
+
+    def is_drawing(self) -> bool:
+        return any(loader._holder is not None for loader in self._loaders.values())
+
+    def concerns(self) -> list[str]:
+        """What may be wrong with the loop, as far as a resumed run's position shows it."""
+        if self._in_epoch and not self._saved_loaders:
+            return [
+                "the run stopped inside an epoch, but no loader went through run.loader; unless "
+                "the loop finds its own place, that epoch starts over"
+            ]
+        return []
+
     def finish(self) -> None:
-        self._end_epoch()
+        self.end_epoch()
         self._left = self._limit
         self._loops += self._looped  # a later attempt may extend the loop
 
@@ -145,6 +170,7 @@ class Progress:
             "seeded_apart": self.seeded_apart,
             "epoch": self._epoch,
             "in_epoch": self._in_epoch,
+            "idle_since": self.idle_since,
             "limit": self._limit,
             "left": self._left,
             "looped": self._looped,
@@ -156,6 +182,7 @@ class Progress:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seed, self.seeded_apart = state["seed"], state["seeded_apart"]
         self._epoch, self._in_epoch = state["epoch"], state["in_epoch"]
+        self.idle_since = state["idle_since"]
         self._limit, self._left, self._looped = state["limit"], state["left"], state["looped"]
         self._saved_loaders, self.setting_up = dict(state["loaders"]), state["in_loop"]
         self.mid_epoch = self._in_epoch

@@ -49,7 +49,7 @@ class Run:
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are still to do, starting with the interrupted one."""
-        return self._progress.epochs(n, lambda usable: self._driver.pause(usable=usable))
+        return self._progress.epochs(n, self._driver.pause)
 
     def loader(self, loader: Iterable[T], name: str | None = None) -> Loader[T]:
         """`loader`, resumable. A second loader needs a name."""

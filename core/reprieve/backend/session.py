@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,10 +46,14 @@ class Session:
             world_size=world_size,
             connect=store.connector(),
             count_collectives=private.count_collectives,
+            may_be_in_collective=functools.partial(
+                store.may_be_in_collective, threading.get_ident()
+            ),
             writer=SafetensorsWriter(),
         )
         driver = self.driver = Driver(self.settings, backend, self._state)
         driver.after_first_step = self._after_first_step
+        driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
         borrowed.callback(driver.close)
         borrowed.callback(self.progress.close)
@@ -75,8 +81,14 @@ class Session:
     def _resumed(self) -> None:
         loaded, progress, saved = self.driver.loaded, self.progress, self._state.restored_random
         progress.finished = loaded is not None and loaded.finished
-        if saved is not None:
+        if saved is None:
+            self._state.entry_random = randomness.capture()
+        elif progress.setting_up:
+            # Set-up code, such as a random split, draws what it drew the first time.
+            randomness.restore(self._state.entry_random)
             progress.restore_random = lambda: randomness.restore(saved)
+        for concern in progress.concerns() if progress.rank == 0 else ():
+            log.warning("%s", concern)
         if self.settings.seed not in (None, progress.seed) and progress.rank == 0:
             log.warning(
                 "seed=%s is ignored: the run began with seed %s, and keeps it",
@@ -86,6 +98,8 @@ class Session:
     def _after_first_step(self) -> None:
         """Optimizer state and a stream's state exist only now. They too must fail early."""
         self._state.capture()
+        if self.progress.finished and self.progress.rank == 0:
+            log.info("the run had finished, and is now being trained further")
         if self.driver.attempt.job.world_size > 2 and not self._state.wrappers:
             for wrapper in ddp.find(self._state.live_objects())[:1]:
                 self._inexact(
@@ -97,11 +111,20 @@ class Session:
             line = f"{why}; a resumed run will be correct, but not the same bit for bit"
             self.driver.attempt.report("inexact", line, warn=True, reason=why)
 
+    def _explain(self, error: BaseException) -> None:
+        loaded, steps = self.driver.loaded, self.driver.attempt.steps
+        if isinstance(error, (NameError, ZeroDivisionError)) and loaded and loaded.step == steps:
+            log.warning(
+                "after a resume the batch loop may have no batch left to run. If the code after "
+                "it needs a value from inside it, such as the loss, keep that in a dict in state"
+            )
+
     def close(self, error: BaseException | None) -> None:
         """Finish the run, or with `error` record how it ended. May raise `Preempted`."""
         assert self._borrowed is not None
         with self._borrowed:
             if error is not None:
+                self._explain(error)
                 self.driver.fail(error)
                 return
             try:

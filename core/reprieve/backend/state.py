@@ -9,12 +9,11 @@ import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
-from reprieve.backend import ddp, objects, randomness
-from reprieve.backend.codec import Decoder, Encoder
+from reprieve.backend import ddp, objects, randomness, restoring
+from reprieve.backend.codec import INTEGERS, Decoder, Encoder
 from reprieve.checkpoints.subject import Snapshot
+from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError
-
-_SAMPLES = 8
 
 
 class TorchState:
@@ -40,20 +39,26 @@ class TorchState:
         self._own = own
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None
+        self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
+        self._places: set[str] | None = None
 
     def live_objects(self) -> list[object]:
         return list(objects.live_objects(self._state))
 
     def capture(self) -> Snapshot:
         encoder = Encoder()
+        found: list[str] = []
         # First, and put back last: a state_dict() that draws must not make a save change the run.
         random_state = randomness.capture()
         try:
-            values = {key: objects.capture(value, (key,)) for key, value in self._state.items()}
+            values = {
+                key: objects.capture(value, (key,), found) for key, value in self._state.items()
+            }
             values |= {key: value.state_dict() for key, value in self._own.items()}
         finally:
             randomness.restore(random_state)
-        values[".random"] = random_state
+        self._check_places(found)
+        values[".random"], values[".entry"] = random_state, self.entry_random
         # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
         values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
         trees = {key: encoder.encode(value, (key,)) for key, value in values.items()}
@@ -64,8 +69,18 @@ class TorchState:
             trees=trees,
             tensors=encoder.tensors,
             replicated={name: t.numel() * t.element_size() for name, t in shared.items()},
-            fingerprint=_fingerprint(shared),
+            fingerprint=fingerprint(shared),
         )
+
+    def _check_places(self, found: list[str]) -> None:
+        new = [path for path in found if self._places is not None and path not in self._places]
+        self._places = {*(self._places or ()), *found}
+        if new:
+            log.warning(
+                "state %r is an object that was not there at start-up, so a resume will have "
+                "nothing to restore it into; keep a copy of its state_dict() there instead",
+                new[0],
+            )
 
     def restore(self, trees: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
         for key in self._state:
@@ -74,32 +89,25 @@ class TorchState:
         for key in trees:
             if key not in self._state and not key.startswith("."):
                 raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
-        decoder, planner = Decoder(tensors), objects.Planner()
+        decoder = Decoder(tensors)
         saved = {key: decoder.decode(tree) for key, tree in trees.items()}
-        for key, live in self._state.items():
-            planner.plan(live, saved[key], key)
-        planner.apply()
+        restoring.restore(self._state, saved, decoder.origin)
         for key, value in self._own.items():
             value.load_state_dict(saved[key])
         for wrapper, sync in zip(self.wrappers, saved[".ddp"], strict=False):
             wrapper.require_forward_param_sync = sync
-        self.restored_random = saved[".random"]
+        self.restored_random, self.entry_random = saved[".random"], saved[".entry"]
         randomness.restore(saved[".random"])
 
 
-def _fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of names, shapes and a few values from all over each tensor. Hashing it all would be slow."""
+def fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Of names, shapes and each tensor's bits, summed where they lie. Hashing would be slower."""
     digest = xxhash.xxh3_64(repr([(name, tuple(t.shape)) for name, t in tensors.items()]).encode())
-    samples: dict[torch.device, list[torch.Tensor]] = {}
+    sums: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors.values():
-        count = min(_SAMPLES, tensor.numel())
-        # The ends of the memory that a dense tensor covers, and evenly in between.
-        span = sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        picked = tensor.as_strided((count,), (span // max(1, count - 1),))
-        flat = picked.clone(memory_format=torch.contiguous_format).as_strided((count,), (1,))
-        samples.setdefault(tensor.device, []).append(flat.view(torch.uint8))
-    for pieces in samples.values():
-        digest.update(bytes(torch.cat(pieces).tolist()))
+        bits = tensor.resolve_neg().view(INTEGERS[tensor.element_size()])
+        # In their own width, where they wrap around. A wider sum would copy the tensor first.
+        sums.setdefault(tensor.device, []).append(bits.sum(dtype=bits.dtype).long())
+    for totals in sums.values():
+        digest.update(repr(torch.stack(totals).tolist()).encode())
     return digest.hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -24,6 +25,20 @@ def ranks() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
+
+
+def may_be_in_collective(thread: int) -> bool:
+    """gloo counts sends and receives as collectives, but it waits inside torch, where that shows.
+
+    NCCL counts only collectives, and the wait may come at any later line.
+    """
+    with contextlib.suppress(Exception):
+        if dist.get_backend() == "gloo":
+            module = sys._current_frames()[thread].f_globals["__name__"]
+            return bool(
+                module.startswith(("torch.distributed", "torch.autograd", "torch.nn.parallel"))
+            )
+    return True
 
 
 def connector() -> Callable[[], Store]:

@@ -59,7 +59,7 @@ def is_owned(directory: Path) -> bool:
         with contextlib.suppress(OSError), (directory / _LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return False
-    return bool(claim) and time.time() - claim["beat"] < 4 * LEASE_S
+    return bool(claim) and not claim.get("released") and time.time() - claim["beat"] < 4 * LEASE_S
 
 
 class Owner:
@@ -112,6 +112,7 @@ class Owner:
         mine = self._claim
         return (
             not claim
+            or claim.get("released", False)
             or (trust_lock and claim.get("machine") == mine["machine"])
             # A scheduler starts a job again only once the attempt before is gone.
             or (
@@ -166,7 +167,9 @@ class Owner:
         with contextlib.suppress(OSError):
             if self._heart is not None and self._is_mine():
                 self._heart.join(1)
-                os.unlink(self._directory / _CLAIM)
+                # Not removed: an owner that this one replaced must still find that it was.
+                self._claim["released"] = True
+                self._write()
         lock, self._lock = self._lock, None
         if lock in _open_locks:
             _open_locks.discard(lock)

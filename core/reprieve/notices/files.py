@@ -9,6 +9,9 @@ from pathlib import Path
 from reprieve.hooks import hookimpl
 from reprieve.notices.notice import Notice
 
+# No kill follows a STOP file, so a long step or evaluation is waited for.
+_STOP_GRACE_S = 3600
+
 
 class RequestFiles:
     """For rank 0. A file is removed when it is seen, so that it counts once."""
@@ -31,6 +34,6 @@ class RequestFiles:
                 continue
             os.unlink(entry.path)
             if word == "STOP":
-                return Notice("STOP file", requeue=False)
+                return Notice("STOP file", grace=_STOP_GRACE_S, requeue=False)
             return Notice(f"SAVE file {next(self._saves)}", stop=False)
         return None

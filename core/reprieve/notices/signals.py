@@ -132,6 +132,8 @@ class Signals:
             for number, address in list(self._installed.items())
             if signal.getsignal(number) != self._record or _c_handler(number) != address
         ]
+        if replaced:
+            self._attend()
         for number in set(replaced) - self._warned:
             self._warned.add(number)
             log.warning(
@@ -144,8 +146,7 @@ class Signals:
     @hookimpl
     def reprieve_poll_notice(self) -> None:
         """Signals arrive by themselves. What needs polling is whether they still can."""
-        if self._replaced():
-            self._attend()
+        self._replaced()
 
     def pass_on(self) -> None:
         """Deliver what was recorded now, without waiting for the reader thread to get to it."""

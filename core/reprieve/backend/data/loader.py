@@ -131,7 +131,7 @@ class Loader(Generic[T]):
         if progress.setting_up and not self._one_shot and not self._drawn:
             self._load(self._blank)  # it gets what it got in the first attempt
         if self._again and progress.repeats_passes():
-            self._again -= 1
+            self._again = self._again - 1 if progress.mid_epoch else 0
             return
         if self._holder is not None and not self._one_shot:
             self._end_pass()  # an earlier loop still has it, so this is a new pass
@@ -149,7 +149,8 @@ class Loader(Generic[T]):
         finally:
             if self._holder is holder:
                 self._holder = None
-                self._done += progress.steps != began
+                if progress.steps != began:
+                    self._done, progress.idle_since = self._done + 1, progress.steps
                 if not self._one_shot:
                     self._end_pass()
 

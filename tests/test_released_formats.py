@@ -1,0 +1,57 @@
+"""A run folder that a release wrote opens whole in this one."""
+
+import collections
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from harness import ROOT, events, rank
+from reprieve.checkpoints import manifest
+from reprieve_torch import guard
+from test_data import Rewinding
+from training import note, trace
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def job(directory, **settings):
+    """What wrote the fixtures, on two ranks with simulate="TERM@3". All its sums are exact."""
+    random.seed(rank())
+    np.random.seed(rank())
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    extra = {"seen": collections.Counter(), 1: (float("inf"), np.int16(rank()))}
+    with guard(
+        directory, {"model": model, "optimizer": optimizer, "extra": extra}, **settings
+    ) as run:
+        items = run.loader(DataLoader(range(4), 2, shuffle=True))
+        stream = run.loader(DataLoader(Rewinding(), 2), name="stream")
+        for epoch in run.epochs(3):
+            for x, streamed in zip(items, stream, strict=False):
+                model(x.float()).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                extra["seen"][epoch] += 1
+                draws = random.random(), np.random.rand(), torch.randint(99, ()).item()
+                weights = model.module.weight.tolist()
+                note(directory, weights, streamed[0].tolist(), draws, sum(extra["seen"].values()))
+                run.step()
+    assert extra[1] == (float("inf"), rank())
+
+
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT + 1))
+def test_it_resumes_as_if_this_release_had_written_it(launch, folder, tmp_path, version):
+    shutil.copytree(FIXTURES / f"format-{version}", folder)
+    launch(job, folder, ranks=2).expect(0)
+    launch(job, tmp_path / "alone", ranks=2).expect(0)
+    assert [event.step for event in events(folder, "start")] == [0, 3]
+    for each in (0, 1):
+        assert trace(folder, each) == trace(tmp_path / "alone", each)[3:]

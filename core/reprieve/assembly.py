@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -15,14 +14,13 @@ from reprieve.errors import SettingError
 from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
 from reprieve.job import Job
 from reprieve.journal import Journal
+from reprieve.launchers import KillTimer, kill_timer
 from reprieve.notices.files import RequestFiles
 from reprieve.notices.timer import SaveTimer
 from reprieve.peers import Peers
 from reprieve.schedulers.detect import detect
 from reprieve.settings import Settings
 from reprieve.store import Store
-
-_TORCHRUN_KILLS_AFTER_S = 30.0
 
 
 @attrs.frozen(kw_only=True)
@@ -100,12 +98,15 @@ def require(found: object, hook: str, *members: str) -> None:
 def warnings(attempt: Attempt) -> list[str]:
     """What is known at start-up to stand in the way of a clean preemption."""
     found = attempt.scheduler.check() if attempt.settings.requeue else []
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()
-        limit = float(timeout) if timeout.isdecimal() else _TORCHRUN_KILLS_AFTER_S
-        if attempt.settings.grace > limit:
-            found.append(
-                f"grace is {attempt.settings.grace:g} s, but torchrun kills its workers "
-                f"{limit:g} s after a signal; set TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or use srun"
-            )
+    if timer := short_timer(attempt.settings):
+        found.append(
+            f"grace is {attempt.settings.grace:g} s, but {timer.launcher} kills its workers "
+            f"{timer.seconds:g} s after a signal, so SIGTERM is given {timer.seconds:g} s; for "
+            f"more, {timer.remedy}"
+        )
     return found
+
+
+def short_timer(settings: Settings) -> KillTimer | None:
+    timer = kill_timer()
+    return timer if timer and timer.seconds < settings.grace else None

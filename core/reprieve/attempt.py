@@ -32,6 +32,7 @@ class Attempt:
     folder: RunFolder
     journal: journal.Journal
     owner: Owner | None = None  # on rank 0
+    stops_with_zero: bool = False  # another rank gives the job its exit status
     steps: int = 0
     saved_step: int | None = None  # of the newest checkpoint, once that is known
 

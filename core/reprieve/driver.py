@@ -40,8 +40,10 @@ _LAST = Notice("finished", stop=False)
 
 class Driver:
     def __init__(self, settings: Settings, backend: assembly.Backend, subject: Subject) -> None:
+        timer = assembly.short_timer(settings)
         self.signals = Signals(
             settings.signals,
+            term_grace=timer.seconds if timer else None,
             notify=lambda notice: self._board.notify(notice),
             abort=lambda: self._life.break_off("a second Ctrl-C aborted it", at_once=True),
             attend=self._attend,
@@ -278,13 +280,13 @@ class Driver:
         self._attention = True
         ending = life.end(Input.LEAVE, notice=strongest(stop, life.stop))
         self.signals.call_earlier_handlers()
-        raise Preempted(ending.exit_code)
+        raise Preempted(ending.status(self.attempt))
 
     def _give_in(self, error: Exception) -> NoReturn:
         self._attention = True
         ending = self._life.end(Input.ERROR, describe(error))
         if ending.stopped:
-            raise Preempted(ending.exit_code) from error
+            raise Preempted(ending.status(self.attempt)) from error
         raise error
 
     def finish(self) -> None:
@@ -317,7 +319,7 @@ class Driver:
                     "after the notice: %s", describe(error), exc_info=not expected and error
                 )
         if life.ending and life.ending.stopped and not isinstance(error, Preempted):
-            raise Preempted(life.ending.exit_code) from error
+            raise Preempted(life.ending.status(self.attempt)) from error
 
     def close(self) -> None:
         """Join every thread and give back all that was borrowed."""
@@ -338,4 +340,4 @@ class Driver:
             self._life.close()
             self.signals.close(ignore_term=self._life.requeued)
         if ending and ending.stopped and threading.current_thread() is not threading.main_thread():
-            exit_now(ending.exit_code)  # here a SystemExit would only end the thread
+            exit_now(ending.status(self.attempt))  # here a SystemExit would only end the thread

@@ -47,6 +47,10 @@ class Ending:
     def stopped(self) -> bool:
         return self.outcome in (Outcome.PREEMPTED, Outcome.CUT_SHORT)
 
+    def status(self, attempt: Attempt) -> int:
+        """What this process exits with."""
+        return 0 if self.stopped and attempt.stops_with_zero else self.exit_code
+
 
 def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
     """Run once on each rank. Returns whether a requeue may have been asked for."""

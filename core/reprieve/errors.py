@@ -31,3 +31,10 @@ def exit_status(error: BaseException) -> int:
     if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
         return int(error.code or 0)
     return 1
+
+
+def missing_extra(extra: str) -> ImportError:
+    return ImportError(
+        f"reprieve_{extra} needs {extra}, which is not installed; install Reprieve with its "
+        f"`{extra}` extra, as in: pip install '.[{extra}]'"
+    )

@@ -143,7 +143,7 @@ class Lifecycle:
                 State.AGREED: "the save did not finish before the deadline",
                 State.CHECKPOINTED: "the clean-up did not finish before the deadline",
             }.get(self.machine.state, "no safe point came before the deadline")
-        exit_now(self.end(Input.DEADLINE, self.trouble or late).exit_code)
+        exit_now(self.end(Input.DEADLINE, self.trouble or late).status(self._attempt))
 
     def close(self) -> None:
         with self._changed:

@@ -18,6 +18,9 @@ from reprieve.backend.writer import DTYPES
 from reprieve.checkpoints.tree import Captured, Codec
 from reprieve.errors import ReprieveError
 
+# The kind of a `Captured` whose tensors are to be loaded on the CPU, wherever they were.
+ON_CPU = "on the CPU"
+
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -159,7 +162,7 @@ class Decoder(Codec):
     def decode(self, node: Any) -> Any:
         if isinstance(node, dict) and node.get("$") == "object" and self._to_device:
             # These copy what they are given, so a second copy on the device would only use memory.
-            self._to_device = node["kind"] not in ("module", "optimizer")
+            self._to_device = node["kind"] not in ("module", "optimizer", ON_CPU)
             try:
                 return Captured(node["kind"], self.decode(node["state"]))
             finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ class Progress:
         self.seeded_apart = False  # whether the script gave the ranks different seeds
         self.finished = False
         self.closed = False
+        self.hosted = False  # a framework runs the loop, and its adapter finds the place
         self.mid_epoch = False
         self.drawn_at = -1  # the step count when a training batch was last drawn
         self.idle_since = 0  # the step count when an epoch last began, or a pass last ended
@@ -39,6 +41,7 @@ class Progress:
         self.setting_up = False
         self._loaders: dict[str, Loader[Any]] = {}
         self._saved_loaders: dict[str, Any] = {}
+        self._held: dict[str, Any] | None = None
 
     @property
     def steps(self) -> int:
@@ -55,7 +58,7 @@ class Progress:
         except ValueError as error:
             raise SettingError(f"{name}={value!r} cannot be used: {error}") from None
 
-    def loader(self, loader: Iterable[T], name: str | None) -> Loader[T]:
+    def loader(self, loader: Iterable[T], name: str | None, first_pass: int = 0) -> Loader[T]:
         if isinstance(loader, Loader):
             raise SettingError(
                 "this loader is already wrapped; call run.loader once, before the loop"
@@ -69,11 +72,33 @@ class Progress:
                 if name
                 else "a second loader needs a name, as in run.loader(loader, name='validation')"
             )
-        self._loaders[key] = Loader(loader, name, self, self._saved_loaders.get(key))
+        self._loaders[key] = Loader(loader, name, self, self._saved_loaders.get(key), first_pass)
         return self._loaders[key]
+
+    def forget_loaders(self, *, but: set[str]) -> None:
+        for name in self._loaders.keys() - but:
+            self._loaders.pop(name)._close()
+        self._saved_loaders = {k: v for k, v in self._saved_loaders.items() if k in but}
+
+    def hold(self) -> None:
+        self._held = copy.deepcopy(self._loader_states())
+
+    def release(self) -> None:
+        self._held = None
+
+    def end_passes(self) -> None:
+        self.release()
+        for loader in self._loaders.values():
+            loader._holder, loader._done = None, 0
+            loader._end_pass()
+
+    def _loader_states(self) -> dict[str, Any]:
+        return {name: loader._state() for name, loader in self._loaders.items()}
 
     def repeats_passes(self) -> bool:
         """Whether the loop, entered from the top, is asking for passes that it has already had."""
+        if self.hosted:
+            return False
         if self.mid_epoch:
             # Inside a loop over another loader, the resume has already found its place.
             return not self.is_drawing()
@@ -161,8 +186,10 @@ class Progress:
 
     def close(self) -> None:
         self.closed = True
-        for loader in self._loaders.values():
-            loader._close()
+        # Dropped, so that no cycle holds the user's loader: one with live workers stalls for
+        # seconds if it is the garbage collector that frees it.
+        while self._loaders:
+            self._loaders.popitem()[1]._close()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -176,7 +203,7 @@ class Progress:
             "looped": self._looped,
             "in_loop": self._loops > 0,
             # A loader that this attempt has not reached yet keeps its place.
-            "loaders": self._saved_loaders | {k: v._state() for k, v in self._loaders.items()},
+            "loaders": self._saved_loaders | (self._held or self._loader_states()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,3 +53,13 @@ def restore(state: Mapping[str, Any]) -> None:
             module.set_rng_state(device_state, index)
         # The same rank may have another device's number this time.
         module.set_rng_state(states[state[name]["current"]])
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[dict[str, Any]]:
+    """Whatever the block draws leaves no trace."""
+    state = capture()
+    try:
+        yield state
+    finally:
+        restore(state)

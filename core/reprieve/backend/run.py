@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TypeVar
 
@@ -59,12 +59,12 @@ class Run:
 class Guard:
     """The context manager around a session."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, make_run: Callable[[Session], Run] = Run) -> None:
+        self._session, self._make_run = session, make_run
 
     def __enter__(self) -> Run:
         self._session.open()
-        return Run(self._session)
+        return self._make_run(self._session)
 
     def __exit__(
         self,

@@ -26,11 +26,22 @@ from reprieve.settings import resolve
 class Session:
     driver: Driver
 
-    def __init__(self, state: Mapping[str, object], settings: Mapping[str, Any]) -> None:
-        """Checks the arguments. Nothing is touched before `open`."""
+    def __init__(
+        self,
+        state: Mapping[str, object],
+        settings: Mapping[str, Any],
+        *,
+        started_peers: bool = False,
+    ) -> None:
+        """Checks the arguments. Nothing is touched before `open`.
+
+        `started_peers`: this rank launched the others on its node, and would kill the job if one
+        of them exited with anything but 0.
+        """
+        self._started_peers = started_peers
         self.settings, self._overrides = resolve(settings, os.environ)
         self.progress = Progress()
-        self._state = TorchState(state, {".progress": self.progress})
+        self.state = TorchState(state, {".progress": self.progress})
         self._borrowed: contextlib.ExitStack | None = None
 
     def open(self) -> None:
@@ -51,7 +62,7 @@ class Session:
             ),
             writer=SafetensorsWriter(),
         )
-        driver = self.driver = Driver(self.settings, backend, self._state)
+        driver = self.driver = Driver(self.settings, backend, self.state)
         driver.after_first_step = self._after_first_step
         driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
@@ -72,20 +83,25 @@ class Session:
             torch.initial_seed, lambda seeds: (seeds[0], len(set(seeds)) > 1)
         )
         progress.seed = first if self.settings.seed is None else self.settings.seed
-        if attempt.job.world_size > 1:
-            self._state.wrappers = ddp.find(self._state.live_objects())
-        for wrapper in self._state.wrappers:
+        launched = attempt.peers.together(lambda: self._started_peers, any)
+        attempt.stops_with_zero = launched and not self._started_peers
+        self.settle_ddp()
+
+    def settle_ddp(self) -> None:
+        if self.driver.attempt.job.world_size > 1:
+            self.state.wrappers = ddp.find(self.state.live_objects())
+        for wrapper in self.state.wrappers:
             if why := ddp.settle(wrapper):
                 self._inexact(wrapper, why)
 
     def _resumed(self) -> None:
-        loaded, progress, saved = self.driver.loaded, self.progress, self._state.restored_random
+        loaded, progress, saved = self.driver.loaded, self.progress, self.state.restored_random
         progress.finished = loaded is not None and loaded.finished
         if saved is None:
-            self._state.entry_random = randomness.capture()
+            self.state.entry_random = randomness.capture()
         elif progress.setting_up:
             # Set-up code, such as a random split, draws what it drew the first time.
-            randomness.restore(self._state.entry_random)
+            randomness.restore(self.state.entry_random)
             progress.restore_random = lambda: randomness.restore(saved)
         for concern in progress.concerns() if progress.rank == 0 else ():
             log.warning("%s", concern)
@@ -97,11 +113,11 @@ class Session:
 
     def _after_first_step(self) -> None:
         """Optimizer state and a stream's state exist only now. They too must fail early."""
-        self._state.capture()
+        self.state.capture()
         if self.progress.finished and self.progress.rank == 0:
             log.info("the run had finished, and is now being trained further")
-        if self.driver.attempt.job.world_size > 2 and not self._state.wrappers:
-            for wrapper in ddp.find(self._state.live_objects())[:1]:
+        if self.driver.attempt.job.world_size > 2 and not self.state.wrappers:
+            for wrapper in ddp.find(self.state.live_objects())[:1]:
                 self._inexact(
                     wrapper, "the model was wrapped in DDP inside the guard, not before it"
                 )

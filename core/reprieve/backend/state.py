@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +15,8 @@ from reprieve.backend.codec import INTEGERS, Decoder, Encoder
 from reprieve.checkpoints.subject import Snapshot
 from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError
+
+_SMALL = 1 << 14
 
 
 class TorchState:
@@ -40,23 +43,25 @@ class TorchState:
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None
         self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
+        self.trained: Callable[[], Iterable[object]] = tuple  # hidden inside a framework's state
+        self._restored_syncs: list[bool] = []
+        self._frozen: tuple[Snapshot, dict[str, torch.Tensor], str] | None = None
         self._places: set[str] | None = None
 
     def live_objects(self) -> list[object]:
-        return list(objects.live_objects(self._state))
+        return [*objects.live_objects(self._state), *self.trained()]
 
     def capture(self) -> Snapshot:
+        if self._frozen is not None:
+            return self._frozen[0]
         encoder = Encoder()
         found: list[str] = []
         # First, and put back last: a state_dict() that draws must not make a save change the run.
-        random_state = randomness.capture()
-        try:
+        with randomness.kept() as random_state:
             values = {
                 key: objects.capture(value, (key,), found) for key, value in self._state.items()
             }
             values |= {key: value.state_dict() for key, value in self._own.items()}
-        finally:
-            randomness.restore(random_state)
         self._check_places(found)
         values[".random"], values[".entry"] = random_state, self.entry_random
         # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
@@ -94,10 +99,33 @@ class TorchState:
         restoring.restore(self._state, saved, decoder.origin)
         for key, value in self._own.items():
             value.load_state_dict(saved[key])
-        for wrapper, sync in zip(self.wrappers, saved[".ddp"], strict=False):
-            wrapper.require_forward_param_sync = sync
+        self._restored_syncs = saved[".ddp"]
         self.restored_random, self.entry_random = saved[".random"], saved[".entry"]
-        randomness.restore(saved[".random"])
+        self.restore_volatile()
+
+    def restore_volatile(self) -> None:
+        """What set-up code can disturb between the load and the next step."""
+        for wrapper, sync in zip(self.wrappers, self._restored_syncs, strict=False):
+            wrapper.require_forward_param_sync = sync
+        if self.restored_random is not None:
+            randomness.restore(self.restored_random)
+
+    def freeze(self) -> None:
+        """Until `thaw`, a capture gives the state as it is now, without a copy of all of it.
+
+        Small tensors are copied. Large ones are not expected to change, which is checked.
+        """
+        snapshot = self.capture()
+        large = {name: t for name, t in snapshot.tensors.items() if t.numel() > _SMALL}
+        tensors = {name: t if name in large else t.clone() for name, t in snapshot.tensors.items()}
+        self._frozen = attrs.evolve(snapshot, tensors=tensors), large, fingerprint(large)
+
+    def is_still_frozen(self) -> bool:
+        """False if, say, averaged weights have been swapped in for an evaluation."""
+        return self._frozen is not None and fingerprint(self._frozen[1]) == self._frozen[2]
+
+    def thaw(self) -> None:
+        self._frozen = None
 
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:

@@ -52,12 +52,16 @@ class Signals:
         self,
         numbers: Iterable[signal.Signals],
         *,
+        term_grace: float | None,
         notify: Callable[[Notice], None],
         abort: Callable[[], None],
         attend: Callable[[], None],
     ) -> None:
         """`attend` asks for a call of `tend` at the next safe point. It must take no lock."""
-        self._notices = {int(number): Notice(number.name) for number in numbers}
+        self._notices = {
+            int(number): Notice(number.name, grace=term_grace if number == signal.SIGTERM else None)
+            for number in numbers
+        }
         self._notify, self._abort, self._attend = notify, abort, attend
         self._earlier: dict[int, Any] = {}
         self._installed: dict[int, int | None] = {}

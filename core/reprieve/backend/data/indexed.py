@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from reprieve.backend.data.order import Order
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Seeds, rebuild
+from reprieve.backend.data.source import Bookmark, Seeds, copied, rebuild
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log
 
@@ -68,6 +69,10 @@ class IndexedSource:
         self._persistent: DataLoader[Any] | None = None
         self._delivered: Any = None  # the keys of the last batch
         self._saved_mark: int | None = None
+        # A module's state_dict is not a dataset's progress, and workers have copies of their own.
+        self._stateful = is_stateful(loader.dataset) and not (
+            loader.num_workers or isinstance(loader.dataset, torch.nn.Module)
+        )
 
     def batches(self, number: int, start: int) -> Generator[Any]:
         keys = self._order.keys(number)
@@ -112,14 +117,19 @@ class IndexedSource:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        dataset: Any = self._loader.dataset
-        # A module's state_dict is not a dataset's progress, and workers have copies of their own.
-        own = is_stateful(dataset) and not isinstance(dataset, torch.nn.Module)
+        return self._state(self._delivered)
+
+    def _state(self, delivered: Any) -> dict[str, Any]:
         return {
-            "mark": self._saved_mark if self._delivered is None else _mark(self._delivered),
+            "mark": self._saved_mark if delivered is None else _mark(delivered),
             "cut": dict(self._order.cut),
-            "dataset": dataset.state_dict() if own and not self._loader.num_workers else None,
+            "dataset": self._batches.inner.state_dict() if self._stateful else None,
         }
+
+    def bookmark(self) -> Bookmark:
+        if self._stateful:
+            return copied(self.state_dict())
+        return functools.partial(self._state, self._delivered)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved_mark, self._delivered = state["mark"], None

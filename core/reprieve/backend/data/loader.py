@@ -7,56 +7,16 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
-from reprieve.backend.data.indexed import IndexedSource
+from reprieve.backend.data import choice
 from reprieve.backend.data.seeding import derive
-from reprieve.backend.data.source import Seeds, Source
-from reprieve.backend.data.stream import StreamSource
-from reprieve.backend.objects import is_stateful
-from reprieve.console import log
+from reprieve.backend.data.source import Seeds
 from reprieve.errors import ReprieveError, SettingError
 
 if TYPE_CHECKING:
     from reprieve.backend.progress import Progress
 
 T = TypeVar("T")
-
-
-def _is_stock(loader: object) -> bool:
-    """A DataLoader whose iteration is torch's or torchdata's, and so can be rebuilt."""
-    module = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
-    return isinstance(loader, DataLoader) and module.startswith(("torch.utils.", "torchdata."))
-
-
-def _source(loader: Any, seeds: Seeds, label: str) -> Source:
-    if _is_stock(loader):
-        if not getattr(loader, "in_order", True):
-            log.warning(
-                "%s has in_order=False, which cannot be resumed; batches come in order", label
-            )
-        if isinstance(loader.dataset, IterableDataset):
-            return StreamSource(loader.dataset, loader, seeds, label)
-        # Only torchdata can collect a map-style dataset's state from the workers.
-        if not (loader.num_workers and is_stateful(loader.dataset) and is_stateful(loader)):
-            return IndexedSource(loader, seeds, label)
-    if getattr(loader, "num_workers", 0) and (
-        is_stateful(loader) or getattr(loader, "persistent_workers", False)
-    ):
-        log.warning(
-            "%s runs workers in a way of its own, so what they draw at random is not repeated "
-            "after a resume",
-            label,
-        )
-    return StreamSource(loader, None, seeds, label)
-
-
-def _samplers(loader: Any) -> Iterator[Any]:
-    sampler = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
-    for _ in range(8):
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
 
 
 class Loader(Generic[T]):
@@ -68,6 +28,7 @@ class Loader(Generic[T]):
         name: str | None,
         progress: Progress,
         saved: Mapping[str, Any] | None,
+        first_pass: int,
     ) -> None:
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise SettingError(
@@ -80,27 +41,15 @@ class Loader(Generic[T]):
             type(loader).__iter__
         )
 
-        # Ranks shuffle alike or apart just as they would without us: by the generator that the
-        # loader was given, or else by whether the script seeded them alike.
-        generator = next(
-            (
-                g
-                for s in _samplers(loader)
-                if isinstance(g := getattr(s, "generator", None), torch.Generator)
-            ),
-            None,
-        )
         own = progress.rank if progress.seeded_apart else 0
-        self._salt = saved["salt"] if saved else generator.initial_seed() if generator else own
-        # Ranks that a sampler gives the same samples (tensor parallel) need the same noise too.
-        ranks = (r for s in _samplers(loader) if isinstance(r := getattr(s, "rank", None), int))
+        self._salt = saved["salt"] if saved else choice.order_salt(loader, own)
         seeds = Seeds(
             order=derive(progress.seed, name, "order", self._salt),
-            noise=derive(progress.seed, name, "noise", next(ranks, progress.rank)),
+            noise=derive(progress.seed, name, "noise", choice.noise_rank(loader, progress.rank)),
         )
-        self._source = _source(loader, seeds, self._label)
+        self._source = choice.source_for(loader, seeds, self._label)
 
-        self._number = -1  # of the pass that is open, or was last
+        self._number = first_pass - 1  # of the pass that is open, or was last
         self._position = 0
         self._open = False
         self._drawn = False  # in this attempt
@@ -149,7 +98,7 @@ class Loader(Generic[T]):
         finally:
             if self._holder is holder:
                 self._holder = None
-                if progress.steps != began:
+                if progress.steps != began or progress.hosted:
                     self._done, progress.idle_since = self._done + 1, progress.steps
                 if not self._one_shot:
                     self._end_pass()
@@ -187,7 +136,7 @@ class Loader(Generic[T]):
         """The open pass's next batch, or the first of a new one. None ends the pass."""
         if self._batches is None:
             if not self._open:
-                if self._one_shot and self._number >= 0:
+                if self._one_shot and self._position:
                     return None
                 self._number, self._position, self._open = self._number + 1, 0, True
             self._batches = self._source.batches(self._number, self._position)
@@ -224,7 +173,7 @@ class Loader(Generic[T]):
     def _load(self, state: Mapping[str, Any]) -> None:
         if state["kind"] != type(self._source).__name__:
             raise ReprieveError(
-                f"{self._label} has changed between a map-style dataset and a stream since it was "
+                f"{self._label} has changed its kind (map-style, stream, prepared) since it was "
                 "saved; give the new one a name of its own"
             )
         self._number, self._position, self._open = state["pass"], state["position"], state["open"]

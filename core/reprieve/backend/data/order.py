@@ -17,22 +17,24 @@ from reprieve.backend.data.source import set_epoch
 from reprieve.console import progress
 
 _END = object()
+_STOCK = ("torch.utils.data.", "torchdata.stateful_", "accelerate.data_loader")
+_INNER = ("batch_sampler", "sampler")
 
 
 def _is_stock(sampler: Any) -> bool:
-    """One of torch's or torchdata's, whose only randomness is its `generator` or its epoch."""
+    """A library's own, whose only randomness is its `generator` or its epoch."""
     if isinstance(sampler, (list, tuple, range)):
         return True
-    if not type(sampler).__module__.startswith(("torch.utils.data.", "torchdata.stateful_")):
+    if not type(sampler).__module__.startswith(_STOCK):
         return False
-    return not hasattr(sampler, "sampler") or _is_stock(sampler.sampler)
+    return all(_is_stock(getattr(sampler, name)) for name in _INNER if hasattr(sampler, name))
 
 
 def _with_generator(sampler: Any, seed: int) -> Any:
     """A shallow copy, since the user's generator may be shared with the training."""
-    if hasattr(sampler, "sampler"):
+    if inner := next((name for name in _INNER if hasattr(sampler, name)), None):
         sampler = copy.copy(sampler)
-        sampler.sampler = _with_generator(sampler.sampler, seed)
+        setattr(sampler, inner, _with_generator(getattr(sampler, inner), seed))
     elif hasattr(sampler, "generator"):
         sampler = copy.copy(sampler)
         sampler.generator = torch.Generator().manual_seed(seed)
@@ -41,6 +43,8 @@ def _with_generator(sampler: Any, seed: int) -> Any:
 
 def _contents(sampler: Any, depth: int = 0) -> int | None:
     """A hash of what the sampler holds, less its dataset. None if that cannot be told."""
+    if type(sampler).__name__ == "DistributedSamplerWrapper":
+        return None  # Lightning's keeps the real sampler inside its dataset
     try:
         fields = [
             _contents(value, depth + 1) if name.endswith("sampler") and depth < 8 else _plain(value)

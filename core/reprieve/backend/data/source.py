@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import multiprocessing
 from collections.abc import Callable, Generator, Mapping
@@ -22,6 +23,10 @@ class Seeds:
     noise: int
 
 
+# A source's state at some moment, worked out only if a save asks for it.
+Bookmark = Callable[[], dict[str, Any]]
+
+
 class Source(Protocol):
     def batches(self, number: int, start: int) -> Generator[Any]:
         """Pass `number`, from batch `start` on. Above 0, `start` is where the state was taken."""
@@ -30,7 +35,33 @@ class Source(Protocol):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
+    def bookmark(self) -> Bookmark: ...
+
     def close(self) -> None: ...
+
+
+class Layer:
+    """A source that a framework's loader adds to another."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.inner.load_state_dict(state)
+
+    def bookmark(self) -> Bookmark:
+        return copied(self.state_dict())
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+def copied(state: dict[str, Any]) -> Bookmark:
+    state = copy.deepcopy(state)
+    return lambda: state
 
 
 def set_epoch(number: int, *holders: Any) -> None:

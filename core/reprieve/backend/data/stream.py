@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Seeds, rebuild, set_epoch
+from reprieve.backend.data.source import Bookmark, Seeds, copied, rebuild, set_epoch
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log, progress
 
@@ -51,6 +52,9 @@ class _Reader(IterableDataset[Any]):
         self.cursors: Sequence[_Cursor] = ()  # where the next pass starts, if not at the start
         self._iterator: Any = None
         self._just_loaded = False
+
+    def is_stateful(self) -> bool:
+        return is_stateful(self.inner) or is_stateful(self._iterator)
 
     def state(self) -> Any:
         holders = {"dataset": self.inner}
@@ -145,7 +149,7 @@ class StreamSource:
         replay = sum(c.count for c in self._cursors if c.state is None and not c.ended)
         if replay and not isinstance(self._reader.inner, (Sequence, torch.Tensor)):
             log.warning(
-                "%s has no state_dict(), so %d batches are read again to find its place; give the "
+                "%s has no state_dict(), so it is read again up to batch %d; give the "
                 "stream state_dict() and load_state_dict() to resume at once",
                 *(self._label, replay),
             )
@@ -216,6 +220,9 @@ class StreamSource:
         cursors = self._cursors
         if self._live and not self._workers:
             cursors = [attrs.evolve(cursors[0], state=self._reader.state())]
+        return self._state(cursors)
+
+    def _state(self, cursors: list[_Cursor]) -> dict[str, Any]:
         return {
             "workers": self._workers,
             "cursors": [attrs.asdict(cursor, recurse=False) for cursor in cursors],
@@ -225,6 +232,11 @@ class StreamSource:
         self.close()
         self._workers, self._live = state["workers"], False
         self._cursors = [_Cursor(**cursor) for cursor in state["cursors"]]
+
+    def bookmark(self) -> Bookmark:
+        if self._live and not self._workers and self._reader.is_stateful():
+            return copied(self.state_dict())
+        return functools.partial(self._state, list(self._cursors))
 
     def close(self) -> None:
         self._persistent = None

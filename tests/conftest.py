@@ -6,13 +6,14 @@ import hypothesis
 import pytest
 import torch
 
-from harness import Job
+from harness import Job, events
+from training import trace
 
 # Tests describe their own scheduler. They must never act on a job that they happen to run in.
 for name in list(os.environ):
     if name.startswith(("SLURM_", "REPRIEVE_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
-os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 # The fork server starts with the environment's path, not with pytest's.
 _here = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_here), str(_here.parent / "examples/plugins")])
@@ -54,3 +55,36 @@ def launch(tmp_path):
     yield launch
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture
+def same_as_alone(launch, tmp_path):
+    """`same_as_alone(job, **options)(*stops)` stops the job once for each dict of more options.
+
+    Then it finishes the job, and compares its result and its trace with an undisturbed run's.
+    """
+    numbers = itertools.count()
+
+    def prepare(job, ranks=1, **options):
+        def outcome(*stops):
+            folder = tmp_path / f"run-{next(numbers)}"
+            for stop in stops:
+                launch(job, folder, ranks=ranks, **options, **stop).expect(75)
+            last = launch(job, folder, ranks=ranks, **options)
+            values = last.values
+            assert "not exact" not in last.output
+            assert all(event.details["steps_lost"] == 0 for event in events(folder, "end"))
+            return folder, [trace(folder, rank) for rank in range(ranks)], values
+
+        _, *expected = outcome()
+
+        def check(*stops):
+            folder, traces, values = outcome(*stops)
+            for own, alone in zip(traces, expected[0], strict=True):
+                assert own == alone, stops
+            assert values == expected[1], stops
+            return folder
+
+        return check
+
+    return prepare

@@ -88,6 +88,10 @@ def _join_group(folder, rank, ranks, port):
     if hosting:
         (folder / "draft").write_text(str(store.port))
         (folder / "draft").rename(folder / "port")
+    # As a launcher would set them. Frameworks read these.
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     store = dist.PrefixStore(folder.name, store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
 

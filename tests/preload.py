@@ -1,11 +1,21 @@
 """The imports that the fork server makes once, for every job."""
 
+import gc
+
+import accelerate  # noqa: F401
 import hypothesis  # noqa: F401
+import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch
 import torchdata.stateful_dataloader  # noqa: F401
+from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
 
+import reprieve_accelerate  # noqa: F401
+import reprieve_lightning  # noqa: F401
 import reprieve_torch  # noqa: F401
+import reprieve_transformers  # noqa: F401
 
 # The first optimizer of a process imports half of torch.
 torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+# A job that collects garbage would otherwise copy every page of all this.
+gc.freeze()

@@ -481,7 +481,7 @@ def test_a_replay_warns_and_shows_progress(tmp_path, caplog, monkeypatch):
     attempt(tmp_path, Stream, three_epochs, simulate="TERM@24")
     monkeypatch.setattr(console, "PROGRESS_EVERY_S", 0.01)
     attempt(tmp_path, Slow, three_epochs)
-    assert "no state_dict(), so 4 batches are read again" in caplog.text
+    assert "no state_dict(), so it is read again up to batch 4" in caplog.text
 
 
 def test_a_stream_keeps_its_worker_count_to_the_end_of_the_pass(tmp_path, caplog):

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import attrs
+import lightning
 import pytest
 import torch
+import transformers
 
 import reprieve
 from harness import ROOT
@@ -26,6 +28,19 @@ def blocks(page, language):
 
 def first_column(page):
     return re.findall(r"^\| `(\w+)", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+
+
+def as_lightning_module(model, optimizer):
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return torch.nn.functional.mse_loss(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return optimizer
+
+    module = Module()
+    module.model = model
+    return module
 
 
 def run_snippet(code, directory):
@@ -45,6 +60,16 @@ def run_snippet(code, directory):
         "loss_fn": torch.nn.functional.mse_loss,
         "evaluate": lambda model: model(torch.randn(1, 4)),
     }
+    if "trainer.fit" in code:
+        names["module"] = as_lightning_module(model, optimizer)
+    if "attach(" in code:
+        names["trainer"] = transformers.Trainer(
+            model,
+            transformers.TrainingArguments("output", per_device_train_batch_size=4),
+            train_dataset=[{"input": x} for x, _ in data],
+            optimizers=(optimizer, None),
+            compute_loss_func=lambda output, labels, **_: output.pow(2).mean(),
+        )
     exec(code, names)
     return digest(names["model"].state_dict())
 
@@ -59,7 +84,7 @@ def run_snippet(code, directory):
 )
 def test_a_snippet_runs_and_resumes_exactly(launch, tmp_path, code):
     expected = launch(run_snippet, code, tmp_path / "alone").value
-    if "run.step(" in code:
+    if "run.step(" in code or "trainer" in code:
         launch(run_snippet, code, tmp_path / "b", env={"REPRIEVE_SIMULATE": "TERM@5"}).expect(75)
         assert launch(run_snippet, code, tmp_path / "b").value == expected
 

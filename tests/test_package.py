@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import subprocess
@@ -18,6 +19,20 @@ def test_the_public_names():
     names = "Agreement CheckpointWriter Event Job Notice Preempted ReprieveError Settings State"
     assert reprieve.__all__ == [*names.split(), "hookimpl"]
     assert all(hasattr(reprieve, name) for name in reprieve.__all__)
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [("accelerate", "guard"), ("lightning", "ReprieveCallback"), ("transformers", "attach")],
+)
+def test_an_adapter_has_one_name_and_asks_for_its_extra(monkeypatch, extra, name):
+    assert importlib.import_module(f"reprieve_{extra}").__all__ == [name]
+    for module in [module for module in sys.modules if module.startswith(f"reprieve_{extra}")]:
+        monkeypatch.delitem(sys.modules, module)
+    for module in (extra, "pytorch_lightning"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
+        importlib.import_module(f"reprieve_{extra}")
 
 
 def test_the_core_and_the_command_import_no_torch():
@@ -76,7 +91,8 @@ def test_an_install_outside_the_checkout_runs_the_example(tmp_path, source):
         [target] = tmp_path.glob("*.whl")
     run(python, "-m", "pip", "install", "--ignore-installed", *offline, target)
     assert home in Path(run(python, "-c", "import reprieve; print(reprieve.__file__)")).parents
-    assert all((site / package / "py.typed").exists() for package in ("reprieve", "reprieve_torch"))
+    packages = ["reprieve", *(path.name for path in ROOT.glob("adapters/*/reprieve_*"))]
+    assert all((site / package / "py.typed").exists() for package in packages)
 
     shutil.copy(ROOT / "examples/train.py", tmp_path)
     run(python, "train.py", "run", "--epochs=1", code=75, REPRIEVE_SIMULATE="TERM@9")

@@ -1,5 +1,6 @@
 """Against a real Slurm controller and two real nodes."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import slurm_cluster
+import training
+import with_lightning
 from harness import ROOT, checkpoints, events, results, wait_for, waiting
-from training import train
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(480)]
 
@@ -32,7 +34,7 @@ def submit(cluster, folder, *options, suffix=""):
     return cluster.submit("--open-mode=append", *options, "--wrap", command, cwd=folder.parent)
 
 
-def comes_back(cluster, job, folder, launch, ranks=2):
+def comes_back(cluster, job, folder, launch, ranks=2, train=training.train):
     wait_for(lambda: cluster.show(job)["Restarts"] == "1", "the requeue")
     wait_for(lambda: cluster.show(job)["JobState"] != "COMPLETING", "the first attempt to end")
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
@@ -66,6 +68,15 @@ def test_preemption_by_a_higher_partition(cluster, folder, launch):
     urgent = cluster.submit("-phigh", "-N2", "--wrap=true", cwd=folder.parent)
     comes_back(cluster, job, folder, launch)
     assert cluster.end_of(urgent)["JobState"] == "COMPLETED"
+
+
+def test_lightning_is_preempted_and_comes_back(cluster, folder, launch):
+    options = {"job": "with_lightning", "devices": 1, "nodes": 2}
+    cluster.environ["TRAINING_OPTIONS"] = json.dumps(options)
+    job = submit(cluster, folder, "-N2", "--ntasks-per-node=1")
+    waiting(folder, 2)
+    cluster.submit("-phigh", "-N2", "--wrap=true", cwd=folder.parent)
+    comes_back(cluster, job, folder, launch, train=with_lightning.train)
 
 
 def test_scancel_saves_and_stays_cancelled(cluster, folder):

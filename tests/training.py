@@ -13,7 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    get_worker_info,
+)
 
 from harness import rank
 from reprieve_torch import guard
@@ -34,6 +40,16 @@ class Noisy(Dataset):
     def __getitem__(self, index):
         noise = torch.randn(6) + random.gauss(0, 1) + np.random.normal()
         return index, (torch.arange(6) * index / 50 + noise / 10).float(), index % 3
+
+
+class Flow(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        info = get_worker_info()
+        indices = list(range(self.size))[info.id :: info.num_workers] if info else range(self.size)
+        return (Noisy(0)[index] for index in random.sample(indices, len(indices)))
 
 
 def digest(*values):
@@ -61,6 +77,34 @@ def trace(directory, rank=0):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def trap(stop_in, to_group=None):
+    """A function of (place, count) that raises SIGTERM, or signals the group, at `stop_in`."""
+
+    def passing(place, count):
+        if stop_in == (place, count):
+            if to_group:
+                os.killpg(0, to_group)
+            else:
+                signal.raise_signal(signal.SIGTERM)
+
+    return passing
+
+
+def seed_apart():
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(7 + rank())
+
+
+def network():
+    return nn.Sequential(
+        nn.Linear(6, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 3)
+    )
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def train(
     directory,
     *,
@@ -76,23 +120,17 @@ def train(
     each=lambda run: None,
     **settings,
 ):
-    """Five batches an epoch, in windows of two with a short last one.
-
-    `stop_in` is (place, count): raise SIGTERM there, or send `to_group` to the process group.
-    """
-    world_size = dist.get_world_size() if dist.is_initialized() else 1
-    torch.manual_seed(7 + rank())
-    random.seed(7 + rank())
-    np.random.seed(7 + rank())
-    layers = nn.Linear(6, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 3)
-    model = nn.Sequential(*layers).to(device)
-    if world_size > 1:
+    """Five batches an epoch, in windows of two with a short last one."""
+    ranks = world_size()
+    seed_apart()
+    model = network().to(device)
+    if ranks > 1:
         model = DistributedDataParallel(model, **{"bucket_cap_mb": 0.0002, **(ddp or {})})
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     per_step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
     per_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
-    data = Noisy(20 * world_size)
-    order = {"sampler": DistributedSampler(data)} if world_size > 1 else {"shuffle": True}
+    data = Noisy(20 * ranks)
+    order = {"sampler": DistributedSampler(data)} if ranks > 1 else {"shuffle": True}
     plain = DataLoader(
         data,
         batch_size=4,
@@ -105,12 +143,7 @@ def train(
     state = {"model": model, "optimizer": optimizer, "history": history}
     state |= {"per_step": per_step, "per_epoch": per_epoch}
 
-    def passing(place, count):
-        if stop_in == (place, count):
-            if to_group:
-                os.killpg(0, to_group)
-            else:
-                signal.raise_signal(signal.SIGTERM)
+    passing = trap(stop_in, to_group)
 
     def learn(run, batch, last):
         indices, x, y = batch
@@ -118,7 +151,7 @@ def train(
         history["micro"] += 1
         passing("batch", history["micro"])
         note(directory, indices.tolist(), digest(x), optimizer.param_groups[0]["lr"])
-        unsynced = world_size > 1 and not last and not (ddp or {}).get("static_graph")
+        unsynced = ranks > 1 and not last and not (ddp or {}).get("static_graph")
         with model.no_sync() if unsynced else contextlib.nullcontext():
             loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
             (loss * (1 + random.random() / 10 + np.random.normal() / 100)).backward()

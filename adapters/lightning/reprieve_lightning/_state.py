@@ -1,0 +1,101 @@
+"""A Trainer's state. All use of the private API of its checkpoints is here.
+
+It is Lightning's own checkpoint, so that every `on_save_checkpoint` and `load_state_dict` of the
+user's runs as usual, with what Lightning leaves out beside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from reprieve.backend import objects, private, restoring
+from reprieve.backend.codec import ON_CPU
+from reprieve.checkpoints.tree import Captured
+from reprieve_lightning import _metrics
+
+# What ModelCheckpoint goes by, and does not save.
+_UNSAVED = (
+    "current_score",
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
+
+
+class TrainerState:
+    def __init__(self, trainer: Any, place: Callable[[], dict[str, Any]]) -> None:
+        self._trainer, self._place = trainer, place
+        # What was loaded, until training begins. A stop before the first batch saves None.
+        self.saved: Mapping[str, Any] | None = None
+        self._training = False
+
+    def state_dict(self) -> Captured:
+        return Captured(ON_CPU, self._capture() if self._training else self.saved)
+
+    def load_state_dict(self, state: Captured) -> None:
+        self.saved = state.state
+
+    def _holders(self) -> list[Any]:
+        holders = self._trainer.lightning_module, self._trainer.datamodule
+        return [holder for holder in holders if holder is not None]
+
+    def _capture(self) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        del checkpoint["loops"]  # with these, Lightning would restart in its own way
+        # Hyperparameters can be any object, and the script has them anyway.
+        for holder in self._holders():
+            for what in ("KEY", "NAME", "TYPE"):
+                checkpoint.pop(getattr(holder, f"CHECKPOINT_HYPER_PARAMS_{what}"), None)
+        place = self._place()
+        parameters = module.named_parameters() if place["gradients_pending"] else ()
+        return {
+            "checkpoint": checkpoint,
+            "place": place,
+            "switches": objects.switches(module),
+            "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
+            # Each rank's own. Lightning loads them before DDP hands rank 0's to all.
+            "buffers": {k: v for k, v in module.named_buffers() if k in checkpoint["state_dict"]},
+            "metrics": _metrics.capture(trainer),
+            "model_checkpoints": {
+                key: {name: getattr(callback, name) for name in ("dirpath", *_UNSAVED)}
+                for key, callback in self._model_checkpoints().items()
+            },
+        }
+
+    def _model_checkpoints(self) -> dict[str, Any]:
+        callbacks = self._trainer.checkpoint_callbacks
+        return {each.state_key: each for each in callbacks if hasattr(each, _UNSAVED[1])}
+
+    def hand_to_lightning(self) -> None:
+        """Lightning restores the module, the callbacks and the optimizers, each in its turn."""
+        assert self.saved is not None
+        checkpoint = dict(self.saved["checkpoint"])
+        for holder in self._holders():
+            if holder.hparams:
+                checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = dict(holder.hparams)
+        self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+        # The default folder follows the logger's version, which is new in each attempt, and in
+        # another folder ModelCheckpoint forgets its best.
+        for key, callback in self._model_checkpoints().items():
+            for name, value in self.saved["model_checkpoints"].get(key, {}).items():
+                setattr(callback, name, value)
+
+    def restore_metrics(self) -> None:
+        assert self.saved is not None
+        _metrics.restore(self._trainer, self.saved["metrics"])
+
+    def begin(self) -> None:
+        saved, self.saved, self._training = self.saved, None, True
+        if saved is None:
+            return
+        module = self._trainer.lightning_module
+        restoring.set_switches(module, saved["switches"], "model")
+        for name, buffer in saved["buffers"].items():
+            module.get_buffer(name).detach().copy_(buffer)
+        for name, gradient in saved["gradients"].items():
+            parameter = module.get_parameter(name)
+            parameter.grad = gradient.to(parameter.device)
+        for optimizer in self._trainer.optimizers:
+            private.mark_stepped(optimizer)

@@ -1,5 +1,6 @@
 """What each adapter adds to a step of the bare framework, its loader included.
 
+The last column leaves out the seeding of each batch, to show where the time goes.
 The model is one linear unit, so that the step is as short as the framework can make it.
 """
 
@@ -9,6 +10,7 @@ import os
 import statistics
 import tempfile
 import time
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,7 +18,7 @@ from torch import nn
 import loops
 from step import free_port
 
-STEPS, ROUNDS = 500, 21
+STEPS, ROUNDS = 200, 41
 
 
 class Model(nn.Module):
@@ -51,18 +53,25 @@ def measure(name, loop, rank, ranks, port, scratch):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(port),
         }
-    rounds = [
-        [microseconds(loop, way, f"{scratch}/{way}-{index}", ranks) for way in ("bare", "reprieve")]
-        for index in range(ROUNDS)
-    ]
-    bare = statistics.median(pair[0] for pair in rounds)
-    added = statistics.median(ours - theirs for theirs, ours in rounds)
+    rounds = []
+    for index in range(ROUNDS):
+        times = [
+            microseconds(loop, way, f"{scratch}/{way}-{index}", ranks)
+            for way in ("bare", "reprieve")
+        ]
+        with mock.patch("reprieve.backend.data.indexed.seeded", lambda _, work, keys: work(keys)):
+            times.append(microseconds(loop, "reprieve", f"{scratch}/unseeded-{index}", ranks))
+        rounds.append(times)
+    bare = statistics.median(times[0] for times in rounds)
+    added, unseeded = (statistics.median(times[i] - times[0] for times in rounds) for i in (1, 2))
     if rank == 0:
-        print(f"| {name} | {bare:.0f} µs | {added:+.0f} µs | {1 + added / bare:.2f} |", flush=True)
+        print(f"| {name} | {bare:.0f} µs | {added:+.0f} µs | {1 + added / bare:.2f} ", end="")
+        print(f"| {unseeded:+.0f} µs |", flush=True)
 
 
 def main():
-    print("| Adapter | Bare step | Added | Ratio |\n|---|---|---|---|", flush=True)
+    print("| Adapter | Bare step | Added | Ratio | Added without seeding |")
+    print("|---|---|---|---|---|", flush=True)
     for name, loop, ranks in [
         ("Plain loop", loops.plain, 1),
         ("Lightning", loops.with_lightning, 1),

@@ -324,7 +324,9 @@ def test_the_global_random_state_is_left_alone(tmp_path, name, spare):
     with guard(tmp_path, {}) as run:
         loader = run.loader(LOADERS[name]())
         np.random.seed(0)
-        np.random.normal(size=int(spare))
+        random.seed(0)
+        if spare:
+            random.gauss(0, 1), np.random.normal()
         before = states()
         assert list(loader)
         assert states() == before
@@ -332,7 +334,7 @@ def test_the_global_random_state_is_left_alone(tmp_path, name, spare):
 
 def test_numpy_with_another_bit_generator_is_left_alone_too():
     earlier = np.random.get_bit_generator()
-    assert seeding._address(earlier), "NumPy's layout has changed, so each batch is slower"
+    assert seeding._numpy_words(earlier), "NumPy's layout has changed, so each batch is slower"
     np.random.set_bit_generator(np.random.PCG64(1))
     try:
         before = np.random.get_state(legacy=False)
@@ -340,6 +342,14 @@ def test_numpy_with_another_bit_generator_is_left_alone_too():
         assert np.random.get_state(legacy=False) == before
     finally:
         np.random.set_bit_generator(earlier)
+
+
+def test_python_with_an_unknown_layout_is_left_alone_too(monkeypatch):
+    assert seeding._python_words(), "Python's layout has changed, so each batch is slower"
+    monkeypatch.setattr(seeding, "_python_words", lambda: None)
+    before = random.getstate()
+    assert seeding.seeded(5, random.gauss, 0, 1) == seeding.seeded(5, random.gauss, 0, 1)
+    assert random.getstate() == before
 
 
 def two_loaders(run, make, seen):

@@ -41,12 +41,8 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
         if stage != "fit" or trainer.fast_dev_run or Fit.is_tuning(trainer):
             return
         _check(trainer)
-        self._fit = Fit(trainer, self._settings)
+        self._fit = Fit(trainer, self, self._settings)
         self._fit.attach()
-
-    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.before_validation_batch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         fit, self._fit = self._fit, None

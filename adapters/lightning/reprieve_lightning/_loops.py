@@ -27,7 +27,8 @@ Plain = Callable[..., Any]
 class Fit:
     """One guarded call of `Trainer.fit`."""
 
-    def __init__(self, trainer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Any, callback: object, settings: Mapping[str, Any]) -> None:
+        self._callback = callback
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._state = TrainerState(trainer, self._place)
@@ -88,7 +89,11 @@ class Fit:
                 _broadcast_sigterm_tensor=skip,
             )
         )
-        enter(patched(self._epoch_loop.val_loop, run=self._validate))
+        enter(
+            patched(
+                self._epoch_loop.val_loop, run=self._validate, _evaluation_step=self._validate_batch
+            )
+        )
         # At its limit the loop would not be entered, though the last epoch has not been seen out.
         kind = type(self._loop)
         overrides = {
@@ -112,6 +117,10 @@ class Fit:
             self._state.hand_to_lightning()
 
     def _run_stage(self, plain: Plain) -> None:
+        # Lightning spends microseconds on each hook of each callback, and ours has no more to do.
+        callbacks = self._trainer.callbacks
+        place = callbacks.index(self._callback)
+        self._patches.callback(callbacks.insert, place, callbacks.pop(place))
         try:
             self._run.settle()
             if self._state.saved is not None:
@@ -211,7 +220,7 @@ class Fit:
         with self._run.evaluation(timed=not self._trainer.sanity_checking):
             return plain()
 
-    def before_validation_batch(self) -> None:
+    def _validate_batch(self, plain: Plain, *arguments: Any) -> None:
         trainer = self._trainer
         # These are safe points only if all ranks have as many of them.
         key = trainer.sanity_checking, self._epoch_loop.val_loop._last_val_dl_reload_epoch
@@ -221,6 +230,7 @@ class Fit:
             self._even[key] = self._run.all_equal([known, counts]) and known
         if self._even[key]:
             self._run.pause_in_evaluation()
+        plain(*arguments)
 
     def _end_epoch(self, plain: Plain) -> None:
         plain()

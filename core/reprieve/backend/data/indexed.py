@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from reprieve.backend.data.order import Order
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Bookmark, Seeds, copied, rebuild
+from reprieve.backend.data.source import Bookmark, Seeds, copied, pins, rebuild
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log
 
@@ -79,7 +79,7 @@ class IndexedSource:
         if start:
             self._check(next(itertools.islice(keys, start - 1, None), None))
         noise = derive(self._seeds.noise, number)
-        if not self._loader.num_workers and not self._loader.pin_memory:
+        if not self._loader.num_workers and not pins(self._loader):
             for index, self._delivered in enumerate(keys, start):
                 yield self._batches[derive(noise, index), self._delivered]
             return

@@ -1,4 +1,9 @@
-"""Seeds the global generators for one batch, and then puts them back as they were."""
+"""Seeds the global generators for one batch, and then puts them back as they were.
+
+Getting and setting the state costs 15 µs in Python and 170 µs in NumPy, which build an object for
+each word. So the words are copied where they lie. Each layout is checked against the public
+interface before it is trusted, and that interface is used if the check fails.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import random
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,8 +21,7 @@ import xxhash
 
 T = TypeVar("T")
 
-# The Mersenne Twister's 624 words and its position.
-_TWISTER_BYTES = 625 * 4
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 def derive(*parts: object) -> int:
@@ -34,48 +39,65 @@ def seed_all(seed: int) -> None:
 
 def seeded(seed: int, work: Callable[..., T], *arguments: Any) -> T:
     """`work(*arguments)` under `seed`, with no trace left in the global generators."""
-    python, own = random.getstate(), torch.default_generator.get_state()
+    own = torch.default_generator.get_state()
+    python, words = _PYTHON, _python_words()
+    kept, spare = (random.getstate() if words is None else words.tobytes()), python.gauss_next
     numpy = sys.modules.get("numpy")
     restore_numpy = _keep_numpy(numpy.random) if numpy else None
     try:
         seed_all(seed)
         return work(*arguments)
     finally:
-        random.setstate(python)
         torch.default_generator.set_state(own)
+        if isinstance(kept, tuple):
+            random.setstate(kept)
+        elif words is not None:
+            words[:], python.gauss_next = kept, spare
         if restore_numpy is not None:
             restore_numpy()
 
 
 def _keep_numpy(module: Any) -> Callable[[], None]:
-    """NumPy's get_state and set_state take 170 µs together. Copying the words takes under 1."""
     twister = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
-    address = _address(twister)
-    if address is None:
+    words = _numpy_words(twister)
+    if words is None:
         return functools.partial(module.set_state, module.get_state(legacy=False))
-    words = ctypes.string_at(address, _TWISTER_BYTES)
+    kept = words.tobytes()
     # Normal deviates come in pairs, and the spare is kept elsewhere. If there is one, drawing it
     # leaves the words as they are.
     drawn = module.standard_normal()
-    spare = drawn if ctypes.string_at(address, _TWISTER_BYTES) == words else None
+    spare = drawn if words.tobytes() == kept else None
 
     def restore() -> None:
         module.set_bit_generator(twister)  # drops any spare that the batch left
-        ctypes.memmove(address, words, _TWISTER_BYTES)
+        words[:] = kept
         if spare is not None:
             module.set_state(module.get_state(legacy=False) | {"has_gauss": 1, "gauss": spare})
 
     return restore
 
 
+def _view(address: int, expected: bytes) -> memoryview | None:
+    """The memory at `address`, if it holds what the public interface says that it should."""
+    view = memoryview((ctypes.c_char * len(expected)).from_address(address)).cast("B")
+    return view if view.tobytes() == expected else None
+
+
 @functools.lru_cache(maxsize=1)
-def _address(twister: Any) -> int | None:
-    """Where NumPy's ctypes interface says the state is, if it is laid out as expected."""
+def _numpy_words(twister: Any) -> memoryview | None:
     with contextlib.suppress(Exception):
         state = twister.state
         if state["bit_generator"] == "MT19937":
-            address = int(twister.ctypes.state_address)
             expected = state["state"]["key"].tobytes() + bytes(ctypes.c_int(state["state"]["pos"]))
-            if ctypes.string_at(address, _TWISTER_BYTES) == expected:
-                return address
+            return _view(int(twister.ctypes.state_address), expected)
     return None
+
+
+@functools.cache
+def _python_words() -> memoryview | None:
+    *key, position = _PYTHON.getstate()[1]
+    expected = struct.pack("i624I", position, *key)
+    head = object.__basicsize__
+    if sys.implementation.name != "cpython" or type(_PYTHON).__basicsize__ < head + len(expected):
+        return None
+    return _view(id(_PYTHON) + head, expected)

@@ -79,6 +79,11 @@ def set_epoch(number: int, *holders: Any) -> None:
             waiting += (getattr(holder, name, None) for name in ("sampler", "batch_sampler"))
 
 
+def pins(loader: DataLoader[Any]) -> bool:
+    """transformers asks for pinning by default, also where there is no device to pin for."""
+    return bool(loader.pin_memory) and torch.accelerator.is_available()
+
+
 def rebuild(like: DataLoader[Any], dataset: Any, *, seed: int, **options: Any) -> DataLoader[Any]:
     """A loader with the workers and the pinning of `like`, for a dataset that yields whole batches.
 
@@ -105,7 +110,7 @@ def rebuild(like: DataLoader[Any], dataset: Any, *, seed: int, **options: Any) -
         dataset,
         batch_size=None,
         collate_fn=_unchanged,
-        pin_memory=like.pin_memory,
+        pin_memory=pins(like),
         pin_memory_device=like.pin_memory_device,
         # With no generator of its own, iter() draws from the global one.
         generator=torch.Generator().manual_seed(seed),

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Bookmark, Seeds, copied, rebuild, set_epoch
+from reprieve.backend.data.source import Bookmark, Seeds, copied, pins, rebuild, set_epoch
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log, progress
 
@@ -189,7 +189,7 @@ class StreamSource:
 
     def _items(self, number: int) -> Any:
         loader, reader = self._loader, self._reader
-        if loader is None or not (self._workers or loader.pin_memory):
+        if loader is None or not (self._workers or pins(loader)):
             return reader
         if not (self._workers and loader.persistent_workers):
             return rebuild(

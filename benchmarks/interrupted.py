@@ -88,10 +88,10 @@ def main():
         cells = (
             name,
             words[saved],
-            status,
+            "killed" if status < 0 else status,
             (seen - wanted).total(),
             (wanted - seen).total(),
-            words[exact],
+            "only by starting over" if exact and not saved else words[exact],
         )
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -13,7 +13,7 @@ from training import trace
 for name in list(os.environ):
     if name.startswith(("SLURM_", "REPRIEVE_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
-os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # The fork server starts with the environment's path, not with pytest's.
 _here = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_here), str(_here.parent / "examples/plugins")])

@@ -47,6 +47,10 @@ VARIANTS = {
     "stream, workers": {"data": "stream", "workers": 2, "epochs": 2},
     "reloaded": {"trainer": {"reload_dataloaders_every_n_epochs": 2}},
     "reloaded stream": {"data": "stream", "trainer": {"reload_dataloaders_every_n_epochs": 1}},
+    "estimated steps": {
+        "plateau": "one cycle",
+        "trainer": {"reload_dataloaders_every_n_epochs": 1},
+    },
     "early stopping": {"callbacks": early_stopping, "epochs": 9},
     "changing window": {"callbacks": changing_window, "trainer": {"accumulate_grad_batches": 1}},
     "weight averaging": {"callbacks": averaging, "epochs": 2},
@@ -198,6 +202,40 @@ def test_other_strategies_are_refused_by_name(folder, strategy, name):
     callback = ReprieveCallback(folder)
     with pytest.raises(ReprieveError, match=name):
         callback.setup(trainer(callback, strategy=strategy()), Plain(), "fit")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pl.callbacks.StochasticWeightAveraging(0.1),
+        lambda: pl.callbacks.ModelPruning("l1_unstructured"),
+    ],
+)
+def test_callbacks_that_lose_their_state_are_refused(folder, make):
+    with pytest.raises(ReprieveError, match=f"{type(make()).__name__} cannot be resumed"):
+        trainer(ReprieveCallback(folder), make()).fit(Plain())
+
+
+def test_a_second_fit_needs_a_folder_of_its_own_and_a_test_does_not(folder):
+    module, fitter = Plain(), trainer(ReprieveCallback(folder))
+    module.test_step = lambda batch: None
+    fitter.fit(module)
+    fitter.test(module, DataLoader([0]))
+    with pytest.raises(ReprieveError, match="already served one fit"):
+        fitter.fit(module)
+
+
+def test_only_attributes_that_have_changed_are_restored(folder, caplog):
+    class Counting(Plain):
+        def on_train_batch_end(self, *_):
+            self.count += 1
+
+    for epochs in (1, 2):
+        module = Counting()
+        module.count, module.setting = 0, epochs
+        trainer(ReprieveCallback(folder), max_epochs=epochs).fit(module)
+    assert (module.count, module.setting) == (8, 2)
+    assert "attribute 'during' has changed, and holds what cannot be saved" in caplog.text
 
 
 def test_trial_runs_leave_the_run_alone(folder):

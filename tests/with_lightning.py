@@ -41,10 +41,17 @@ def classes(pl, directory, passing, each):
             note(directory, self.current_epoch, self.global_step, digest(x), rates)
             logits = self.net(x)
             loss = nn.functional.cross_entropy(logits, y) * (1 + random.random() / 10)
+            self.outputs.append(loss.detach())
             self.accuracy(logits, y)
             self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True, batch_size=len(y))
             self.log("accuracy", self.accuracy, on_step=False, on_epoch=True, batch_size=len(y))
             return loss
+
+        def on_train_epoch_start(self):
+            self.outputs = []
+
+        def on_train_epoch_end(self):
+            note(directory, "mean", torch.stack(self.outputs).mean().item())
 
         def training_step(self, batch, batch_idx):
             note(directory, "index", batch_idx)
@@ -67,6 +74,11 @@ def classes(pl, directory, passing, each):
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+            if self.hparams.plateau == "one cycle":
+                cycle = schedules.OneCycleLR(
+                    optimizer, 0.1, self.trainer.estimated_stepping_batches
+                )
+                return [optimizer], [{"scheduler": cycle, "interval": "step"}]
             plateau = schedules.ReduceLROnPlateau(optimizer, "max", 0.9, patience=0)
             interval = self.hparams.plateau
             watched = {"step": "loss_step", "epoch": "loss_epoch"}[interval]

@@ -24,6 +24,11 @@ if not _BASES:
     raise missing_extra("lightning")
 _Callback = object if TYPE_CHECKING else type("Callback", _BASES, {})
 
+_UNRESUMABLE = {
+    "StochasticWeightAveraging": "it saves only part of its state; use WeightAveraging",
+    "ModelPruning": "it drops its masks from checkpoints; prune between fits",
+}
+
 
 class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
     """Makes `Trainer.fit` start, resume or skip the run that lives in `directory`.
@@ -35,12 +40,20 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
         self._settings = {"directory": directory, **settings}
         resolve(self._settings, os.environ)  # a mistake is named here, before any rank is started
         self._fit: Fit | None = None
+        self._used = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A trial run must not mark the real one finished.
         if stage != "fit" or trainer.fast_dev_run or Fit.is_tuning(trainer):
             return
         _check(trainer)
+        if self._used:
+            # After a restart, the first fit would find the second one's checkpoint.
+            raise SettingError(
+                f"{self._settings['directory']} has already served one fit; give each fit a "
+                "ReprieveCallback with a folder of its own"
+            )
+        self._used = True
         self._fit = Fit(trainer, self, self._settings)
         self._fit.attach()
 
@@ -54,7 +67,7 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
 
     def __getstate__(self) -> dict[str, Any]:
         # Copying a LightningModule copies its trainer, and so this.
-        return {"_settings": self._settings, "_fit": None}
+        return vars(self) | {"_fit": None}
 
 
 def _check(trainer: Any) -> None:
@@ -67,6 +80,9 @@ def _check(trainer: Any) -> None:
             f"the strategy {type(strategy).__name__}{how} is not supported; use one device, or "
             "strategy='ddp'"
         )
+    for callback in trainer.callbacks:
+        for name in _UNRESUMABLE.keys() & {kind.__name__ for kind in type(callback).__mro__}:
+            raise SettingError(f"{name} cannot be resumed, as {_UNRESUMABLE[name]}")
     if sum(isinstance(callback, ReprieveCallback) for callback in trainer.callbacks) > 1:
         raise SettingError("the Trainer has more than one ReprieveCallback; keep one")
 

@@ -39,6 +39,7 @@ class Fit:
             started_peers=bool(getattr(trainer.strategy.launcher, "procs", None)),
         )
         self._patches = contextlib.ExitStack()
+        self._placed = False  # the loops have been put where they were saved
         self._in_epoch = False
         self._continuing = False  # the saved epoch has yet to be taken up
         self._owed = False  # the run was stopped, so its closing hooks have yet to be called
@@ -148,6 +149,11 @@ class Fit:
 
     def _take_place(self, place: Mapping[str, Any]) -> None:
         trainer, loop = self._trainer, self._loop
+        if loop._data_fetcher is not None:
+            # `estimated_stepping_batches` had the loaders made, when the epoch was not yet known.
+            loop._data_fetcher.teardown()
+            loop._combined_loader = loop._data_fetcher = None
+        self._placed = True
         loop.load_state_dict(place["counters"])
         for each in (
             loop,
@@ -250,6 +256,8 @@ class Fit:
 
     def _wrap_loaders(self, plain: Plain) -> None:
         plain()
+        if self._state.saved is not None and not self._placed:
+            return
         combined, epoch = self._loop._combined_loader, self._trainer.current_epoch
         originals = combined.flattened
         self._loaded_at = epoch if self._loaded_at is None else self._loaded_at

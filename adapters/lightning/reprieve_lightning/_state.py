@@ -13,6 +13,7 @@ from reprieve.backend import objects, private, restoring
 from reprieve.backend.codec import ON_CPU
 from reprieve.checkpoints.tree import Captured
 from reprieve_lightning import _metrics
+from reprieve_lightning._attributes import Attributes
 
 # What ModelCheckpoint goes by, and does not save.
 _UNSAVED = (
@@ -28,13 +29,16 @@ class TrainerState:
         self._trainer, self._place = trainer, place
         # What was loaded, until training begins. A stop before the first batch saves None.
         self.saved: Mapping[str, Any] | None = None
-        self._training = False
+        self._saved_attributes: Mapping[str, Any] = {}
+        self._attributes: Attributes | None = None  # once training has begun
 
-    def state_dict(self) -> Captured:
-        return Captured(ON_CPU, self._capture() if self._training else self.saved)
+    def state_dict(self) -> dict[str, Any]:
+        if self._attributes is None:
+            return {"own": Captured(ON_CPU, self.saved), "attributes": self._saved_attributes}
+        return {"own": Captured(ON_CPU, self._capture()), "attributes": self._attributes.changed()}
 
-    def load_state_dict(self, state: Captured) -> None:
-        self.saved = state.state
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.saved, self._saved_attributes = state["own"].state, state["attributes"]
 
     def _holders(self) -> list[Any]:
         holders = self._trainer.lightning_module, self._trainer.datamodule
@@ -87,10 +91,11 @@ class TrainerState:
         _metrics.restore(self._trainer, self.saved["metrics"])
 
     def begin(self) -> None:
-        saved, self.saved, self._training = self.saved, None, True
+        module = self._trainer.lightning_module
+        saved, self.saved, self._attributes = self.saved, None, Attributes(module)
         if saved is None:
             return
-        module = self._trainer.lightning_module
+        self._attributes.restore(self._saved_attributes)
         restoring.set_switches(module, saved["switches"], "model")
         for name, buffer in saved["buffers"].items():
             module.get_buffer(name).detach().copy_(buffer)

@@ -89,7 +89,7 @@ def test_a_snippet_runs_and_resumes_exactly(launch, tmp_path, code):
         assert launch(run_snippet, code, tmp_path / "b").value == expected
 
 
-def test_the_readmes_session(tmp_path):
+def test_the_readmes_commands(tmp_path):
     (tmp_path / "train.py").write_text(blocks(PAGES[0], "python")[0])
     environ = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     codes = []

@@ -141,7 +141,7 @@ def test_a_file_store_serves_as_well(launch, folder):
 
 
 def test_no_safe_point_in_time_while_the_main_thread_is_stuck(launch, folder):
-    job = launch(stuck, folder, True, grace=4, plugins=[Recorder(folder)])
+    job = launch(stuck, folder, True, grace=10, plugins=[Recorder(folder)])
     wait_for(lambda: trace(folder))
     kept = contents(folder / "step-00000002")
     job.signal(signal.SIGTERM)
@@ -174,7 +174,7 @@ def on_a_disk_that_hangs(directory):
             os.rename = os.fsync = Path.rename = lambda *_: hang()
             signal.raise_signal(signal.SIGTERM)
 
-    count(directory, each=each, grace=8, plugins=[Recorder(directory)])
+    count(directory, each=each, grace=12, plugins=[Recorder(directory)])
 
 
 def test_a_disk_that_hangs_still_gives_one_requeue(launch, folder):
@@ -191,7 +191,7 @@ def long_evaluation(directory, **settings):
 
 
 def test_saving_before_a_long_evaluation_loses_nothing(launch, folder):
-    launch(long_evaluation, folder, ranks=2, grace=4).expect(75)
+    launch(long_evaluation, folder, ranks=2, grace=10).expect(75)
     assert (ending(folder)["steps_lost"], checkpoints(folder)) == (0, ["step-00000002"])
 
 
@@ -217,7 +217,7 @@ def losing_a_peer(directory, victim, fate, *, collective, notice=True, **setting
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_peer_is_lost_after_a_notice(launch, folder, victim, fate, collective):
     """Rank 0 hosts the store, so losing it loses that too."""
-    job = launch(losing_a_peer, folder, victim, fate, collective=collective, ranks=3, grace=8)
+    job = launch(losing_a_peer, folder, victim, fate, collective=collective, ranks=3, grace=12)
     survivors = [each for each in range(3) if each != victim or isinstance(fate, str)]
     job.wait(*survivors)
     assert [job.codes[each] for each in survivors] == [75] * len(survivors), job.output

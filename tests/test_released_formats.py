@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness import ROOT, events, rank
+from loaders import Rewinding
 from reprieve.checkpoints import manifest
 from reprieve_torch import guard
-from test_data import Rewinding
 from training import note, trace
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -65,7 +65,7 @@ def test_every_shape_of_view(folder, monkeypatch, chunk):
     monkeypatch.setattr(writer, "CHUNK_BYTES", chunk)
     base, wave = torch.randn(6, 5, 4, 3), torch.randn(9, dtype=torch.complex64)
     views = [base, base.mT, base[1:, ::2], base[2, 3, 1, 1], base[:0], torch.ones(1).expand(7, 9)]
-    views += [base[:1], wave, wave.conj(), wave.conj().imag, wave[::2], wave[0]]
+    views += [base[:1], wave, wave.conj(), wave.conj().imag, wave[::2], wave[0], wave[:0]]
     views.append(base.contiguous(memory_format=torch.channels_last))
     back = round_trip(folder, views)
     for old, new in zip(views, back, strict=True):

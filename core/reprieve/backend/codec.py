@@ -212,7 +212,8 @@ class Decoder(Codec):
         if key not in self._built:
             tensor, dtype = self._stored[node["name"]], _named(node["dtype"], torch.dtype)
             if dtype not in DTYPES:
-                tensor = torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
+                # Complex pairs too: view_as_complex does not know every complex dtype.
+                tensor = tensor.view(dtype).reshape(node["shape"])
             if (tensor.dtype, list(tensor.shape)) != (dtype, node["shape"]):
                 raise ReprieveError(
                     f"the writer returned {node['name']!r} as {_short(tensor.dtype)} "

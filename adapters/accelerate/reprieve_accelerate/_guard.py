@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from reprieve.backend import ddp
 from reprieve.backend.run import Guard, Run
 from reprieve.backend.session import Session
 from reprieve.errors import SettingError
@@ -53,9 +54,7 @@ def guard(
     `state` adds what it has not. Call `run.step()` after every batch: it counts only when the
     gradients were synced.
     """
-    kind = accelerator.distributed_type.name
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise SettingError(f"Accelerate's {kind} is not supported; use one process or DDP")
+    ddp.check_accelerator(accelerator)
     found: dict[str, object] = {"accelerator": _Counter(accelerator), "scaler": accelerator.scaler}
     for role, objects in _private.prepared(accelerator).items():
         for index, item in enumerate(objects):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from reprieve.backend import ddp
 from reprieve.checkpoints.folder import RunFolder
 from reprieve.console import log
 from reprieve.errors import SettingError
@@ -52,9 +53,7 @@ def _check(trainer: Any) -> None:
         raise SettingError(f"attach needs a Trainer first, and got a {type(trainer).__name__}")
     if hasattr(trainer, "_reprieve_attached"):
         raise SettingError("this Trainer is already attached to a run; attach it once")
-    kind = trainer.accelerator.distributed_type.name
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise SettingError(f"{kind} is not supported; use one process or DDP")
+    ddp.check_accelerator(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         raise SettingError(
             "auto_find_batch_size could find another size in each attempt; set the batch size"

@@ -149,20 +149,18 @@ class Training:
             if self._coming < saved["epoch"] and self._coming + 1 < state.num_train_epochs:
                 return control
             self._take_place(saved)
-            if self._begun or self._is_over():
+            if self._begun or self._is_over(self._coming):
                 return control
         return plain(args, state, control)
 
-    def _is_over(self) -> bool:
+    def _is_over(self, epoch: int) -> bool:
         stopped = self._trainer.control.should_training_stop and self._call is None
-        return bool(stopped or self._coming < self._epoch)
+        return bool(stopped or epoch < self._epoch)
 
     def _run_epoch(self, plain: Plain, **given: Any) -> None:
         trainer, epoch = self._trainer, given["epoch"]
-        self._coming = epoch
-        over = self._saved is not None or (self._last_step is not None and self._is_over())
         self._coming = epoch + 1
-        if over:
+        if self._saved is not None or (self._last_step is not None and self._is_over(epoch)):
             return
         if self._loader is None:
             self._loader = self._run.loader(given["train_dataloader"], "train", epoch)

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from reprieve.backend import private
 from reprieve.backend.codec import identity, is_plain
+from reprieve.errors import SettingError
 
 
 def find(objects: Iterable[object]) -> list[DistributedDataParallel]:
@@ -114,3 +115,10 @@ def replicated(
             for parameter in parameters:
                 tensors += item.state.get(parameter, {}).values()
     return {identity(tensor) for tensor in tensors if is_plain(tensor)}
+
+
+def check_accelerator(accelerator: Any) -> None:
+    """Refuse an Accelerator that spreads the model in any way but DDP's."""
+    kind = accelerator.distributed_type.name
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise SettingError(f"Accelerate's {kind} is not supported; use one process or DDP")

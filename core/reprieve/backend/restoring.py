@@ -160,10 +160,12 @@ class _Planner:
     def _load(self, kind: str, live: Any, state: Any, path: str) -> Change:
         match kind:
             case "module":
-                for key, tensor in unwrap(live).state_dict().items():
+                module = unwrap(live)
+                current = module.state_dict()
+                for key, tensor in current.items():
                     if is_plain(tensor) and key in state["state"]:
                         self._owned[identity(tensor)] = self._origin(state["state"][key])
-                return _plan_module(unwrap(live), state, path)
+                return _plan_module(module, current, state, path)
             case "optimizer":
                 return _plan_optimizer(live, state, path)
             case "torch generator" | "NumPy RandomState":
@@ -181,8 +183,10 @@ def _misshapen(path: str, saved: Any, live: Any) -> ReprieveError:
     )
 
 
-def _plan_module(module: torch.nn.Module, state: Mapping[str, Any], path: str) -> Change:
-    saved, live = state["state"], module.state_dict()
+def _plan_module(
+    module: torch.nn.Module, live: Mapping[str, Any], state: Mapping[str, Any], path: str
+) -> Change:
+    saved = state["state"]
     for label, keys in (
         ("not in the checkpoint", [key for key in live if key not in saved]),
         ("in the checkpoint, but not in the module", [key for key in saved if key not in live]),

@@ -103,7 +103,8 @@ class PreparedSource(Layer):
                     yield from [self._like(batch)] * self._group
                 if self._pads and not start and index < self._group:
                     first_group.append(batch)
-                    self._note_first_rows(first_group)
+                    if len(first_group) == self._group:
+                        self._note_first_rows(first_group)
                 yield batch
 
     def _note_first_rows(self, group: list[Any]) -> None:

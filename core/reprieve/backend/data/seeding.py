@@ -40,8 +40,7 @@ def seed_all(seed: int) -> None:
 def seeded(seed: int, work: Callable[..., T], *arguments: Any) -> T:
     """`work(*arguments)` under `seed`, with no trace left in the global generators."""
     own = torch.default_generator.get_state()
-    python, words = _PYTHON, _python_words()
-    kept, spare = (random.getstate() if words is None else words.tobytes()), python.gauss_next
+    restore_python = _keep_python()
     numpy = sys.modules.get("numpy")
     restore_numpy = _keep_numpy(numpy.random) if numpy else None
     try:
@@ -49,12 +48,21 @@ def seeded(seed: int, work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)
     finally:
         torch.default_generator.set_state(own)
-        if isinstance(kept, tuple):
-            random.setstate(kept)
-        elif words is not None:
-            words[:], python.gauss_next = kept, spare
+        restore_python()
         if restore_numpy is not None:
             restore_numpy()
+
+
+def _keep_python() -> Callable[[], None]:
+    words = _python_words()
+    if words is None:
+        return functools.partial(random.setstate, random.getstate())
+    kept, spare = words.tobytes(), _PYTHON.gauss_next
+
+    def restore() -> None:
+        words[:], _PYTHON.gauss_next = kept, spare
+
+    return restore
 
 
 def _keep_numpy(module: Any) -> Callable[[], None]:

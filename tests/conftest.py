@@ -6,12 +6,16 @@ import hypothesis
 import pytest
 import torch
 
+import s3_server
 from harness import Job, events
 from training import trace
 
 # Tests describe their own scheduler. They must never act on a job that they happen to run in.
 for name in list(os.environ):
-    if name.startswith(("SLURM_", "REPRIEVE_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
+    if name.startswith(("SLURM_", "AWS_", "REPRIEVE_", "TORCHELASTIC_")) or name in (
+        "RANK",
+        "WORLD_SIZE",
+    ):
         del os.environ[name]
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # The fork server starts with the environment's path, not with pytest's.
@@ -29,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-slurm", action="store_true", help="fail where Slurm tests would skip"
     )
+    parser.addoption("--require-s3", action="store_true", help="fail where S3 tests would skip")
 
 
 def pytest_runtest_setup(item):
@@ -40,6 +45,23 @@ def pytest_runtest_setup(item):
 def folder(tmp_path):
     """A run folder that does not exist yet."""
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="module")
+def s3(request, tmp_path_factory):
+    """A real S3 server on loopback, which this process and its jobs are pointed at."""
+    if s3_server.program() is None:
+        why = "seaweedfs's `weed` is not on PATH"
+        pytest.fail(why) if request.config.getoption("--require-s3") else pytest.skip(why)
+    server = s3_server.Server(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environ.items():
+            patch.setenv(name, value)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from reprieve import journal
+from reprieve.storage.places import location, storage_at
 
 ROOT = Path(__file__).parent.parent
 PATIENCE_S = 120
@@ -41,8 +43,9 @@ def is_gone(pid):
         return True
 
 
-def events(directory, kind):
-    return [event for event in journal.read(Path(directory)) if event.kind == kind]
+def events(directory, kind=None):
+    found = journal.read(storage_at(location(directory)))
+    return [event for event in found if kind in (None, event.kind)]
 
 
 def checkpoints(directory):
@@ -62,6 +65,13 @@ def waiting(directory, ranks=1):
 
 def results(directory, ranks=1):
     return [Path(f"{directory}.result-{rank}").read_text() for rank in range(ranks)]
+
+
+def finish_saving():
+    """In a job: wait for the save that is in the background, if there is one."""
+    for thread in threading.enumerate():
+        if thread.name == "reprieve-save":
+            thread.join()
 
 
 def hang():

@@ -6,7 +6,12 @@ import accelerate  # noqa: F401
 import hypothesis  # noqa: F401
 import peft  # noqa: F401
 import pytest  # noqa: F401
+import s3fs  # noqa: F401
 import torch
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
+import torch.distributed.optim
+import torch.distributed.tensor.parallel
 import torchdata.stateful_dataloader  # noqa: F401
 from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
 

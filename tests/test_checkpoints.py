@@ -8,17 +8,17 @@ import os
 import resource
 import shutil
 import signal
-import sys
+import threading
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from harness import checkpoints, contents, events, rank, wait_for
-from reprieve.checkpoints import folder as run_folder
+from harness import checkpoints, contents, events, finish_saving, rank, wait_for
 from reprieve.checkpoints import manifest, owner
-from reprieve.checkpoints.saving import share_out
+from reprieve.checkpoints.publishing import run_folder
+from reprieve.storage import disk
 from reprieve_torch import guard
 from test_signals import Recorder, endless, started
 from training import count, note, trace, train
@@ -50,9 +50,11 @@ def killed_at_call(directory, victim, number):
         while run.steps < 3:
             for tensor in state.values():
                 tensor += 1 + rank()
-            sys.setprofile(trap if (run.steps, rank()) == (2, victim) else None)
+            finish_saving()
+            threading.setprofile(trap if (run.steps, rank()) == (2, victim) else None)
             run.step(save=True)
-        sys.setprofile(None)
+        finish_saving()
+        threading.setprofile(None)
 
 
 def inspect(directory):
@@ -62,7 +64,7 @@ def inspect(directory):
     return run.steps
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 0), (2, 1)])
 def test_a_kill_at_every_file_operation_of_a_save_and_a_prune(launch, tmp_path, ranks, victim):
     resumed, killed_in = [], set()
     for number in itertools.count(1):
@@ -73,7 +75,7 @@ def test_a_kill_at_every_file_operation_of_a_save_and_a_prune(launch, tmp_path, 
             break
         killed_in.add(trace(folder, victim)[0][0])
         for name in checkpoints(folder):
-            run_folder.complete(folder / name)
+            run_folder(folder).complete(name)
         resumed.append(launch(inspect, folder, ranks=ranks).value)
         assert not leftovers(folder)
         assert not events(folder, "damaged")
@@ -88,9 +90,11 @@ def order_of_calls(directory):
     plain_sync, plain_rename = os.fsync, os.rename
     with guard(directory, {}, keep=1) as run:
         run.step(save=True)
+        finish_saving()
         os.fsync = lambda fd: calls.append(os.readlink(f"/proc/self/fd/{fd}")) or plain_sync(fd)
         os.rename = lambda old, new: calls.append(f"to {new.name}") or plain_rename(old, new)
         run.step(save=True)
+        finish_saving()
         return [Path(call).name for call in calls]
 
 
@@ -156,7 +160,7 @@ def rewrite(path, **changes):
     fields = json.loads((path / "manifest.json").read_text()) | changes
     (path / "manifest.json").unlink()
     del fields["checksum"], fields["format"]
-    manifest.write(path, manifest.Manifest(**fields))
+    (path / "manifest.json").write_bytes(manifest.encode(manifest.Manifest(**fields)))
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(launch, folder, monkeypatch):
@@ -166,18 +170,6 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(launch, folder, monk
     assert "format version 99" in launch(count, folder).expect(1).output
 
 
-def test_a_manifest_cannot_point_outside_its_folder(launch, folder):
-    launch(count, folder).expect(0)
-    rewrite(folder / "step-00000006", files=[{"../journal.jsonl": {"bytes": 1, "xxh3_128": ""}}])
-    assert "not a file of its folder" in launch(count, folder).expect(1).output
-
-
-def test_a_changed_world_size_is_refused_with_both_sizes(launch, folder):
-    launch(count, folder, ranks=3, simulate="TERM@2").expect(75)
-    job = launch(count, folder, ranks=2).expect(1)
-    assert "world size 3, and this job has world size 2" in job.output_of(1)
-
-
 def test_replicated_tensors_are_written_once_and_buffers_by_each_rank(launch, folder):
     launch(train, folder, ranks=3).expect(0)
     files = [safetensors.torch.load_file(path) for path in folder.glob("step-*/*.safetensors")]
@@ -185,10 +177,6 @@ def test_replicated_tensors_are_written_once_and_buffers_by_each_rank(launch, fo
         assert sum(name in file for file in files) == 1
     assert all("model/state/1.running_mean" in file for file in files)
     assert all(any("exp_avg" in name or "weight" in name for name in file) for file in files)
-
-
-def test_shared_tensors_are_split_by_bytes():
-    assert share_out({"a": 6, "b": 3, "c": 2, "d": 1}, 2) == {"a": 0, "b": 1, "c": 1, "d": 1}
 
 
 def drifted(directory):
@@ -207,6 +195,7 @@ def test_replicas_that_have_drifted_apart_are_each_kept(launch, folder):
 
 def disk_fills(directory, full_on, free_at=None, **settings):
     def each(run):
+        finish_saving()
         full = rank() == full_on and 2 <= run.steps < (free_at or 99)
         unlimited = resource.RLIM_INFINITY
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000 if full else unlimited, unlimited))
@@ -243,7 +232,7 @@ def test_a_folder_that_cannot_be_written_fails_at_start_up(launch, tmp_path):
 
 def with_stale_answers(directory, denials, **settings):
     """Rank 1 is told `denials` times that each path does not exist, as an NFS client may be."""
-    run_folder.VISIBILITY_S = 1 if denials > 100 else 90
+    disk.VISIBILITY_S = 1 if denials > 100 else 90
     exists, asked = Path.exists, {}
 
     def stale(path):
@@ -326,7 +315,7 @@ def slow_to_leave(directory):
 
 def test_a_replacement_waits_for_an_owner_that_is_leaving(launch, folder):
     first = launch(slow_to_leave, folder)
-    wait_for(lambda: owner.read_claim(folder).get("leaving_within"))
+    wait_for(lambda: owner.read_claim(disk.Disk(folder)).get("leaving_within"))
     second = launch(count, folder)
     wait_for(lambda: (second.folder / "output-0").exists() and "waiting for" in second.output)
     Path(f"{folder}.go").touch()

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from reprieve.backend import writer
+from reprieve.backend import memory
 from reprieve_torch import guard
 from training import train
 
@@ -48,7 +48,7 @@ def test_a_resume_over_nccl_is_exact(launch, folder, tmp_path):
 
 
 def tensors_and_pinning(directory):
-    writer.CHUNK_BYTES = 1000
+    memory.BOUNCE_BYTES = 1000
     saved = torch.randn(70, 90, device="cuda").T
     box = {}
     for state in ({"value": saved}, box):

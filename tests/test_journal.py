@@ -18,10 +18,10 @@ def status(*arguments, code=0):
 
 def test_a_torn_last_line_is_harmless(launch, folder):
     launch(count, folder, simulate="TERM@2").expect(75)
-    before = journal.read(folder)
+    before = events(folder)
     with (folder / journal.FILE).open("ab") as file:
         file.write(b'[]\n\xff\0\n{"kind": "sa')
-    assert journal.read(folder) == before
+    assert events(folder) == before
     launch(count, folder).expect(0)
     assert [event.attempt for event in events(folder, "attempt")] == [1, 2]
 

@@ -27,6 +27,7 @@ def test_a_preemption_visits_every_state_in_order():
     ("inputs", "state", "outcome"),
     [
         ((Input.SAVE, *SAVE, Input.GO_ON), State.ARMED, None),
+        ((Input.SAVE, Input.TARGET, Input.HAND_OVER, Input.GO_ON), State.ARMED, None),
         ((Input.SAVE, Input.TARGET, Input.GIVE_UP), State.ARMED, None),
         ((Input.SAVE, Input.TARGET, Input.STOP, Input.GIVE_UP), State.SIGNALLED, None),
         ((Input.SAVE, *SAVE, Input.STOP, Input.GO_ON), State.SIGNALLED, None),

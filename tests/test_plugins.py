@@ -4,7 +4,6 @@ import threading
 import pytest
 import torch.distributed as dist
 
-import reprieve
 from broadcast_agreement import Broadcast
 from command_requeue import Resubmit
 from drain_source import Drain
@@ -153,7 +152,7 @@ class Diary:
 def test_an_observer_sees_what_the_journal_gets_and_nothing_on_quiet_steps(launch, folder):
     launch(count, folder, 50, plugins=[Diary(folder)]).expect(0)
     assert trace(folder) == [["attempt", 0], ["start", 0], ["save", 50], ["end", 50]]
-    assert trace(folder) == [[event.kind, event.step] for event in reprieve.journal.read(folder)]
+    assert trace(folder) == [[event.kind, event.step] for event in events(folder)]
 
 
 class Misspelt:

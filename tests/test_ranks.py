@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import reprieve
-from harness import checkpoints, contents, events, hang, rank, wait_for
+from harness import checkpoints, contents, events, finish_saving, hang, rank, wait_for
 from reprieve import agreement, peers, uneven
 from reprieve.backend import private, store
 from reprieve_torch import guard
@@ -198,6 +198,7 @@ def test_saving_before_a_long_evaluation_loses_nothing(launch, folder):
 def losing_a_peer(directory, victim, fate, *, collective, notice=True, **settings):
     def each(run):
         if run.steps == 3:
+            finish_saving()
             dist.barrier()
             if rank() == 1 and notice:
                 signal.raise_signal(signal.SIGTERM)

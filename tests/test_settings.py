@@ -78,7 +78,11 @@ def test_other_spellings():
         ("simulate", "SIGTERM", "SIGNAL@STEP"),
         ("simulate", "SIGTERM@0", "counted from 1"),
         ("directory", "", "runs/gpt"),
-        ("directory", "s3://bucket/run", "URLs"),
+        ("directory", "s3://", "name a bucket"),
+        ("directory", "s3:/bucket/run", "two slashes"),
+        ("directory", "https://host/bucket", "AWS_ENDPOINT_URL"),
+        ("writer", "pickle", "safetensors or dcp"),
+        ("per_rank", [1], "keys of the state"),
     ],
 )
 def test_a_bad_value_is_named_with_the_remedy(field, value, remedy):

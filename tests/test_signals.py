@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import reprieve
-from harness import checkpoints, events, hang, wait_for
+from harness import checkpoints, events, finish_saving, hang, wait_for
 from reprieve_torch import guard
+from torch_writer import TorchFiles
 from training import count, note, trace
 
 
@@ -54,7 +55,7 @@ def test_a_signal_from_outside(launch, folder):
     started(folder)
     job.signal(signal.SIGTERM)
     job.expect(75)
-    kinds = [event.kind for event in reprieve.journal.read(folder)]
+    kinds = [event.kind for event in events(folder)]
     assert [kind for kind in kinds if kind != "save"] == [
         "attempt",
         "start",
@@ -209,6 +210,7 @@ def test_ctrl_c_saves_and_stops_without_a_requeue(launch, folder):
 
 def stuck(directory, in_c, **settings):
     def block():
+        finish_saving()
         note(directory, "stuck")
         hang() if in_c else threading.Event().wait()
 
@@ -303,12 +305,11 @@ def test_a_notice_while_loading_leaves_at_once_and_writes_nothing(launch, folder
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_a_notice_during_a_periodic_save_needs_no_second_save(launch, folder, ranks):
+def test_a_notice_during_a_save_that_holds_training_needs_no_second_save(launch, folder, ranks):
     # The first two calls are the checks at start-up and after the first step.
     state = {"x": SignalsWhile("state_dict", after=2)}
-    launch(
-        count, folder, ranks=ranks, state=state, save_every=2, plugins=[Recorder(folder)]
-    ).expect(75)
+    plugins = [Recorder(folder), TorchFiles()]
+    launch(count, folder, ranks=ranks, state=state, save_every=2, plugins=plugins).expect(75)
     assert trace(folder) == [["requeue", "SIGTERM", ["step-00000002"]]]
 
 

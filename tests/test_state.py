@@ -11,7 +11,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -21,7 +20,7 @@ from torch import nn
 
 from harness import rank
 from reprieve import ReprieveError
-from reprieve.backend import writer
+from reprieve.backend import memory
 from reprieve.checkpoints.tree import Codec
 from reprieve_torch import guard
 from training import count
@@ -62,7 +61,7 @@ def test_every_dtype(folder):
 
 @pytest.mark.parametrize("chunk", [16, 100, 1 << 20])
 def test_every_shape_of_view(folder, monkeypatch, chunk):
-    monkeypatch.setattr(writer, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(memory, "BOUNCE_BYTES", chunk)
     base, wave = torch.randn(6, 5, 4, 3), torch.randn(9, dtype=torch.complex64)
     views = [base, base.mT, base[1:, ::2], base[2, 3, 1, 1], base[:0], torch.ones(1).expand(7, 9)]
     views += [base[:1], wave, wave.conj(), wave.conj().imag, wave[::2], wave[0], wave[:0]]
@@ -303,19 +302,3 @@ def test_each_rank_gets_its_own_random_state_back(launch, folder):
     first = launch(draws, folder, ranks=2).values
     assert launch(draws, folder, ranks=2).values == first
     assert first[0] != first[1]
-
-
-def memory_of_a_save(directory):
-    state = {"plain": torch.ones(64 << 20), "strided": torch.ones(8192, 4096).T}
-    with guard(directory, state) as run:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = psutil.Process().memory_info().rss
-        run.step(save=True)
-        status = Path("/proc/self/status").read_text()
-        state.clear()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 - before
-
-
-def test_a_save_makes_no_copy_of_the_state(launch, folder):
-    """The state is 384 MiB, and the smaller tensor 128."""
-    assert launch(memory_of_a_save, folder).value < 100 << 20

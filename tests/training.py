@@ -60,6 +60,7 @@ def digest(*values):
         elif isinstance(value, (list, tuple)):
             found.update(digest(*value).encode())
         elif isinstance(value, torch.Tensor):
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
             found.update(value.detach().cpu().to_dense().numpy().tobytes())
         else:
             found.update(repr(value).encode())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import attrs
 
 from reprieve.agreement import StoreAgreement
 from reprieve.attempt import Attempt
-from reprieve.checkpoints.folder import RunFolder
+from reprieve.checkpoints.publishing import run_folder
+from reprieve.checkpoints.subject import Engine
 from reprieve.errors import SettingError
 from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
 from reprieve.job import Job
@@ -32,7 +33,8 @@ class Backend:
     connect: Callable[[], Store]  # a new connection to the ranks' store
     count_collectives: Callable[[], int]
     may_be_in_collective: Callable[[], bool]  # the training thread, right now
-    writer: CheckpointWriter
+    writers: Sequence[CheckpointWriter]  # the built-in ones
+    engine_of: Callable[[CheckpointWriter], Engine]
 
 
 @attrs.frozen(eq=False)
@@ -52,11 +54,12 @@ class _Defaults:
         )
 
     @hookimpl
-    def reprieve_checkpoint_writer(self) -> CheckpointWriter:
-        return self.backend.writer
+    def reprieve_checkpoint_writer(self, settings: Settings) -> CheckpointWriter:
+        return next(writer for writer in self.backend.writers if writer.name == settings.writer)
 
 
 def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
+    folder = run_folder(settings.directory)
     job, scheduler = detect()
     # The process group has the last word: without one, each process is a run of its own.
     job = attrs.evolve(job, rank=backend.rank, world_size=backend.world_size)
@@ -68,7 +71,7 @@ def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
     if job.scheduler is not None:
         built_in.append(scheduler)
     if job.rank == 0:
-        built_in.append(RequestFiles(settings.directory))
+        built_in.append(RequestFiles(folder.storage))
         if isinstance(settings.save_every, timedelta):
             built_in.append(SaveTimer(settings.save_every.total_seconds()))
     plugins = Plugins(built_in, settings.plugins)
@@ -79,9 +82,9 @@ def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
         scheduler=scheduler,
         plugins=plugins,
         peers=peers,
-        folder=RunFolder(settings.directory),
+        folder=folder,
         journal=Journal(
-            settings.directory, lambda event: plugins.observe("reprieve_on_event", event=event)
+            folder.storage, lambda event: plugins.observe("reprieve_on_event", event=event)
         ),
     )
 

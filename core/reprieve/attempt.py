@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import secrets
 import socket
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 from reprieve import journal
-from reprieve.checkpoints.folder import RunFolder, await_visible
+from reprieve.checkpoints.folder import WORK, RunFolder
 from reprieve.checkpoints.owner import Owner, read_claim
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
@@ -20,6 +21,7 @@ from reprieve.job import Job
 from reprieve.peers import Peers
 from reprieve.schedulers.base import Scheduler
 from reprieve.settings import Settings
+from reprieve.storage.disk import Disk
 
 
 @attrs.define(kw_only=True)
@@ -37,13 +39,19 @@ class Attempt:
     saved_step: int | None = None  # of the newest checkpoint, once that is known
 
     def report(
-        self, kind: str, line: str | None = None, *, warn: bool = False, **details: Any
+        self,
+        kind: str,
+        line: str | None = None,
+        *,
+        warn: bool = False,
+        step: int | None = None,
+        **details: Any,
     ) -> None:
         """Something that all ranks know. Rank 0 says it and writes it down."""
         if self.job.rank == 0:
             if line:
                 (log.warning if warn else log.info)("%s", line)
-            self.journal.record(kind, self.steps, **details)
+            self.journal.record(kind, self.steps if step is None else step, **details)
 
     def open(self, on_loss: Callable[[str], None]) -> list[str]:
         """Take the run folder, on all ranks together. Returns the simulations already made."""
@@ -52,14 +60,15 @@ class Attempt:
         return list(simulated)
 
     def _take_folder(self, on_loss: Callable[[str], None]) -> tuple[int, list[str]]:
-        path = self.folder.path
+        storage = self.folder.storage
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self.owner = Owner(path, self.job, self.peers.session)
+            if isinstance(storage, Disk):
+                storage.path.mkdir(parents=True, exist_ok=True)
+            self.owner = Owner(storage, self.job, self.peers.session)
             self.owner.acquire(on_loss)
-            self.folder.sweep()
-            self.folder.work(self.peers.session).touch()
-            events = journal.read(path)
+            storage.retry(self.folder.sweep)
+            storage.retry(lambda: storage.put(self._token, b""))
+            events = storage.retry(lambda: journal.read(storage))
         except OSError as error:
             raise self._unwritable(error) from error
         self.journal.attempt = max((event.attempt for event in events), default=0) + 1
@@ -79,48 +88,57 @@ class Attempt:
                 "fixed one",
                 self.job.restart_count,
                 self.job.job_id,
-                path,
+                storage.location,
             )
         simulated = [str(e.details.get("what")) for e in events if e.kind == "simulate"]
         return self.journal.attempt, simulated
 
     def _check_folder(self) -> None:
-        await_visible(self.folder.work(self.peers.session))
-        probe = self.folder.work(f"{self.peers.session}-probe-{self.job.rank}")
+        storage, probe = self.folder.storage, f"{self._token}-probe-{self.job.rank}"
+        storage.await_visible(self._token)
         try:
-            probe.write_bytes(b"\n")
-            probe.unlink()
+            storage.retry(lambda: storage.put(probe, b"\n"))
+            storage.retry(lambda: storage.remove(probe))
         except OSError as error:
             raise self._unwritable(error) from error
 
     def _unwritable(self, error: OSError) -> ReprieveError:
         return ReprieveError(
-            f"the run folder {self.folder.path} cannot be written ({describe(error)}); "
+            f"the run folder {self.settings.directory} cannot be written ({describe(error)}); "
             "choose one that can"
         )
 
-    def take_last_word(self) -> bool:
+    def take_last_word(self) -> bool | None:
         """True for one caller in the whole job, who then requeues and records the ending.
 
-        It is settled by renaming a file, since the store's host may be the dead peer.
+        It is settled in the folder, since the store's host may be the dead peer: by a rename,
+        which a full disk allows too, or else by creating a key.
         """
-        token, taken = self._tokens()
+        storage, taken = self.folder.storage, f"{self._token}-taken"
         try:
-            token.rename(taken)
+            if isinstance(storage, Disk):
+                os.rename(storage.path / self._token, storage.path / taken)
+            else:
+                storage.read(self._token)
+                storage.create(taken, secrets.token_bytes(8))
+        except FileExistsError:
+            return False
         except FileNotFoundError:
             # Somebody has removed it, or the whole folder: a cleaner, or a job that took over.
-            replaced = read_claim(self.folder.path).get("token") not in (None, self.peers.session)
-            return self.job.rank == 0 and not taken.exists() and not replaced
+            replaced = read_claim(storage).get("token") not in (None, self.peers.session)
+            return self.job.rank == 0 and taken not in storage.names() and not replaced
         except OSError:
-            return self.job.rank == 0
+            # If an object store is down, it is for all ranks, and the ranks' store can pick.
+            return self.job.rank == 0 if isinstance(storage, Disk) else None
         return True
 
-    def _tokens(self) -> tuple[Path, Path]:
-        return self.folder.work(self.peers.session), self.folder.work(f"{self.peers.session}-taken")
+    @property
+    def _token(self) -> str:
+        return WORK + self.peers.session
 
     def close(self) -> None:
         if self.owner is not None:
-            try:
-                self._tokens()[1].unlink(missing_ok=True)
-            finally:
-                self.owner.release()
+            with contextlib.suppress(OSError):
+                self.folder.storage.remove(self._token)
+                self.folder.storage.remove(f"{self._token}-taken")
+            self.owner.release()

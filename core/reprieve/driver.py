@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import attrs
 
 from reprieve import assembly, threads, uneven
 from reprieve.checkpoints.loading import Loaded, Loader
-from reprieve.checkpoints.saving import Saver
 from reprieve.checkpoints.subject import Subject
 from reprieve.console import log
 from reprieve.ending import exit_now
@@ -28,14 +27,20 @@ from reprieve.notices.polling import Pollers
 from reprieve.notices.signals import Signals
 from reprieve.notices.simulation import Simulator
 from reprieve.peers import PeerLost
+from reprieve.saves import Saves
 from reprieve.settings import Settings
 from reprieve.store import StoreLost
 from reprieve.switchboard import Switchboard
-from reprieve.units import show_bytes, show_seconds
+from reprieve.units import show_seconds
 
 _ASKED = Notice("save=True", stop=False)
 _PERIODIC = Notice("periodic", stop=False)
 _LAST = Notice("finished", stop=False)
+
+
+def _strongest(stops: Iterable[Any]) -> dict[str, Any] | None:
+    stop = strongest(*(Notice(**fields) for fields in stops if fields))
+    return attrs.asdict(stop) if stop else None
 
 
 class Driver:
@@ -57,12 +62,19 @@ class Driver:
         self._board = Switchboard(self.attempt, self._life, self._position)
         self._pollers = Pollers(self._board.notify)
         self._agreement: Agreement | None = None
+        self._saves: Saves | None = None
         self._carried: Notice | None = None  # agreed on at a safe point that could not be used
         self._point, self._kind = 0, "step"
         self._attention = True  # the next safe point must take the long way
         self._due = 0  # the next step that must
         self._stepped = False
         self._pid = os.getpid()
+        self.attempt.folder.storage.deadline = lambda: self._life.machine.deadline
+
+    @property
+    def saves(self) -> Saves:
+        assert self._saves is not None
+        return self._saves
 
     def _attend(self) -> None:
         self._attention = True
@@ -82,8 +94,7 @@ class Driver:
             log.warning("%s", warning)
         prepare()
         self._resume()
-        # What cannot be saved must fail now, and not in the emergency.
-        peers.together(lambda: self._subject.capture().fingerprint, lambda _: None)
+        self.saves.prepare(self.loaded)
         self._pollers.start(attempt.plugins.callers("reprieve_poll_notice"))
 
         self.signals.tend()
@@ -98,13 +109,9 @@ class Driver:
         attempt, hook = self.attempt, self.attempt.plugins.hook
         writer = hook.reprieve_checkpoint_writer(settings=attempt.settings)
         assembly.require(writer, "reprieve_checkpoint_writer", "name", "write", "read")
-        self._saver = Saver(
-            folder=attempt.folder,
-            peers=attempt.peers,
-            writer=writer,
-            subject=self._subject,
-            confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
-        )
+        engine = self._backend.engine_of(writer)
+        self._saves = Saves(attempt, engine, self._subject, self._board.notify)
+        self._life.wind_up = self._saves.wind_up
         agreement = hook.reprieve_agreement(job=attempt.job)
         assembly.require(agreement, "reprieve_agreement", "request", "reach", "close")
         self._agreement, self._reach = agreement, agreement.reach
@@ -114,23 +121,27 @@ class Driver:
         loaded = self.loaded = Loader(
             folder=attempt.folder,
             peers=attempt.peers,
-            writers=(self._saver.writer, self._backend.writer),
+            engines=(self.saves.engine, *map(self._backend.engine_of, self._backend.writers)),
             subject=self._subject,
             on_damage=lambda name, fault: attempt.report("damaged", checkpoint=name, reason=fault),
         ).load()
         if loaded is None:
-            line = f"starting a new run in {attempt.folder.path}"
+            line = f"starting a new run in {attempt.settings.directory}"
             attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
             return
         attempt.steps = attempt.saved_step = loaded.step
         what = "the run has already finished; restored" if loaded.finished else "resumed from"
         attempt.report(
             "start",
-            f"{what} {attempt.folder.path / loaded.name} in {show_seconds(loaded.seconds)}",
+            f"{what} {loaded.listing} in {show_seconds(loaded.seconds)}",
             checkpoint=loaded.name,
             finished=loaded.finished,
             seconds=loaded.seconds,
         )
+        if loaded.world_size != attempt.job.world_size:
+            why = f"the world size has changed from {loaded.world_size} to {attempt.job.world_size}"
+            line = f"{why}; the run goes on correctly, but no longer bit for bit"
+            attempt.report("inexact", line, warn=True, reason=why)
 
     def step(self, save: bool = False) -> None:
         """The safe point after an optimizer step. Every line here is paid on every step."""
@@ -151,6 +162,8 @@ class Driver:
             self._stepped = True
             self.after_first_step()
         self.signals.tend()  # a simulated signal must find our handler in place
+        if self._simulator.kills_at(steps):
+            self.saves.join()  # so that a rehearsal resumes from the same step every time
         self._simulator.raise_due(steps, self.attempt.journal)
         ahead = [step for step in self._simulator.steps if step > steps]
         wanted = _ASKED if save else None
@@ -182,27 +195,31 @@ class Driver:
             self._give_in(PeerLost(self._life.trouble or "the run has ended"))
 
     def _act(self, notice: Notice, kind: str) -> None:
-        life = self._life
+        life, saves = self._life, self.saves
         if notice.stop:
             life.hear_stop(notice)
             self._board.await_report()
         life.feed(Input.SAVE, Input.TARGET)
         try:
-            if not self._gather(kind, usable=self.can_save(kind)):
+            usable, stop = self._gather(kind, usable=self.can_save(kind))
+            if not usable:
                 self._carried, self._attention = notice, True
                 life.feed(Input.GIVE_UP)
                 return
-            self._save(notice)
+            if stop is not None and not notice.stop:  # it came while the ranks gathered
+                life.hear_stop(notice := stop)
+            if saves.engine.background and not notice.stop:
+                saves.start(notice)
+                life.feed(Input.HAND_OVER, Input.GO_ON)
+                return
+            saves.make(notice, lambda: life.feed(Input.COMMIT))
             # A stop that came during this save needs no other.
             stop = notice if notice.stop else self._shared_stop()
         except ReprieveError as error:
             if notice.stop or isinstance(error, (PeerLost, StoreLost)):
                 self._give_in(error)
             if life.machine.state is State.AGREED:
-                line = (
-                    f"the save at step {self.attempt.steps} failed, and training goes on: {error}"
-                )
-                self.attempt.report("save_failed", line, warn=True, reason=str(error))
+                saves.report_failure(self.attempt.steps, error)
                 life.feed(Input.GIVE_UP)
                 return
             stop = None
@@ -223,53 +240,38 @@ class Driver:
             collectives=self._backend.count_collectives(),
         )
 
-    def _gather(self, kind: str, *, usable: bool) -> bool:
-        """Wait for all ranks at this safe point. Returns whether all of them can save here."""
+    def _gather(self, kind: str, *, usable: bool) -> tuple[bool, Notice | None]:
+        """Wait for the save before, and for all ranks at this safe point.
+
+        Returns whether all of them can save here, and any stop that one of them has heard of.
+        """
         peers, self._kind = self.attempt.peers, kind
 
-        def decide(reports: list[Any]) -> tuple[str | None, bool]:
-            positions = [uneven.Position(**position) for position, _ in reports]
-            return uneven.difference(positions), all(usable for _, usable in reports)
+        def decide(reports: list[Any]) -> tuple[str | None, bool, Any]:
+            positions, usable, stops = zip(*reports, strict=True)
+            problem = uneven.difference([uneven.Position(**fields) for fields in positions])
+            return problem, all(usable), _strongest(stops)
 
         def ask_after_them() -> None:
             news = {"kind": "waiting", "position": attrs.asdict(self._position())}
             peers.post(news, once=f"waiting/{peers.turn}")
 
-        problem, usable_by_all = peers.together(
-            lambda: (attrs.asdict(self._position()), usable), decide, if_slow=ask_after_them
+        self.saves.join()
+        problem, usable_by_all, stop = peers.together(
+            lambda: (attrs.asdict(self._position()), usable, self._own_stop()),
+            decide,
+            if_slow=ask_after_them,
         )
         if problem:
             raise PeerLost(problem)
-        return usable_by_all
+        return usable_by_all, Notice(**stop) if stop else None
 
-    def _save(self, notice: Notice) -> None:
-        attempt = self.attempt
-        label = f"{attempt.peers.session}-{attempt.peers.turn}"
-        saved = self._saver.save(label=label, step=attempt.steps, finished=notice is _LAST)
-        attempt.saved_step = attempt.steps
-        self._life.feed(Input.COMMIT)
-        attempt.report(
-            "save",
-            f"saved {saved.name}: {show_bytes(saved.bytes)} in {show_seconds(saved.seconds)} "
-            f"({notice.reason})",
-            checkpoint=saved.name,
-            reason=notice.reason,
-            bytes=saved.bytes,
-            seconds=saved.seconds,
-        )
-        if attempt.job.rank == 0:
-            attempt.folder.prune(attempt.settings.keep)
+    def _own_stop(self) -> dict[str, Any] | None:
+        self.signals.tend()
+        return attrs.asdict(self._life.stop) if self._life.stop else None
 
     def _shared_stop(self) -> Notice | None:
-        def own() -> dict[str, Any] | None:
-            self.signals.tend()
-            return attrs.asdict(self._life.stop) if self._life.stop else None
-
-        def decide(stops: list[Any]) -> dict[str, Any] | None:
-            stop = strongest(*(Notice(**fields) for fields in stops if fields))
-            return attrs.asdict(stop) if stop else None
-
-        fields = self.attempt.peers.together(own, decide)
+        fields = self.attempt.peers.together(self._own_stop, _strongest)
         return Notice(**fields) if fields else None
 
     def _leave(self, stop: Notice) -> NoReturn:
@@ -298,7 +300,7 @@ class Driver:
         if self.loaded and self.loaded.finished and self._point == 1:
             self._life.feed(Input.COMMIT)
         else:
-            self._save(_LAST)
+            self.saves.make(_LAST, lambda: self._life.feed(Input.COMMIT), last=True)
         # Nobody goes before rank 0 has pruned: a launcher may not wait for it.
         self.attempt.peers.share(lambda: None)
         self._life.end(Input.FINISH)
@@ -332,6 +334,8 @@ class Driver:
         linger_s = 10.0 if ending and ending.why is None else 0.5
         try:
             self._pollers.close()
+            if self._saves is not None:
+                self._saves.close()
             if self._agreement is not None:
                 threads.within(linger_s + 1, self._agreement.close)
             threads.within(linger_s + 1, attempt.close)

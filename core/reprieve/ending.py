@@ -116,7 +116,7 @@ def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> 
             reason=ending.why or cause,
             steps_lost=lost,
         )
-        return journal.read(attempt.settings.directory) if ending.stopped else []  # for the caps
+        return journal.read(attempt.folder.storage) if ending.stopped else []  # for the caps
 
     # Before the requeue, which can end this process at any moment, but not in its way.
     events = threads.within(left(0.4 if ending.stopped else 0.9), record) or []

@@ -1,9 +1,13 @@
-"""The run's history: one JSON object per line, only ever appended to."""
+"""The run's history: one JSON object per line, only ever appended to.
+
+An object store cannot append. There each writer has objects of its own, and replaces the last.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,10 +16,14 @@ from typing import Any
 
 import attrs
 
+from reprieve import threads
 from reprieve.console import log
 from reprieve.errors import describe
+from reprieve.storage.base import Storage
+from reprieve.storage.disk import Disk
 
 FILE = "journal.jsonl"
+_PARTS, _LINES_IN_PART = "journal", 200
 
 
 @attrs.frozen(kw_only=True)
@@ -29,12 +37,23 @@ class Event:
     details: Mapping[str, Any] = attrs.field(factory=dict)
 
 
-def read(directory: Path) -> list[Event]:
+def read(storage: Storage) -> list[Event]:
     """The events so far. A line that a kill tore, or that is not an event, is passed over."""
+    # Both, since a run folder may have been copied from one kind of storage to the other.
+    parts = [f"{_PARTS}/{name}" for name in sorted(storage.names(_PARTS)) if name.endswith("jsonl")]
+    texts = threads.each(lambda name: _text(storage, name), [FILE, *parts], 16 if parts else 1)
+    events = _parse(b"\n".join(texts).splitlines())
+    return sorted(events, key=lambda event: event.attempt) if parts else events
+
+
+def _text(storage: Storage, name: str) -> bytes:
     try:
-        lines = (directory / FILE).read_bytes().splitlines()
+        return storage.read(name)
     except FileNotFoundError:
-        return []
+        return b""
+
+
+def _parse(lines: list[bytes]) -> list[Event]:
     events = []
     for line in lines:
         try:
@@ -56,9 +75,11 @@ def read(directory: Path) -> list[Event]:
 class Journal:
     """Appends one attempt's events. Failing to do so never stops the run."""
 
-    def __init__(self, directory: Path, observe: Callable[[Event], None]) -> None:
+    def __init__(self, storage: Storage, observe: Callable[[Event], None]) -> None:
         self.attempt = 0  # until the run folder is ours, and nothing may be written
-        self._path = directory / FILE
+        self._storage = storage
+        self._part = ""
+        self._lines: list[str] = []
         self._observe = observe
         self._lock = threading.Lock()
         self._warned = False
@@ -68,17 +89,33 @@ class Journal:
             return
         head: dict[str, Any] = {"kind": kind, "time": round(time.time(), 3)}
         head |= {"attempt": self.attempt, "step": step}
+        line = json.dumps(head | details)
         try:
-            # The process may be gone a moment after these, and the next attempt acts on them.
-            self._append(json.dumps(head | details), sync=kind in ("end", "simulate"))
+            if isinstance(self._storage, Disk):
+                # The process may be gone a moment after these, and the next attempt acts on them.
+                self._append(self._storage.path / FILE, line, sync=kind in ("end", "simulate"))
+            else:
+                self._replace(line)
         except OSError as error:
             if not self._warned:
-                log.warning("cannot write to %s: %s", self._path, describe(error))
+                log.warning(
+                    "cannot write to the journal of %s: %s", self._storage.location, describe(error)
+                )
             self._warned = True
         self._observe(Event(**head, details=details))
 
-    def _append(self, line: str, *, sync: bool) -> None:
-        with self._lock, self._path.open("a+b", buffering=0) as file:
+    def _replace(self, line: str) -> None:
+        """A line that does not get through goes along with the next."""
+        with self._lock:
+            if not self._lines:
+                self._part = f"{self.attempt:06d}-{time.time_ns()}-{secrets.token_hex(3)}.jsonl"
+            self._lines.append(line + "\n")
+            self._storage.put(f"{_PARTS}/{self._part}", "".join(self._lines).encode())
+            if len(self._lines) >= _LINES_IN_PART:
+                self._lines = []
+
+    def _append(self, path: Path, line: str, *, sync: bool) -> None:
+        with self._lock, path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
             file.write(b"\n" * torn + line.encode() + b"\n")

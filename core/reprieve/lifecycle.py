@@ -31,6 +31,7 @@ class Lifecycle:
         self.trouble: str | None = None  # why the run cannot go on
         self.ending: Ending | None = None
         self.requeued = False
+        self.wind_up: Callable[[float], None] = lambda seconds: None  # a save in the background
         self._attempt, self._attend = attempt, attend
         self._changed = threading.Condition()
         self._leave_by = self._margin = math.inf
@@ -110,6 +111,9 @@ class Lifecycle:
             ending = self.ending
         if mine:
             try:
+                left = (self.machine.deadline - time.monotonic()) / 2
+                patience = _UNWIND_S if self.trouble else self._attempt.settings.grace
+                self.wind_up(max(0.0, min(left, patience)))
                 # A notice may come with no time at all. The requeue is still worth a try.
                 deadline = max(self.machine.deadline, time.monotonic() + 1)
                 self.requeued = conclude(self._attempt, ending, deadline)
@@ -119,7 +123,7 @@ class Lifecycle:
                     threads.within(0.5, self._observe)
             finally:
                 self._concluded.set()
-        self._concluded.wait(60)
+        self._concluded.wait(60 + self._attempt.settings.grace)
         return ending
 
     def _due(self) -> float:

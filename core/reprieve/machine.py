@@ -32,6 +32,7 @@ class Input(enum.Enum):
     TARGET = "target reached"
     END = "end of block"
     COMMIT = "commit"
+    HAND_OVER = "copy handed to the background"
     GIVE_UP = "save given up"
     GO_ON = "go on"
     LEAVE = "leave"
@@ -76,6 +77,7 @@ TABLE: tuple[Row, ...] = (
     #
     Row(_S.AGREED, _I.STOP, None, _S.AGREED),
     Row(_S.AGREED, _I.COMMIT, None, _S.CHECKPOINTED),
+    Row(_S.AGREED, _I.HAND_OVER, None, _S.CHECKPOINTED),
     Row(_S.AGREED, _I.GIVE_UP, False, _S.ARMED),
     Row(_S.AGREED, _I.GIVE_UP, True, _S.SIGNALLED),
     Row(_S.AGREED, _I.ERROR, False, _S.EXITED, _O.FAILED),

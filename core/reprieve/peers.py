@@ -7,6 +7,7 @@ all. `post` is news that reaches a lookout thread on every rank, whatever its tr
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import secrets
 import threading
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # A rank whose lookout is silent for this long is dead or frozen.
 ROLL_CALL_S = 60.0
+_HURRIED_ROLL_CALL_S = 3.0
 # A rank that answers the roll call may be evaluating, or writing to a slow disk.
 LONGEST_WAIT_S = 3600.0
 # TCPStore refuses a value of more than 8 MB.
@@ -46,6 +48,20 @@ class Peers:
         self._store, self._waiting = store, waiting
         self.turn = 0
         self._lookout: threading.Thread | None = None
+        self._main, self._lane, self._hurried = self, "turn", False
+
+    def lane(self, name: str) -> Peers:
+        """The same ranks, with a sequence of `together` steps for other threads to take."""
+        lane = copy.copy(self)
+        lane._lane, lane.turn = name, 0
+        return lane
+
+    def hurry(self) -> None:
+        """A rank may well have died, so find that out in seconds."""
+        self._hurried = True
+
+    def give_up(self, why: str) -> None:
+        self.lost = self.lost or why
 
     @property
     def prefix(self) -> str:
@@ -125,7 +141,7 @@ class Peers:
         called once this rank has waited a second for the others.
         """
         self.turn += 1
-        key = f"{self.prefix}/turn/{self.turn}"
+        key = f"{self.prefix}/{self._lane}/{self.turn}"
         failure: Exception | None = None
         try:
             report = json.dumps({"value": work()})
@@ -160,11 +176,10 @@ class Peers:
 
     def _await(self, key: str, if_slow: Callable[[], object] | None) -> str | None:
         """The answer, or None on rank 0 once every rank has reported."""
-        period = 0
-        calling = False
+        period, called_at = 0, 0.0
         for waited in self._polls():
             # Read first: a rank may leave right after the answer is written.
-            lost = self.lost
+            lost = self._main.lost or self.lost
             if answer := self._store.peek(f"{key}/answer"):
                 return answer
             if self.rank == 0 and self._store.add(f"{key}/count", 0) == self.world_size:
@@ -174,10 +189,11 @@ class Peers:
             if if_slow is not None and waited > 1:
                 if_slow()
                 if_slow = None
-            if waited > (period + 1) * ROLL_CALL_S:
+            patience = _HURRIED_ROLL_CALL_S if self._hurried else ROLL_CALL_S
+            if waited > called_at + (1 if self._hurried and not period else patience):
                 why = None
-                if calling and self._store.add(f"{key}/roll/{period}", 0) < self.world_size:
-                    why = f"a rank has not answered for {ROLL_CALL_S:g} s; it is dead or frozen"
+                if period and self._store.add(f"{key}/roll/{period}", 0) < self.world_size:
+                    why = f"a rank has not answered for {patience:g} s; it is dead or frozen"
                 elif waited > LONGEST_WAIT_S:
                     why = f"not every rank came within {LONGEST_WAIT_S:g} s"
                 if why:
@@ -185,7 +201,7 @@ class Peers:
                 period += 1
                 roll = f"{key}/roll/{period}"
                 self.post({"kind": "roll call", "key": roll}, once=roll)
-                calling = True
+                called_at = waited
         raise AssertionError("unreachable")
 
     def _collect(self, key: str) -> list[Any]:
@@ -198,7 +214,7 @@ class Peers:
                 self._store.delete(used)
         # Everyone is here, so everyone has read the answer before.
         for name in ("count", "answer"):
-            self._store.delete(f"{self.prefix}/turn/{self.turn - 1}/{name}")
+            self._store.delete(f"{self.prefix}/{self._lane}/{self.turn - 1}/{name}")
         for rank, report in enumerate(reports):
             if "error" in report:
                 alike = all(other == report for other in reports)

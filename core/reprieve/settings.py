@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
@@ -15,8 +14,10 @@ import attrs
 
 from reprieve import units
 from reprieve.errors import SettingError
+from reprieve.storage import places
 
 _PREFIX = "REPRIEVE_"
+_WRITERS = ("safetensors", "dcp")
 # Every trial of a sweep inherits the same environment, and would share these.
 _CODE_ONLY = ("directory", "plugins")
 # A process cannot catch these, cannot go on after them, or gets them in ordinary work.
@@ -33,15 +34,6 @@ class Simulation:
 
     def __str__(self) -> str:
         return f"{self.signal.name}@{self.step}" + ("" if self.rank is None else f":{self.rank}")
-
-
-def _directory(value: Any) -> Path:
-    if not isinstance(value, (str, os.PathLike)) or not str(value).strip():
-        raise ValueError("give the path of the run's folder, such as 'runs/gpt'")
-    if re.match(r"[A-Za-z][\w+.-]+://", str(value)):
-        raise ValueError("URLs are not supported; give a folder that every rank can reach")
-    # Absolute at once: a script may change its working directory before the first save.
-    return Path(value).expanduser().absolute()
 
 
 def _items(value: Any, separators: str) -> list[Any]:
@@ -87,6 +79,20 @@ def _interval(value: Any) -> int | timedelta | None:
         ) from None
 
 
+def _writer(value: Any) -> str:
+    name = units.tidy(str(value)).lower()
+    if name not in _WRITERS:
+        raise ValueError(f"choose {' or '.join(_WRITERS)}; a writer of your own goes in plugins")
+    return name
+
+
+def _paths(value: Any) -> tuple[str, ...]:
+    items = _items(value, r"[,;]")
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("give keys of the state, such as 'history' or 'extra/losses'")
+    return tuple(units.tidy(item).strip("/") for item in items)
+
+
 def _plugins(value: Any) -> tuple[object, ...]:
     if isinstance(value, (list, tuple)):
         return tuple(value)
@@ -98,7 +104,7 @@ def _whole(low: int, high: float = float("inf"), *, optional: bool = False) -> C
 
 
 def _refusal(name: str, value: object, error: Exception) -> SettingError:
-    shown = repr(value)
+    shown = "..." if isinstance(error, places.SecretInUrl) else repr(value)
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
     return SettingError(f"{name}={shown} cannot be used: {error}")
 
@@ -118,11 +124,13 @@ def _field(read: Callable[[Any], Any], **options: Any) -> Any:
 class Settings:
     """The settings of one run, as `docs/settings.md` lists them. Durations are in seconds."""
 
-    directory: Path = _field(_directory)
+    directory: Path | str = _field(places.location)
     signals: tuple[signal.Signals, ...] = _field(_signals, default="TERM, USR1, USR2")
     grace: float = _field(units.seconds, default=30)
     save_every: int | timedelta | None = _field(_interval, default="10m")
     keep: int = _field(_whole(1), default=3)
+    writer: str = _field(_writer, default="safetensors")
+    per_rank: tuple[str, ...] = _field(_paths, default=None)
     seed: int | None = _field(_whole(-(2**63), 2**64 - 1, optional=True), default=None)
     requeue: bool = _field(units.switch, default=True)
     max_stalled_attempts: int | None = _field(_whole(1, optional=True), default=3)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -30,6 +30,32 @@ def within(seconds: float, work: Callable[[], T]) -> T | None:
 
     start("bounded", call).join(max(0.0, seconds))
     return results[0] if results else None
+
+
+def each(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> list[T]:
+    """`work` on each item, on up to `workers` threads. The first error stops it, and is raised.
+
+    Python joins the threads of concurrent.futures at exit, for ever if a disk hangs.
+    """
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+    indices = iter(range(len(items)))
+
+    def serve() -> None:
+        try:
+            for index in indices:
+                if not errors:
+                    results[index] = work(items[index])
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [start("stream", serve) for _ in range(min(workers, len(items)) - 1)]
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(items))]
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ if not _BASES:
     raise missing_extra("lightning")
 _Callback = object if TYPE_CHECKING else type("Callback", _BASES, {})
 
+_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 _UNRESUMABLE = {
     "StochasticWeightAveraging": "it saves only part of its state; use WeightAveraging",
     "ModelPruning": "it drops its masks from checkpoints; prune between fits",
@@ -74,11 +75,11 @@ def _check(trainer: Any) -> None:
     strategy = trainer.strategy
     stock = next(kind for kind in type(strategy).__mro__ if ".strategies." in kind.__module__)
     method = getattr(strategy, "_start_method", "popen")
-    if stock.__name__ not in ("SingleDeviceStrategy", "DDPStrategy") or method != "popen":
+    if stock.__name__ not in _STRATEGIES or method != "popen":
         how = "" if method == "popen" else f" with start_method={method!r}"
         raise SettingError(
-            f"the strategy {type(strategy).__name__}{how} is not supported; use one device, or "
-            "strategy='ddp'"
+            f"the strategy {type(strategy).__name__}{how} is not supported; use one device, "
+            "strategy='ddp', or ModelParallelStrategy for FSDP2 and tensor parallelism"
         )
     for callback in trainer.callbacks:
         for name in _UNRESUMABLE.keys() & {kind.__name__ for kind in type(callback).__mro__}:

@@ -19,7 +19,7 @@ from reprieve.backend import hosted
 from reprieve.backend.hosted import HostedRun, patched, skip
 from reprieve.errors import SettingError
 from reprieve_lightning._lapped import Lapped
-from reprieve_lightning._state import TrainerState
+from reprieve_lightning._state import PER_RANK, TrainerState
 
 Plain = Callable[..., Any]
 
@@ -36,6 +36,7 @@ class Fit:
             {"trainer": self._state},
             settings,
             trained=lambda: [trainer.lightning_module, *trainer.optimizers],
+            per_rank=PER_RANK,
             started_peers=bool(getattr(trainer.strategy.launcher, "procs", None)),
         )
         self._patches = contextlib.ExitStack()
@@ -199,12 +200,24 @@ class Fit:
     def _start_batches(self, plain: Plain, fetcher: Any) -> None:
         # This is how Lightning is told not to start a second pass over loaders that are new.
         self._loop._resuming_from_checkpoint |= self._iterated
+        if self._continuing and self._run.resized:
+            self._recount()
         plain(fetcher)
         self._iterated = False
         self._batches_seen = self._epoch_loop.batch_progress.total.completed
         if self._continuing:
             self._continuing = False
             self._epoch_loop.on_advance_end(fetcher)
+
+    def _recount(self) -> None:
+        """On another world size, the epoch has another number of batches."""
+        progress, total = self._epoch_loop.batch_progress, self._trainer.num_training_batches
+        drawn = min(total, max(hosted.position(loader)[0] for loader in self._loaders))
+        if progress.is_last_batch and total < math.inf:
+            drawn = total
+        progress.is_last_batch |= drawn == total
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(progress.current, name, drawn)
 
     def _before_fetch(self, plain: Plain) -> None:
         # With no length to go by, Lightning reads one batch ahead to see the end coming.

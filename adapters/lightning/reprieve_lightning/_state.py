@@ -6,12 +6,15 @@ user's runs as usual, with what Lightning leaves out beside it.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from reprieve.backend import objects, private, restoring
-from reprieve.backend.codec import ON_CPU
+from reprieve.backend import objects, private, restoring, sharded
+from reprieve.backend.codec import ON_CPU, Encoder
+from reprieve.backend.hosted import patched
 from reprieve.checkpoints.tree import Captured
+from reprieve.errors import ReprieveError
 from reprieve_lightning import _metrics
 from reprieve_lightning._attributes import Attributes
 
@@ -22,9 +25,17 @@ _UNSAVED = (
     "_last_checkpoint_saved",
     "_defer_save_until_validation",
 )
+# What Lightning itself takes from rank 0.
+PER_RANK = [
+    f"trainer/own/{path}"
+    for path in (
+        *("metrics", "model_checkpoints", "place", "hparams"),
+        *("checkpoint/callbacks", "checkpoint/lr_schedulers"),
+    )
+]
 
 
-class TrainerState:
+class TrainerState(objects.Guided):
     def __init__(self, trainer: Any, place: Callable[[], dict[str, Any]]) -> None:
         self._trainer, self._place = trainer, place
         # What was loaded, until training begins. A stop before the first batch saves None.
@@ -40,22 +51,52 @@ class TrainerState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved, self._saved_attributes = state["own"].state, state["attributes"]
 
+    def live_state(self) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        # Not the buffers: their saved values are needed again after DDP has overwritten them.
+        buffers = {name for name, b in module.named_buffers() if not sharded.is_dtensor(b)}
+        weights = {name: t for name, t in module.state_dict().items() if name not in buffers}
+        return {
+            "own": {"checkpoint": {"state_dict": weights, "optimizer_states": trainer.optimizers}}
+        }
+
     def _holders(self) -> list[Any]:
         holders = self._trainer.lightning_module, self._trainer.datamodule
         return [holder for holder in holders if holder is not None]
 
     def _capture(self) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        # A strategy would gather what is sharded.
+        with patched(
+            trainer.strategy,
+            lightning_module_state_dict=lambda plain: (
+                module.state_dict() if self._is_parallel() else plain()
+            ),
+            optimizer_state=lambda plain, optimizer: (
+                sharded.optimizer_state(optimizer)
+                if self._is_parallel() or sharded.zero_inside(optimizer)
+                else plain(optimizer)
+            ),
+        ):
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         del checkpoint["loops"]  # with these, Lightning would restart in its own way
-        # Hyperparameters can be any object, and the script has them anyway.
+        # Hyperparameters can be any object, and the script has them anyway. These are for export.
+        hparams = {}
         for holder in self._holders():
-            for what in ("KEY", "NAME", "TYPE"):
-                checkpoint.pop(getattr(holder, f"CHECKPOINT_HYPER_PARAMS_{what}"), None)
+            key, name, kind = (
+                getattr(holder, f"CHECKPOINT_HYPER_PARAMS_{what}")
+                for what in ("KEY", "NAME", "TYPE")
+            )
+            checkpoint.pop(kind, None)
+            if key in checkpoint:
+                hparams[key] = _saveable(checkpoint.pop(key))
+            if name in checkpoint:
+                hparams[name] = checkpoint.pop(name)
         place = self._place()
         parameters = module.named_parameters() if place["gradients_pending"] else ()
         return {
             "checkpoint": checkpoint,
+            "hparams": hparams,
             "place": place,
             "switches": objects.switches(module),
             "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
@@ -67,6 +108,10 @@ class TrainerState:
                 for key, callback in self._model_checkpoints().items()
             },
         }
+
+    def _is_parallel(self) -> bool:
+        kinds = type(self._trainer.strategy).__mro__
+        return any(kind.__name__ == "ModelParallelStrategy" for kind in kinds)
 
     def _model_checkpoints(self) -> dict[str, Any]:
         callbacks = self._trainer.checkpoint_callbacks
@@ -80,6 +125,12 @@ class TrainerState:
             if holder.hparams:
                 checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = dict(holder.hparams)
         self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+        if self._is_parallel():  # it loads these only from files of its own
+            module = self._trainer.lightning_module
+            module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+            states = checkpoint["optimizer_states"]
+            for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
+                optimizer.load_state_dict(state)
         # The default folder follows the logger's version, which is new in each attempt, and in
         # another folder ModelCheckpoint forgets its best.
         for key, callback in self._model_checkpoints().items():
@@ -104,3 +155,12 @@ class TrainerState:
             parameter.grad = gradient.to(parameter.device)
         for optimizer in self._trainer.optimizers:
             private.mark_stepped(optimizer)
+
+
+def _saveable(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, value in values.items():
+        with contextlib.suppress(ReprieveError):
+            Encoder().encode(value, ())
+            kept[name] = value
+    return kept

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from reprieve.backend import ddp
 from reprieve.checkpoints.folder import RunFolder
+from reprieve.checkpoints.publishing import run_folder
 from reprieve.console import log
 from reprieve.errors import SettingError
 from reprieve.settings import resolve
@@ -31,7 +32,7 @@ def attach(trainer: T, directory: str | os.PathLike[str], **settings: Any) -> T:
     """
     _check(trainer)
     given = {"directory": directory, **settings}
-    folder = RunFolder(resolve(given, os.environ)[0].directory)
+    folder = run_folder(resolve(given, os.environ)[0].directory)
     plain = trainer.train  # type: ignore[attr-defined]
 
     @functools.wraps(plain)
@@ -68,7 +69,7 @@ def _starting_point(trainer: Any, folder: RunFolder, asked: Any) -> Any:
         return None
     choice = [asked]
     if trainer.args.process_index == 0:
-        if folder.path.is_dir() and folder.checkpoints():
+        if folder.storage.retry(folder.checkpoints):
             choice = [None]
         elif asked is True:
             choice = [_newest_whole(Path(trainer.args.output_dir))]

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from reprieve.backend import hosted
+from reprieve.backend.data.source import length_of
 from reprieve.backend.hosted import HostedRun, patched, skip
 from reprieve.backend.objects import is_stateful
 
@@ -38,6 +40,7 @@ class Training:
     def __init__(self, trainer: Any, settings: Mapping[str, Any]) -> None:
         self._trainer, self._settings = trainer, settings
         self._patches = contextlib.ExitStack()
+        self._own_schedule = trainer.lr_scheduler is None  # the Trainer will make one
         self._saved: dict[str, Any] | None = None  # what was loaded, until the loop has got there
         self._loader: Any = None
         self._epoch = 0
@@ -47,6 +50,8 @@ class Training:
         self._last_step: int | None = None  # None until the loop starts
         self._coming = 0  # the epoch that the Trainer's loop will come to next
         self._began = time.time()
+        # Once the world size has changed: the steps taken, less those that this size would have.
+        self._surplus: int | None = None
         self._earlier_s = 0.0  # what earlier attempts took, for the Trainer's figures of speed
 
     def __enter__(self) -> None:
@@ -56,8 +61,9 @@ class Training:
             enter(
                 patched(
                     trainer,
+                    set_initial_training_values=self._note_geometry,
                     _prepare_for_training=self._prepare,
-                    _run_epoch=self._run_epoch,
+                    _run_epoch=self._run_epochs,
                     _maybe_log_save_evaluate=self._log_save_evaluate,
                     _evaluate=self._evaluate,
                     _finalize_training=self._finalize,
@@ -82,7 +88,7 @@ class Training:
             "scaler": trainer.accelerator.scaler,
             "trainer": self,
         }
-        self._run = HostedRun(state, self._settings)
+        self._run = HostedRun(state, self._settings, per_rank=["trainer"])
         self._run.open()
         for name, value in self._saved["history"].items() if self._saved else ():
             setattr(trainer.state, name, value)
@@ -113,6 +119,7 @@ class Training:
             "call": self._call,
             "shown": self._shown,
             "max_steps": trainer.state.max_steps,
+            "surplus": self._surplus,
             "seconds": self._earlier_s + time.time() - self._began,
             "history": {name: getattr(trainer.state, name) for name in _HISTORY},
             "totals": {name: getattr(trainer, name) for name in _TOTALS},
@@ -132,7 +139,12 @@ class Training:
         vars(trainer).update(saved["totals"])
         trainer._tr_loss.copy_(saved["loss"])
         vars(trainer.control).update(saved["control"])
-        if trainer.state.max_steps > saved["max_steps"]:
+        self._surplus = saved.get("surplus")
+        if self._run.resized:
+            self._recount()
+        if trainer.args.max_steps <= 0:
+            trainer.state.max_steps += self._surplus or 0
+        if trainer.state.max_steps > max(saved["max_steps"], trainer.state.global_step):
             trainer.control.should_training_stop = False
         for name, callback in self._callbacks().items():
             if name in saved["callbacks"] and is_stateful(callback):
@@ -141,6 +153,30 @@ class Training:
                 vars(callback).update(saved["callbacks"].get(name, {}))
         self._last_step, self._saved = trainer.state.global_step, None
         self._run.resume()
+
+    def _recount(self) -> None:
+        """An epoch now has another number of steps, and the Trainer counts as if it always had."""
+        trainer, (per_epoch, batches, loader) = self._trainer, self._geometry
+        due = self._epoch * per_epoch
+        if self._begun:
+            self._loader = self._run.loader(loader, "train", self._epoch)
+            drawn, is_open = hosted.position(self._loader)
+            window = trainer.args.gradient_accumulation_steps
+            if not is_open:
+                due += per_epoch
+            elif batches is None:
+                due += drawn // window
+            else:
+                due += per_epoch - math.ceil((batches - drawn) / window)
+        self._surplus = trainer.state.global_step - due
+        # The schedule has been made for the new number, so it goes on from the same share of that.
+        if trainer.args.max_steps <= 0 and self._own_schedule:
+            trainer.lr_scheduler.last_epoch = due
+
+    def _note_geometry(self, plain: Plain, args: Any, loader: Any, *more: Any) -> Any:
+        values = plain(args, loader, *more)
+        self._geometry = values[1], length_of(loader), loader  # an epoch's steps, and its batches
+        return values
 
     def _begin(self, plain: Plain, args: Any, state: Any, control: Any) -> Any:
         saved = self._saved
@@ -156,6 +192,23 @@ class Training:
     def _is_over(self, epoch: int) -> bool:
         stopped = self._trainer.control.should_training_stop and self._call is None
         return bool(stopped or epoch < self._epoch)
+
+    def _run_epochs(self, plain: Plain, **given: Any) -> None:
+        trainer = self._trainer
+        self._run_epoch(plain, **given)
+        # With max_steps, epochs that were shorter on another world size leave too few of them.
+        if self._surplus is None or self._coming < trainer.state.num_train_epochs:
+            return
+        while trainer.state.global_step < trainer.args.max_steps:
+            epoch = max(self._coming, self._epoch)
+            if self._is_over(epoch):
+                return
+            if not self._begun:
+                handler = trainer.callback_handler
+                trainer.control = handler.on_epoch_begin(
+                    trainer.args, trainer.state, trainer.control
+                )
+            self._run_epoch(plain, **given | {"epoch": epoch})
 
     def _run_epoch(self, plain: Plain, **given: Any) -> None:
         trainer, epoch = self._trainer, given["epoch"]
@@ -193,6 +246,9 @@ class Training:
         if call == "epoch":
             return
         drawn, is_open = hosted.position(self._loader)
+        if drawn < given["steps_in_epoch"]:
+            # On another world size this may fall inside a window, where the Trainer cannot start.
+            drawn -= drawn % trainer.args.gradient_accumulation_steps
         ending = trainer.control.should_epoch_stop or trainer.control.should_training_stop
         resumed = {
             "train_dataloader": hosted.draw_on(self._loader)

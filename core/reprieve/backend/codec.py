@@ -6,16 +6,18 @@ here, so it works with every writer.
 
 from __future__ import annotations
 
+import heapq
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torch.nn.parameter import is_lazy
 
-from reprieve.backend import private
-from reprieve.backend.writer import DTYPES
-from reprieve.checkpoints.tree import Captured, Codec
+from reprieve.backend import private, sharded
+from reprieve.backend.files.header import DTYPES
+from reprieve.checkpoints.tree import Codec
+from reprieve.checkpoints.view import stored_name
 from reprieve.errors import ReprieveError
 
 # The kind of a `Captured` whose tensors are to be loaded on the CPU, wherever they were.
@@ -54,27 +56,31 @@ def _short(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
-def _named(name: str, kind: type) -> Any:
-    value = vars(torch).get(name)
-    if not isinstance(value, kind):
-        raise ReprieveError(
-            f"it holds the {kind.__name__} {name!r}, which this torch does not have"
-        )
-    return value
-
-
 class Encoder(Codec):
-    """Encodes one snapshot. Tied tensors get one name, and are written once."""
+    """Encodes one snapshot. Tied tensors get one name, and are written once.
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.names: dict[tuple[object, ...], str] = {}
+    `buffers` are the addresses of the modules' buffers.
+    """
+
+    def __init__(self, buffers: Collection[int] = ()) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}  # by the names that they are stored under
+        self.names: dict[tuple[object, ...], str] = {}  # of the plain ones, by identity
+        self.layouts: dict[str, sharded.Layout] = {}
+        self.on_meshes: dict[str, list[tuple[str, str]]] = {}  # each DTensor's name and layout
+        self._buffers = buffers
+        self._taken = {"__metadata__"}
+        self._sharded: dict[tuple[object, ...], dict[str, Any]] = {}
+        self._loads: dict[object, list[tuple[int, int]]] = {}
         # Held so that no address is reused, which would make two tensors look tied.
         self._seen: list[torch.Tensor] = []
 
     def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._dense(value, path) if is_plain(value) else self._composite(value, path)
+            if is_plain(value):
+                return self._dense(value, path)
+            if sharded.is_dtensor(value) and is_plain(sharded.local(value)):
+                return self._shard(value, path)
+            return self._composite(value, path)
         if isinstance(value, torch.Size):
             return {"$": "size", "items": list(value)}
         if isinstance(value, (torch.dtype, torch.device)):
@@ -84,23 +90,60 @@ class Encoder(Codec):
             return self._numpy(numpy, value, path)
         return super().encode_other(value, path)
 
+    def _name(self, tensor: torch.Tensor, path: tuple[str, ...]) -> str:
+        name = "/".join(path).encode(errors="replace").decode()
+        while name in self._taken or name.endswith("]"):  # as the name of a part does
+            name += "~"
+        self._taken.add(name)
+        self._seen.append(tensor)
+        return name
+
+    def _node(self, name: str, tensor: torch.Tensor, part: torch.Tensor) -> dict[str, Any]:
+        node: dict[str, Any] = {"$": "tensor", "name": name, "dtype": _short(tensor.dtype)}
+        node["shape"] = list(tensor.shape)
+        if not part.is_cpu:
+            node["device"] = part.device.type
+        if not part.is_contiguous():
+            # Kernels may round differently for another memory order, such as channels-last.
+            strides = part.stride()
+            node["order"] = sorted(range(part.ndim), key=lambda dim: -strides[dim])
+        return node
+
     def _dense(self, tensor: torch.Tensor, path: tuple[str, ...]) -> dict[str, Any]:
         key = identity(tensor) if tensor.numel() else (object(),)
         if key not in self.names:
-            name = "/".join(path).encode(errors="replace").decode()
-            while name in self.tensors or name == "__metadata__":
-                name += "~"
-            self.names[key], self.tensors[name] = name, _storable(tensor.detach())
-            self._seen.append(tensor)
-        node = {"$": "tensor", "name": self.names[key], "dtype": _short(tensor.dtype)}
-        extra: dict[str, Any] = {"shape": list(tensor.shape)}
-        if tensor.device.type != "cpu":
-            extra["device"] = tensor.device.type
-        if not tensor.is_contiguous():
-            # Kernels may round differently for another memory order, such as channels-last.
-            strides = tensor.stride()
-            extra["order"] = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
-        return node | extra
+            name = self.names[key] = self._name(tensor, path)
+            self.tensors[name] = storable(tensor.detach())
+        node = self._node(self.names[key], tensor, tensor)
+        return node | {"buffer": True} if tensor.data_ptr() in self._buffers else node
+
+    def _shard(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
+        try:
+            layout = sharded.layout_of(tensor)
+        except ValueError as error:
+            raise self.refuse(path, str(error)) from None
+        part = sharded.local(tensor)
+        # Where a rank's part may be empty, it could not tell what is tied, and all must agree.
+        key = (layout.name, *identity(part)) if layout.fills_all else (object(),)
+        if key in self._sharded:
+            return self._sharded[key]
+        name = self._name(tensor, path)
+        # Of the ranks that hold the same shard, the one that has written least so far.
+        loads = self._loads.setdefault(
+            (layout.mesh, tuple(word == "replicate" for word in layout.placements)),
+            [(0, copy) for copy in range(layout.copies)],
+        )
+        load, copy = loads[0]
+        heapq.heapreplace(loads, (load + tensor.numel() * tensor.element_size(), copy))
+        if layout.box is not None and layout.copy == copy:
+            self.tensors[stored_name(name, layout.box)] = storable(part.detach())
+        if layout.copy >= 0:
+            self.layouts[layout.name] = layout
+            self.on_meshes.setdefault(layout.mesh, []).append((name, layout.name))
+        about = {"layout": layout.name, "copy": copy, "mesh": layout.mesh}
+        node = self._node(name, tensor, part) | about | {"placements": list(layout.placements)}
+        self._sharded[key] = node
+        return node
 
     def _composite(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
         if is_lazy(tensor):
@@ -124,8 +167,8 @@ class Encoder(Codec):
         else:
             raise self.refuse(
                 path,
-                f"is a {type(tensor).__name__} ({_short(tensor.dtype)}) that is sharded, nested or "
-                "packed, which is not supported; use DDP, or give it to the guard as plain tensors",
+                f"is a {type(tensor).__name__} ({_short(tensor.dtype)}) that is nested or packed, "
+                "which is not supported; give it to the guard as plain tensors or DTensors",
             )
         return node | {"parts": self.encode(parts, path)}
 
@@ -143,7 +186,7 @@ class Encoder(Codec):
         return node | {"scalar": isinstance(value, numpy.generic), "data": self.encode(data, path)}
 
 
-def _storable(tensor: torch.Tensor) -> torch.Tensor:
+def storable(tensor: torch.Tensor) -> torch.Tensor:
     """A view of `tensor` in a dtype that every writer knows."""
     if tensor.dtype in DTYPES:
         return tensor
@@ -152,96 +195,15 @@ def _storable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(INTEGERS[tensor.element_size()])
 
 
-class Decoder(Codec):
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._stored = tensors
-        self._built: dict[tuple[str, bool], torch.Tensor] = {}
-        self._names: dict[int, str] = {}
-        self._to_device = True
-
-    def decode(self, node: Any) -> Any:
-        if isinstance(node, dict) and node.get("$") == "object" and self._to_device:
-            # These copy what they are given, so a second copy on the device would only use memory.
-            self._to_device = node["kind"] not in ("module", "optimizer", ON_CPU)
-            try:
-                return Captured(node["kind"], self.decode(node["state"]))
-            finally:
-                self._to_device = True
-        return super().decode(node)
-
-    def origin(self, value: object) -> object:
-        """Equal for two decoded tensors that were one when they were saved."""
-        return self._names.get(id(value), id(value))
-
-    def decode_other(self, node: dict[str, Any]) -> Any:
-        match node["$"]:
-            case "tensor":
-                return self._tensor(node)
-            case "size":
-                return torch.Size(node["items"])
-            case "dtype":
-                return _named(node["name"], torch.dtype)
-            case "device":
-                return torch.device(node["name"])
-            case "lazy":
-                return UninitializedParameter() if node["parameter"] else UninitializedBuffer()
-            case "quantized":
-                return private.quantized(*self.decode(node["parts"]))
-            case "coo":
-                indices, values = self.decode(node["parts"])
-                return torch.sparse_coo_tensor(
-                    indices,
-                    values,
-                    node["shape"],
-                    is_coalesced=node["coalesced"],
-                    check_invariants=True,
-                )
-            case "compressed":
-                outer, inner, values = self.decode(node["parts"])
-                layout = _named(node["layout"], torch.layout)
-                return torch.sparse_compressed_tensor(
-                    outer, inner, values, node["shape"], layout=layout, check_invariants=True
-                )
-            case "numpy":
-                return self._numpy(node)
-        return super().decode_other(node)
-
-    def _tensor(self, node: dict[str, Any]) -> torch.Tensor:
-        move = self._to_device and "device" in node
-        key = (node["name"], move)
-        if key not in self._built:
-            tensor, dtype = self._stored[node["name"]], _named(node["dtype"], torch.dtype)
-            if dtype not in DTYPES:
-                # Complex pairs too: view_as_complex does not know every complex dtype.
-                tensor = tensor.view(dtype).reshape(node["shape"])
-            if (tensor.dtype, list(tensor.shape)) != (dtype, node["shape"]):
-                raise ReprieveError(
-                    f"the writer returned {node['name']!r} as {_short(tensor.dtype)} "
-                    f"{list(tensor.shape)}, and it was saved as {node['dtype']} {node['shape']}"
-                )
-            if order := node.get("order"):
-                back = [order.index(dim) for dim in range(len(order))]
-                tensor = tensor.permute(order).contiguous().permute(back)
-            if move and _is_available(node["device"]):
-                tensor = tensor.to(node["device"])
-            self._built[key], self._names[id(tensor)] = tensor, node["name"]
-        return self._built[key]
-
-    def _numpy(self, node: dict[str, Any]) -> Any:
-        try:
-            import numpy
-        except ImportError:
-            raise ReprieveError("it holds NumPy values; install numpy") from None
-        dtype = numpy.dtype(node["dtype"])
-        if dtype.hasobject:
-            raise ReprieveError("it holds a NumPy array of objects, which is never loaded")
-        data = self.decode(node["data"])
-        buffer = data.numpy() if isinstance(data, torch.Tensor) else bytearray(data)
-        array = numpy.ndarray(node["shape"], dtype, buffer)
-        return array[()] if node["scalar"] else array
+def named(name: str, kind: type) -> Any:
+    value = vars(torch).get(name)
+    if not isinstance(value, kind):
+        raise ReprieveError(
+            f"it holds the {kind.__name__} {name!r}, which this torch does not have"
+        )
+    return value
 
 
-def _is_available(device_type: str) -> bool:
-    return device_type in ("cuda", "xpu", "mps") and bool(
-        getattr(torch, device_type).is_available()
-    )
+def dtype_of(node: Mapping[str, Any]) -> torch.dtype:
+    dtype: torch.dtype = named(node["dtype"], torch.dtype)
+    return dtype

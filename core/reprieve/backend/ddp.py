@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from reprieve.backend import private
+from reprieve.backend import private, sharded
 from reprieve.backend.codec import identity, is_plain
 from reprieve.errors import SettingError
 
@@ -111,14 +111,15 @@ def replicated(
     ]
     tensors = list(parameters)
     for item in objects:
-        if isinstance(item, torch.optim.Optimizer):
+        if isinstance(item, torch.optim.Optimizer) and sharded.zero_inside(item) is None:
             for parameter in parameters:
                 tensors += item.state.get(parameter, {}).values()
     return {identity(tensor) for tensor in tensors if is_plain(tensor)}
 
 
 def check_accelerator(accelerator: Any) -> None:
-    """Refuse an Accelerator that spreads the model in any way but DDP's."""
+    """Refuse an Accelerator that keeps the model in anything but plain tensors or DTensors."""
     kind = accelerator.distributed_type.name
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise SettingError(f"Accelerate's {kind} is not supported; use one process or DDP")
+    if kind != "NO" and not kind.startswith("MULTI_") and not accelerator.is_fsdp2:
+        kind = "FSDP with fsdp_version=1" if kind == "FSDP" else kind
+        raise SettingError(f"Accelerate's {kind} is not supported; use one process, DDP or FSDP2")

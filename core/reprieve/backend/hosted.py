@@ -44,7 +44,10 @@ def skip(*_: object, **__: object) -> None:
 
 
 class HostedRun:
-    """`trained` returns the modules and optimizers whose state the framework's own state holds."""
+    """`trained` returns the modules and optimizers whose state the framework's own state holds.
+
+    `per_rank` adds to the setting of that name.
+    """
 
     def __init__(
         self,
@@ -52,10 +55,12 @@ class HostedRun:
         settings: Mapping[str, Any],
         *,
         trained: Callable[[], Iterable[object]] = tuple,
+        per_rank: Iterable[str] = (),
         started_peers: bool = False,
     ) -> None:
         self._session = Session(state, settings, started_peers=started_peers)
         self._session.state.trained = trained
+        self._session.state.per_rank += per_rank
         self._progress = self._session.progress
         self._progress.hosted = True
         self._is_open = self._evaluating = False
@@ -78,6 +83,11 @@ class HostedRun:
     @property
     def finished(self) -> bool:
         return self._progress.finished
+
+    @property
+    def resized(self) -> bool:
+        """The checkpoint is from another world size, so each loader has a new position."""
+        return self._session.state.differing is not None
 
     def settle(self) -> None:
         """The model has been wrapped for DDP, if it ever will be."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import random
 import sys
 from collections.abc import Iterator
@@ -11,9 +12,17 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from reprieve.backend import private
+from reprieve.backend import private, sharded
 from reprieve.checkpoints.tree import DEEPEST, Captured, Codec
 from reprieve.errors import describe
+
+
+class Guided(abc.ABC):
+    """An adapter's state, which can show the live tensors and optimizers that it stands for."""
+
+    @abc.abstractmethod
+    def live_state(self) -> Any:
+        """Shaped like its `state_dict`, as far as it goes. A load may fill these tensors."""
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
@@ -105,7 +114,7 @@ def _state_of(kind: str, value: Any) -> Any:
                 "shapes": parameter_shapes(value),
                 "dtypes": parameter_dtypes(value),
             }
-            return {"state": value.state_dict(), **about}
+            return {"state": sharded.optimizer_state(value), **about}
         case "torch generator":
             return value.get_state()
         case "Python generator":

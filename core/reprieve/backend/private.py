@@ -96,3 +96,30 @@ def quantized(values: torch.Tensor, *scheme: Any) -> torch.Tensor:
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Indices and values as they are. Coalescing would change the order of later sums."""
     return [tensor._indices(), tensor._values()]
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local()` without its trip through autograd, which takes ten times as long."""
+    part: torch.Tensor = dtensor._local_tensor
+    return part
+
+
+def shard_place(dtensor: Any) -> tuple[Sequence[int], Sequence[int]]:
+    """The offsets and sizes of this rank's shard, as torch's own checkpoints see them."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return chunk.offsets, chunk.sizes
+
+
+def copy_on_write(tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+    """A tensor that keeps the present contents at no cost, and their address.
+
+    A write to `tensor` while that one lives first moves `tensor` to new memory. So None is returned
+    if NumPy or another process may be holding the old address.
+    """
+    if not tensor.untyped_storage().resizable():
+        return None
+    try:
+        address = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
+        return torch._lazy_clone(tensor), address
+    except RuntimeError:
+        return None

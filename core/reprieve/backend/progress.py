@@ -95,6 +95,14 @@ class Progress:
     def _loader_states(self) -> dict[str, Any]:
         return {name: loader._state() for name, loader in self._loaders.items()}
 
+    def note_resize(self, differing: Iterable[str]) -> None:
+        """These are rank 0's loaders, from another world size. Each moves when it is wrapped."""
+        for name, saved in self._saved_loaders.items():
+            alike = not any(
+                path.startswith(f".progress/loaders/{name}/source") for path in differing
+            )
+            saved["moved"] = {"alike": alike and saved.get("moved", {}).get("alike", True)}
+
     def repeats_passes(self) -> bool:
         """Whether the loop, entered from the top, is asking for passes that it has already had."""
         if self.hosted:

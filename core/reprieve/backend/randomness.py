@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from reprieve.backend.data.seeding import seed_all
 from reprieve.console import log
 
 
@@ -53,6 +54,11 @@ def restore(state: Mapping[str, Any]) -> None:
             module.set_rng_state(device_state, index)
         # The same rank may have another device's number this time.
         module.set_rng_state(states[state[name]["current"]])
+
+
+def seed(number: int) -> None:
+    seed_all(number)
+    torch.manual_seed(number)  # the devices too
 
 
 @contextlib.contextmanager

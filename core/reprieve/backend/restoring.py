@@ -15,26 +15,41 @@ import torch
 from reprieve.backend import private
 from reprieve.backend.codec import identity, is_plain
 from reprieve.backend.objects import is_array, kind_of, parameter_dtypes, parameter_shapes, unwrap
+from reprieve.backend.sharded import local
 from reprieve.checkpoints.tree import Captured
 from reprieve.console import log
 from reprieve.errors import ReprieveError
 
 Change = Callable[[], object]
+Origin = Callable[[Any], object]  # equal for two saved tensors that were one
+Owners = dict[tuple[object, ...], object]
+
+
+def check(live: Mapping[str, Any], saved: Mapping[str, Any], origin: Origin) -> Owners:
+    """Raise if `saved` does not fit. Its tensors may be stand-ins.
+
+    An entry may start as a view of a parameter (`best = model.state_dict()`), and have become a
+    copy by the time of the save. Filling it in place would overwrite the model. So this also finds
+    out which memory belongs to whom.
+    """
+    owners: Owners = {}
+    _plan(live, saved, origin, owners)
+    return owners
 
 
 def restore(
-    live: Mapping[str, Any], saved: Mapping[str, Any], origin: Callable[[Any], object]
+    live: Mapping[str, Any], saved: Mapping[str, Any], origin: Origin, owners: Owners
 ) -> None:
-    """`origin` is equal for two saved tensors that were one."""
-    # An entry may start as a view of a parameter (`best = model.state_dict()`), and have become a
-    # copy by the time of the save. Filling it in place would overwrite the model. So the first
-    # round only finds out which memory belongs to whom.
-    owned: dict[tuple[object, ...], object] = {}
-    for _ in range(2):
-        planner = _Planner(owned, origin)
-        for key, value in live.items():
-            planner.plan(value, saved[key], key)
-    planner.apply()
+    _plan(live, saved, origin, owners).apply()
+
+
+def _plan(
+    live: Mapping[str, Any], saved: Mapping[str, Any], origin: Origin, owners: Owners
+) -> _Planner:
+    planner = _Planner(owners, origin)
+    for key, value in live.items():
+        planner.plan(value, saved[key], key)
+    return planner
 
 
 def set_switches(module: torch.nn.Module, saved: Mapping[str, Any], path: str) -> None:
@@ -56,9 +71,7 @@ def set_switches(module: torch.nn.Module, saved: Mapping[str, Any], path: str) -
 
 
 class _Planner:
-    def __init__(
-        self, owned: dict[tuple[object, ...], object], origin: Callable[[Any], object]
-    ) -> None:
+    def __init__(self, owned: Owners, origin: Origin) -> None:
         self._owned, self._origin = owned, origin
         self.changes: list[tuple[str, Change]] = []
         self._filled: dict[tuple[object, ...], object] = dict(owned)
@@ -139,7 +152,7 @@ class _Planner:
                 raise _misshapen(path, saved.shape, live.shape)
             return saved
         # Two entries may start as one tensor, and have become two by the time of the save.
-        place = identity(live) if is_plain(live) else (id(live),)
+        place = identity(local(live)) if _is_dense(live) else (id(live),)
         origin = self._origin(saved)
         taken = self._filled.setdefault(place, origin) != origin
         if fixed:
@@ -163,8 +176,8 @@ class _Planner:
                 module = unwrap(live)
                 current = module.state_dict()
                 for key, tensor in current.items():
-                    if is_plain(tensor) and key in state["state"]:
-                        self._owned[identity(tensor)] = self._origin(state["state"][key])
+                    if _is_dense(tensor) and key in state["state"]:
+                        self._owned[identity(local(tensor))] = self._origin(state["state"][key])
                 return _plan_module(module, current, state, path)
             case "optimizer":
                 return _plan_optimizer(live, state, path)
@@ -175,6 +188,10 @@ class _Planner:
             case "NumPy generator":
                 return functools.partial(setattr, live.bit_generator, "state", state)
         return functools.partial(live.load_state_dict, state)
+
+
+def _is_dense(value: object) -> bool:
+    return is_plain(local(value))
 
 
 def _misshapen(path: str, saved: Any, live: Any) -> ReprieveError:
@@ -195,7 +212,9 @@ def _plan_module(
             more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
             raise ReprieveError(f"'{path}/{keys[0]}'{more} is {label}")
     pairs = {
-        key: (saved[key], live[key]) for key in live if is_plain(live[key]) and is_plain(saved[key])
+        key: (saved[key], live[key])
+        for key in live
+        if _is_dense(live[key]) and _is_dense(saved[key])
     }
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for key, (old, new) in pairs.items():
@@ -253,5 +272,5 @@ def _keep_dtypes(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> 
             live, olds = optimizer.state.get(parameter, {}), saved["state"].get(index, {})
             for key, old in olds.items():
                 new = live.get(key)
-                if is_plain(old) and is_plain(new) and old.dtype != new.dtype:
+                if _is_dense(old) and _is_dense(new) and old.dtype != new.dtype:
                     live[key] = old.to(new.device)

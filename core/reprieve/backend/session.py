@@ -14,9 +14,10 @@ import torch
 from reprieve import console
 from reprieve.assembly import Backend
 from reprieve.backend import ddp, private, randomness, shield, store
+from reprieve.backend.data.seeding import derive
+from reprieve.backend.files import engines
 from reprieve.backend.progress import Progress
 from reprieve.backend.state import TorchState
-from reprieve.backend.writer import SafetensorsWriter
 from reprieve.console import log
 from reprieve.driver import Driver
 from reprieve.errors import ReprieveError
@@ -41,7 +42,7 @@ class Session:
         self._started_peers = started_peers
         self.settings, self._overrides = resolve(settings, os.environ)
         self.progress = Progress()
-        self.state = TorchState(state, {".progress": self.progress})
+        self.state = TorchState(state, {".progress": self.progress}, self.settings.per_rank)
         self._borrowed: contextlib.ExitStack | None = None
 
     def open(self) -> None:
@@ -60,12 +61,14 @@ class Session:
             may_be_in_collective=functools.partial(
                 store.may_be_in_collective, threading.get_ident()
             ),
-            writer=SafetensorsWriter(),
+            writers=engines.built_in(),
+            engine_of=functools.partial(engines.engine_of, shown=rank == 0),
         )
         driver = self.driver = Driver(self.settings, backend, self.state)
         driver.after_first_step = self._after_first_step
         driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
+        borrowed.callback(self.state.stage.close)
         borrowed.callback(driver.close)
         borrowed.callback(self.progress.close)
         try:
@@ -85,6 +88,7 @@ class Session:
         progress.seed = first if self.settings.seed is None else self.settings.seed
         launched = attempt.peers.together(lambda: self._started_peers, any)
         attempt.stops_with_zero = launched and not self._started_peers
+        self._own_entry = randomness.capture()
         self.settle_ddp()
 
     def settle_ddp(self) -> None:
@@ -94,8 +98,21 @@ class Session:
             if why := ddp.settle(wrapper):
                 self._inexact(wrapper, why)
 
+    def _resized(self, old: int, differing: frozenset[str]) -> None:
+        progress, state = self.progress, self.state
+        progress.note_resize(differing)
+        if progress.rank >= old:
+            randomness.seed(derive(progress.seed, "rank", progress.rank, progress.steps))
+            state.restored_random = randomness.capture()
+            # Where all ranks began alike, set-up code has to draw the same on this one too.
+            if progress.seeded_apart:
+                state.entry_random = self._own_entry
+
     def _resumed(self) -> None:
-        loaded, progress, saved = self.driver.loaded, self.progress, self.state.restored_random
+        loaded, progress = self.driver.loaded, self.progress
+        if loaded is not None and self.state.differing is not None:
+            self._resized(loaded.world_size, self.state.differing)
+        saved = self.state.restored_random
         progress.finished = loaded is not None and loaded.finished
         if saved is None:
             self.state.entry_random = randomness.capture()

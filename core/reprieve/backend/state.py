@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,9 +11,15 @@ import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
-from reprieve.backend import ddp, objects, randomness, restoring
-from reprieve.backend.codec import INTEGERS, Decoder, Encoder
-from reprieve.checkpoints.subject import Snapshot
+from reprieve.backend import ddp, memory, objects, randomness, restoring, roles
+from reprieve.backend.codec import Encoder, dtype_of, storable
+from reprieve.backend.decoding import Decoder, Rehearsal
+from reprieve.backend.files.reading import Want
+from reprieve.backend.files.writing import checksum
+from reprieve.backend.homes import Homes
+from reprieve.backend.snapshots import Live, Stage, fingerprint
+from reprieve.checkpoints.subject import Fetch, Inventory, Snapshot
+from reprieve.checkpoints.view import View
 from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError
 
@@ -20,9 +27,14 @@ _SMALL = 1 << 14
 
 
 class TorchState:
-    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`."""
+    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`.
 
-    def __init__(self, state: Mapping[str, object], own: Mapping[str, Any]) -> None:
+    `per_rank` are the paths of what may be taken from rank 0 on another world size.
+    """
+
+    def __init__(
+        self, state: Mapping[str, object], own: Mapping[str, Any], per_rank: Sequence[str]
+    ) -> None:
         if not isinstance(state, Mapping):
             raise SettingError(
                 f"state is a {type(state).__name__}; give a dict, such as "
@@ -40,21 +52,28 @@ class TorchState:
         # None stands for a part that this configuration lacks, such as a scheduler.
         self._state = {key: value for key, value in state.items() if value is not None}
         self._own = own
+        self.per_rank = list(per_rank)
+        self.stage = Stage()
+        self.differing: frozenset[str] | None = None  # as the restored `View` had it
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None
         self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
         self.trained: Callable[[], Iterable[object]] = tuple  # hidden inside a framework's state
         self._restored_syncs: list[bool] = []
-        self._frozen: tuple[Snapshot, dict[str, torch.Tensor], str] | None = None
+        self._frozen: tuple[Live, dict[str, torch.Tensor], str] | None = None
         self._places: set[str] | None = None
 
     def live_objects(self) -> list[object]:
         return [*objects.live_objects(self._state), *self.trained()]
 
-    def capture(self) -> Snapshot:
+    def capture(self, *, background: bool = False) -> Snapshot:
+        live = self._capture()
+        return self.stage.snapshot(live) if background else live
+
+    def _capture(self) -> Live:
+        self.stage.wait()  # merely asking for a tensor's address counts as a write
         if self._frozen is not None:
             return self._frozen[0]
-        encoder = Encoder()
         found: list[str] = []
         # First, and put back last: a state_dict() that draws must not make a save change the run.
         with randomness.kept() as random_state:
@@ -66,16 +85,31 @@ class TorchState:
         values[".random"], values[".entry"] = random_state, self.entry_random
         # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
         values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
+        live = self.live_objects()
+        role = roles.find(live)
+        encoder = Encoder(role.buffers)
         trees = {key: encoder.encode(value, (key,)) for key, value in values.items()}
 
-        same = ddp.replicated(self.wrappers, self.live_objects()) if self.wrappers else set()
-        shared = {name: encoder.tensors[name] for key, name in encoder.names.items() if key in same}
-        return Snapshot(
+        tensors = encoder.tensors
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        same = ddp.replicated(self.wrappers, live) if self.wrappers else set()
+        inventory = Inventory(
             trees=trees,
-            tensors=encoder.tensors,
-            replicated={name: t.numel() * t.element_size() for name, t in shared.items()},
-            fingerprint=fingerprint(shared),
+            sizes={name: tensor.nbytes for name, tensor in tensors.items()},
+            replicated={
+                name: tensors[name].shape[0] if tensors[name].ndim > 1 else 1
+                for key, name in encoder.names.items()
+                if key in same
+            },
+            idle={name for name, address in addresses.items() if address in role.idle},
+            boxes={name: layout.box for name, layout in encoder.layouts.items()},
+            meshes={
+                mesh: (encoder.layouts[found[0][1]].mesh_size, _digest(found), found[0][0])
+                for mesh, found in encoder.on_meshes.items()
+            },
         )
+        steady = {name for name, address in addresses.items() if address in role.steady}
+        return Live(inventory=inventory, tensors=tensors, steady=steady)
 
     def _check_places(self, found: list[str]) -> None:
         new = [path for path in found if self._places is not None and path not in self._places]
@@ -87,16 +121,52 @@ class TorchState:
                 new[0],
             )
 
-    def restore(self, trees: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+    def may_differ(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{prefix}/") for prefix in self.per_rank)
+
+    def digests(self, nodes: list[Any], rank: int, fetch: Fetch) -> dict[str, str]:
+        found: dict[str, str] = {}
+
+        def note(name: str, tensor: torch.Tensor) -> None:
+            found[name] = checksum(memory.Bounce().out_of(tensor))
+
+        wants = {}
+        for node in nodes:
+            form = storable(torch.empty(node["shape"], dtype=dtype_of(node), device="meta"))
+            take = functools.partial(note, node["name"])
+            wants[node["name"]] = Want(shape=tuple(form.shape), dtype=form.dtype, take=take)
+        fetch({rank: wants} if wants else {})
+        return found
+
+    def read(self, view: View, fetch: Fetch) -> Callable[[], None]:
+        trees = view.trees
         for key in self._state:
             if key not in trees:
                 raise ReprieveError(f"state has {key!r}, which is not in the checkpoint")
         for key in trees:
             if key not in self._state and not key.startswith("."):
                 raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
-        decoder = Decoder(tensors)
-        saved = {key: decoder.decode(tree) for key, tree in trees.items()}
-        restoring.restore(self._state, saved, decoder.origin)
+        rehearsal = Rehearsal()
+        stand_ins = rehearsal.decode_all(trees)
+        owners = restoring.check(self._state, stand_ins, rehearsal.origin)
+        homes = Homes(rehearsal.node_of)
+        homes.find(self._state, stand_ins, view)
+        tensors, wanted = homes.prepare(view)
+        # The threads that read know nothing of what is still being initialised on a GPU.
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        fetch(wanted)
+        decoder = Decoder(tensors, homes.unwanted)
+        saved = decoder.decode_all(trees)
+
+        def restore() -> None:
+            restoring.restore(self._state, saved, decoder.origin, owners)
+            self.differing = view.differing
+            self._restore_own(saved)
+
+        return restore
+
+    def _restore_own(self, saved: Mapping[str, Any]) -> None:
         for key, value in self._own.items():
             value.load_state_dict(saved[key])
         self._restored_syncs = saved[".ddp"]
@@ -115,7 +185,7 @@ class TorchState:
 
         Small tensors are copied. Large ones are not expected to change, which is checked.
         """
-        snapshot = self.capture()
+        snapshot = self._capture()
         large = {name: t for name, t in snapshot.tensors.items() if t.numel() > _SMALL}
         tensors = {name: t if name in large else t.clone() for name, t in snapshot.tensors.items()}
         self._frozen = attrs.evolve(snapshot, tensors=tensors), large, fingerprint(large)
@@ -128,14 +198,5 @@ class TorchState:
         self._frozen = None
 
 
-def fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of names, shapes and each tensor's bits, summed where they lie. Hashing would be slower."""
-    digest = xxhash.xxh3_64(repr([(name, tuple(t.shape)) for name, t in tensors.items()]).encode())
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors.values():
-        bits = tensor.resolve_neg().view(INTEGERS[tensor.element_size()])
-        # In their own width, where they wrap around. A wider sum would copy the tensor first.
-        sums.setdefault(tensor.device, []).append(bits.sum(dtype=bits.dtype).long())
-    for totals in sums.values():
-        digest.update(repr(torch.stack(totals).tolist()).encode())
-    return digest.hexdigest()
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

@@ -1,144 +1,138 @@
-"""The checkpoints of a run folder: which there are, and how one comes and goes.
+"""The checkpoints of a run folder: which there are, and which of them count.
 
-A checkpoint appears by one rename of a folder that is already whole on disk, and disappears by one
-rename before its files are removed. So a kill at any point leaves only hidden names half done.
+How one comes and goes depends on the storage, and is in `publishing`.
 """
 
 from __future__ import annotations
 
-import errno
-import os
+import abc
 import re
-import shutil
-import time
-from pathlib import Path
+
+import attrs
 
 from reprieve.checkpoints import manifest
 from reprieve.checkpoints.manifest import Damaged, Manifest
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
+from reprieve.storage.base import Storage
+from reprieve.units import show_bytes
 
-# NFS may go on denying that a name exists for a minute.
-VISIBILITY_S = 90.0
-
-_NAME = re.compile(r"step-(\d{8,})(?:-(\d+))?")
-_WORK = ".work-"
-_DAMAGED = "damaged-"
+WORK = ".work-"
+_NAME = re.compile(r"step-([0-9]{8,20})(?:-([0-9]{1,20}))?")
 
 
-def complete(folder: Path) -> Manifest:
-    """The manifest, if it is intact and every file that it lists is there at its full size.
+@attrs.frozen(eq=False)
+class Checkpoint:
+    storage: Storage
+    name: str
+    manifest: Manifest
 
-    This is the one definition of a complete checkpoint, for resume, retention and status alike.
-    """
-    found = manifest.read(folder)
-    for files in found.files:
-        for name, entry in files.items():
-            try:
-                size = (folder / name).stat().st_size
-            except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
-            if size != entry["bytes"]:
-                raise Damaged(f"{name} has {size} bytes instead of {entry['bytes']}")
-    return found
+    @property
+    def folder(self) -> str:
+        """Where its files are."""
+        return f"{self.name}/{self.manifest.under}".rstrip("/")
+
+    def __str__(self) -> str:
+        return self.storage.show(self.name)
 
 
-def await_visible(path: Path, size: int | None = None) -> None:
-    """Wait until this node sees what another has said it wrote."""
-    began = time.monotonic()
-    warned = False
-    while not (path.exists() and size in (None, path.stat().st_size)):
-        waited = time.monotonic() - began
-        if waited > VISIBILITY_S:
-            raise ReprieveError(
-                f"{path} was written by another rank but is not visible here after "
-                f"{VISIBILITY_S:g} s; put the run folder on a filesystem that all nodes share"
-            )
-        if waited > 5 and not warned:
-            log.warning("waiting for %s, which another rank wrote, to become visible", path)
-            warned = True
-        time.sleep(0.05)
+def newest_first(names: list[str]) -> list[tuple[int, int, str]]:
+    """The step, the repeat and the name, of those that are named as checkpoints."""
+    found = [(int(m[1]), int(m[2] or 0), name) for name in names if (m := _NAME.fullmatch(name))]
+    return sorted(found, reverse=True)
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network filesystems cannot sync a folder, and have no need to.
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-class RunFolder:
+class RunFolder(abc.ABC):
     """Only rank 0 of the folder's owner calls the methods that change it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    storage: Storage
 
-    def checkpoints(self) -> list[Path]:
-        """Everything that has a checkpoint's name, complete or not, newest first."""
-        found = [
-            ((int(match[1]), int(match[2] or 0)), self.path / name)
-            for name in os.listdir(self.path)
-            if (match := _NAME.fullmatch(name))
-        ]
-        return [path for _, path in sorted(found, reverse=True)]
+    @abc.abstractmethod
+    def checkpoints(self) -> list[str]:
+        """Everything that was published, complete or not, newest first."""
 
-    def damaged(self) -> list[Path]:
-        return sorted(self.path.glob(f"{_DAMAGED}step-*"))
+    @abc.abstractmethod
+    def damaged(self) -> list[str]:
+        """What has been set aside."""
 
-    def work(self, label: str) -> Path:
-        """A hidden name for work in progress."""
-        return self.path / f"{_WORK}{label}"
+    @abc.abstractmethod
+    def begin(self, label: str, step: int) -> str:
+        """A new folder for a save's files, which nobody takes for a checkpoint."""
 
-    def commit(self, staging: Path, contents: Manifest) -> Path:
-        manifest.write(staging, contents)
-        sync(staging)
-        name = f"step-{contents.step:08d}"
-        same_step = [
-            int(match[2] or 0)
-            for path in self.checkpoints()
-            if (match := _NAME.fullmatch(path.name)) and int(match[1]) == contents.step
-        ]
-        destination = self.path / (f"{name}-{max(same_step) + 1}" if same_step else name)
-        os.rename(staging, destination)
-        sync(self.path)
-        return destination
+    @abc.abstractmethod
+    def commit(self, staging: str, contents: Manifest) -> Checkpoint: ...
 
-    def prune(self, keep: int) -> None:
-        """Remove the complete checkpoints after the newest `keep`. Others take up no place."""
-        paths = self.checkpoints()
-        kept = 0
-        for path in paths if len(paths) > keep else ():
-            try:
-                complete(path)
-                kept += 1
-                if kept > keep:
-                    trash = self.work(f"old-{path.name}")
-                    os.rename(path, trash)
-                    self.discard(trash)
-            except (Damaged, ReprieveError):
-                continue
-            except OSError as error:
-                log.warning("cannot remove the old checkpoint %s: %s", path, describe(error))
+    @abc.abstractmethod
+    def abandon(self, staging: str) -> None:
+        """Remove the files of a save that failed."""
 
-    def set_aside(self, path: Path) -> Path:
-        destination = self.path / f"{_DAMAGED}{path.name}"
-        while destination.exists():
-            destination = destination.with_name(destination.name + "+")
-        os.rename(path, destination)
-        return destination
+    @abc.abstractmethod
+    def retire(self, checkpoint: Checkpoint) -> None: ...
+
+    @abc.abstractmethod
+    def set_aside(self, name: str) -> str: ...
 
     def sweep(self) -> None:
         """Remove what killed attempts left half done."""
-        for path in self.path.glob(f"{_WORK}*"):
-            self.discard(path)
+        for name in self.storage.names():
+            if name.startswith(WORK):
+                self.storage.remove(name)
 
     @staticmethod
-    def discard(path: Path) -> None:
-        if path.is_symlink() or path.is_file():
-            path.unlink(missing_ok=True)
-        shutil.rmtree(path, ignore_errors=True)
+    def name_for(step: int, taken: list[str]) -> str:
+        repeats = [repeat for other, repeat, _ in newest_first(taken) if other == step]
+        return f"step-{step:08d}" + (f"-{max(repeats) + 1}" if repeats else "")
+
+    def read(self, name: str) -> Checkpoint:
+        storage = self.storage
+        size = storage.sizes(name, [manifest.FILE]).get(manifest.FILE)
+        if size is None:
+            raise Damaged(f"{manifest.FILE} is missing")
+        if size > manifest.LARGEST:
+            raise Damaged(
+                f"{manifest.FILE} has {show_bytes(size)}, and the limit is "
+                f"{show_bytes(manifest.LARGEST)}"
+            )
+        try:
+            data = storage.read(f"{name}/{manifest.FILE}")
+        except FileNotFoundError:
+            raise Damaged(f"{manifest.FILE} is missing") from None
+        return Checkpoint(storage, name, manifest.decode(data, storage.show(name)))
+
+    def complete(self, name: str) -> Checkpoint:
+        """The checkpoint, if its manifest is intact and each file is there at its full size.
+
+        This is the one definition of a complete checkpoint, for resume, retention and status alike.
+        """
+        found = self.read(name)
+        self.check_sizes(found)
+        return found
+
+    def check_sizes(self, found: Checkpoint) -> None:
+        entries = dict(found.manifest.entries())
+        sizes = self.storage.sizes(found.folder, entries)
+        for file, entry in entries.items():
+            if file not in sizes:
+                raise Damaged(f"{file} is missing")
+            if sizes[file] != entry["bytes"]:
+                raise Damaged(f"{file} has {sizes[file]} bytes instead of {entry['bytes']}")
+
+    def prune(self, keep: int) -> None:
+        """Remove the complete checkpoints after the newest `keep`. Others take up no place."""
+        kept = 0
+        try:
+            names = self.checkpoints()
+        except OSError as error:
+            log.warning("cannot look for old checkpoints: %s", describe(error))
+            return
+        for name in names if len(names) > keep else ():
+            try:
+                found = self.complete(name)
+                kept += 1
+                if kept > keep:
+                    self.retire(found)
+            except ReprieveError:
+                continue
+            except OSError as error:
+                shown = self.storage.show(name)
+                log.warning("cannot remove the old checkpoint %s: %s", shown, describe(error))

@@ -1,24 +1,25 @@
-"""A resume, as all ranks make it together: rank 0 picks, all verify, and only then all load."""
+"""A resume, as all ranks make it together: rank 0 picks, all read, and only then all restore."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import attrs
 
-from reprieve.checkpoints import manifest, tree
-from reprieve.checkpoints.folder import RunFolder, await_visible, complete
-from reprieve.checkpoints.manifest import Damaged, Manifest
-from reprieve.checkpoints.subject import Subject
-from reprieve.console import log, progress
+from reprieve.checkpoints import manifest, resizing
+from reprieve.checkpoints.folder import Checkpoint, RunFolder
+from reprieve.checkpoints.manifest import Damaged
+from reprieve.checkpoints.subject import Engine, Subject
+from reprieve.checkpoints.view import View
+from reprieve.console import log
 from reprieve.errors import ReprieveError
-from reprieve.hooks import CheckpointWriter
 from reprieve.peers import Peers
+
+T = TypeVar("T")
 
 
 @attrs.frozen(kw_only=True)
@@ -26,14 +27,26 @@ class Loaded:
     name: str
     step: int
     finished: bool
+    world_size: int
     seconds: float
+    listing: Checkpoint  # its files, without its state
+
+
+def engine_for(checkpoint: Checkpoint, engines: Sequence[Engine]) -> Engine:
+    for engine in engines:
+        if engine.name == checkpoint.manifest.writer:
+            return engine
+    raise ReprieveError(
+        f"{checkpoint} was written by the writer {checkpoint.manifest.writer!r}; pass the plugin "
+        "that provides it"
+    )
 
 
 @attrs.frozen(kw_only=True)
 class Loader:
     folder: RunFolder
     peers: Peers
-    writers: Sequence[CheckpointWriter]
+    engines: Sequence[Engine]
     subject: Subject
     on_damage: Callable[[str, str], None]  # on rank 0, with the new name and the fault
 
@@ -41,102 +54,120 @@ class Loader:
         """Restore the newest good checkpoint. None: there has never been one."""
         began = time.monotonic()
         faults: dict[str, str] = {}
+        picked: dict[str, Checkpoint] = {}
 
-        def settle(results: list[tuple[int, bool]]) -> tuple[int, bool]:
-            # Only once another has loaded, so that a start that fails changes nothing.
-            self._set_aside(faults)
-            return results[0]
+        def pick() -> str | None:
+            return self.folder.storage.retry(lambda: self._pick(faults, picked))
 
-        while name := self.peers.share(lambda: self._pick(faults)):
-            path = self.folder.path / name
-            fault = self.peers.together(
-                functools.partial(self._verify, path), lambda found: next(filter(None, found), None)
-            )
-            if fault:
-                faults[name] = fault
+        while name := self.peers.share(pick):
+            try:
+                self._together(functools.partial(self._open, name, picked))
+                self._restore(found := picked[name], faults)
+            except Damaged as fault:
+                faults[name] = str(fault)
                 continue
-            step, finished = self.peers.together(
-                functools.partial(self._restore, path),
-                settle,
+            contents = attrs.evolve(found.manifest, state={}, shared={}, layouts={})
+            return Loaded(
+                name=name,
+                step=contents.step,
+                finished=contents.finished,
+                world_size=contents.world_size,
+                seconds=round(time.monotonic() - began, 3),
+                listing=attrs.evolve(found, manifest=contents),
             )
-            seconds = round(time.monotonic() - began, 3)
-            return Loaded(name=name, step=step, finished=finished, seconds=seconds)
         return None
 
-    def _pick(self, faults: dict[str, str]) -> str | None:
-        for path in self.folder.checkpoints():
-            if path.name in faults:
+    def _pick(self, faults: dict[str, str], picked: dict[str, Checkpoint]) -> str | None:
+        for name in self.folder.checkpoints():
+            if name in faults:
                 continue
             try:
-                found = complete(path)
+                picked[name] = self.folder.complete(name)
+                manifest.check_trees(picked[name].manifest)
+                return name
             except Damaged as fault:
-                faults[path.name] = str(fault)
-                continue
-            if found.world_size != self.peers.world_size:
-                raise ReprieveError(
-                    f"{path} was saved with world size {found.world_size}, and this job has world "
-                    f"size {self.peers.world_size}; start it with {found.world_size}, or use a new "
-                    "run folder"
-                )
-            return path.name
-        faults |= {path.name: "set aside earlier" for path in self.folder.damaged()}
+                faults[name] = str(fault)
+        faults |= dict.fromkeys(self.folder.damaged(), "set aside earlier")
         if faults:
             listed = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
             raise ReprieveError(
-                f"{self.folder.path} has checkpoints, but none can be loaded ({listed}). Restore "
-                "one from a backup, or move them away to start from the beginning"
+                f"{self.folder.storage.location} has checkpoints, but none can be loaded "
+                f"({listed}). Restore one from a backup, or move them away to start from the "
+                "beginning"
             )
         return None
 
-    def _verify(self, path: Path) -> str | None:
-        """Each rank checks the files that it wrote, so each file is checked once.
+    def _open(self, name: str, picked: dict[str, Checkpoint]) -> None:
+        if name not in picked:
+            self.folder.storage.await_visible(f"{name}/{manifest.FILE}")
+            picked[name] = self.folder.storage.retry(lambda: self.folder.read(name))
 
-        An I/O error is not damage. It fails the start, and the checkpoint stays where it is.
-        """
-        await_visible(path / manifest.FILE)
-        files = manifest.read(path).files[self.peers.rank]
-        total = sum(entry["bytes"] for entry in files.values())
-        with progress(f"verifying {path.name}", total, shown=self.peers.rank == 0) as advance:
-            for name, entry in files.items():
-                await_visible(path / name, entry["bytes"])
-                if manifest.checksum(path / name, advance) != entry["xxh3_128"]:
-                    return f"{name} does not match its checksum"
-        return None
+    def _together(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
+    ) -> Any:
+        """If one rank finds damage, all raise it. An I/O error just fails the start."""
 
-    def _restore(self, path: Path) -> tuple[int, bool]:
-        found = manifest.read(path)
-        writer = self._writer(path, found)
-        trees = found.trees(self.peers.rank)
-        wanted = dict.fromkeys(tree.tensor_names(list(trees.values())))
-        by_rank: dict[int, list[str]] = defaultdict(list)
-        for name in wanted:
-            by_rank[found.shared.get(name, self.peers.rank)].append(name)
-        tensors: dict[str, Any] = {}
-        with progress(f"loading {path.name}", len(wanted), shown=self.peers.rank == 0) as advance:
-            for rank, names in by_rank.items():
-                for name, entry in found.files[rank].items():
-                    await_visible(path / name, entry["bytes"])
-                tensors |= writer.read(path, manifest.stem(rank), names)
-                advance(len(names))
+        def report() -> tuple[str | None, Any]:
             try:
-                self.subject.restore(trees, tensors)
-            except ReprieveError as error:
-                raise ReprieveError(
-                    f"{path} does not fit this job: {error}. Undo that change, or use a new "
-                    "run folder"
-                ) from error
-        return found.step, found.finished
+                return None, work()
+            except Damaged as fault:
+                return str(fault), None
 
-    def _writer(self, path: Path, found: Manifest) -> CheckpointWriter:
-        for writer in self.writers:
-            if writer.name == found.writer:
-                return writer
-        raise ReprieveError(
-            f"{path} was written by the writer {found.writer!r}; pass the plugin that provides it"
-        )
+        def settle(reports: list[Any]) -> tuple[str | None, Any]:
+            fault = next((fault for fault, _ in reports if fault), None)
+            return fault, None if fault else decide([value for _, value in reports])
+
+        fault, decision = self.peers.together(report, settle)
+        if fault:
+            raise Damaged(fault)
+        return decision
+
+    def _restore(self, found: Checkpoint, faults: dict[str, str]) -> None:
+        fetch = functools.partial(engine_for(found, self.engines).read, found)
+        contents, rank, world_size = found.manifest, self.peers.rank, self.peers.world_size
+        restorations: list[Callable[[], None]] = []
+
+        def compare(reports: list[Any]) -> list[str]:
+            paths = resizing.differences(contents, self.subject, reports)
+            if path := next((path for path in paths if not path.startswith(".")), None):
+                raise ReprieveError(
+                    f"in {found}, {resizing.refusal(path, contents.world_size, world_size)}"
+                )
+            return paths
+
+        def read() -> None:
+            with _fitting(found):
+                restorations.append(self.subject.read(view, fetch))
+
+        def restore() -> None:
+            with _fitting(found):
+                restorations[0]()
+
+        if contents.world_size == world_size:
+            view = View.of(contents, rank)
+        else:
+            differing = self._together(
+                lambda: resizing.digests(contents, self.subject, fetch, rank, world_size), compare
+            )
+            view = resizing.view_of(contents, rank, differing)
+        self._together(read)
+        # Set aside only once another has loaded, so that a start that fails moves nothing.
+        self.peers.together(restore, lambda _: self._set_aside(faults))
 
     def _set_aside(self, faults: dict[str, str]) -> None:
         for name, fault in faults.items():
-            moved = self.folder.set_aside(self.folder.path / name).name
+            moved = self.folder.set_aside(name)
             log.warning("%s is damaged (%s); set aside as %s", name, fault, moved)
             self.on_damage(moved, fault)
+
+
+@contextlib.contextmanager
+def _fitting(found: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Damaged:
+        raise
+    except ReprieveError as error:
+        raise ReprieveError(
+            f"{found} does not fit this job: {error}. Undo that change, or use a new run folder"
+        ) from error

@@ -1,9 +1,10 @@
 """One live owner per run folder.
 
 On one machine a file lock settles it, and the kernel drops the lock when its holder dies. Between
-machines, locks may be missing or local to each (Lustre, some NFS mounts). So the owner also keeps
-touching a claim, and a claim that has stopped changing is dead. If a frozen owner wakes after it
-has been replaced, it finds that the claim is no longer its own, commits nothing and leaves.
+machines, locks may be local to each (Lustre, some NFS mounts), and an object store has none. So the
+owner also keeps touching a claim, and a claim that has stopped changing is dead. If a frozen owner
+wakes after it has been replaced, it finds that the claim is no longer its own, commits nothing and
+leaves.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from reprieve import threads
 from reprieve.console import log
 from reprieve.errors import ReprieveError
 from reprieve.job import Job
+from reprieve.storage.base import Storage
+from reprieve.storage.disk import Disk
 
 BEAT_S = 2.0
 LEASE_S = 15.0
@@ -42,29 +45,31 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def read_claim(directory: Path) -> dict[str, Any]:
+def read_claim(storage: Storage) -> dict[str, Any]:
     """The claim, with the time of its last beat, or {} if there is none."""
     try:
+        if not isinstance(storage, Disk):
+            return {"beat": 0.0, **json.loads(storage.read(_CLAIM))}
         # Opened, not just looked up: that is what makes NFS ask the server.
-        with (directory / _CLAIM).open("rb") as file:
+        with (storage.path / _CLAIM).open("rb") as file:
             return {**json.load(file), "beat": os.fstat(file.fileno()).st_mtime}
     except (FileNotFoundError, ValueError, TypeError):
         return {}
 
 
-def is_owned(directory: Path) -> bool:
-    """Whether a run seems to be alive in `directory`, without waiting to make sure."""
-    claim = read_claim(directory)
-    if claim.get("machine") == _machine():
-        with contextlib.suppress(OSError), (directory / _LOCK).open("rb") as file:
+def is_owned(storage: Storage) -> bool:
+    """Whether a run seems to be alive there, without waiting to make sure."""
+    claim = read_claim(storage)
+    if claim.get("machine") == _machine() and isinstance(storage, Disk):
+        with contextlib.suppress(OSError), (storage.path / _LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return False
     return bool(claim) and not claim.get("released") and time.time() - claim["beat"] < 4 * LEASE_S
 
 
 class Owner:
-    def __init__(self, directory: Path, job: Job, token: str) -> None:
-        self._directory, self._token = directory, token
+    def __init__(self, storage: Storage, job: Job, token: str) -> None:
+        self._storage, self._directory, self._token = storage, storage.location, token
         self._claim: dict[str, Any] = {
             "token": token,
             "host": socket.gethostname(),
@@ -78,14 +83,16 @@ class Owner:
         self._heart: threading.Thread | None = None
 
     def acquire(self, on_loss: Callable[[str], None]) -> None:
-        self._lock = os.open(self._directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        _open_locks.add(self._lock)
+        on_disk = isinstance(self._storage, Disk)
+        if on_disk:
+            self._lock = os.open(self._storage.show(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+            _open_locks.add(self._lock)
+        claim, waiting = self._read(), False
         began = changed = time.monotonic()
-        claim, waiting = read_claim(self._directory), False
         while True:
-            before, claim, now = claim, read_claim(self._directory), time.monotonic()
+            before, claim, now = claim, self._read(), time.monotonic()
             changed = changed if claim == before else now
-            locked = self._try_lock(self._lock)
+            locked = None if self._lock is None else self._try_lock(self._lock)
             if locked is not False and self._is_dead(claim, now - changed, trust_lock=bool(locked)):
                 break
             # An owner that has had a notice is about to go. Its replacement can start early.
@@ -95,8 +102,8 @@ class Owner:
             if now - began > _DYING_S and not waiting:
                 log.info("waiting for the claim of %s on the run folder to end", _name(claim))
                 waiting = True
-            time.sleep(0.05)
-        self._write()
+            time.sleep(0.05 if on_disk else 0.25)
+        self._storage.retry(self._write)
         self._heart = threads.start("owner", lambda: self._beat(on_loss))
 
     @staticmethod
@@ -132,16 +139,20 @@ class Owner:
             message += ". If both are ranks of one run, call init_process_group before the guard"
         return ReprieveError(message)
 
+    def _read(self) -> dict[str, Any]:
+        return self._storage.retry(lambda: read_claim(self._storage))
+
     def _write(self) -> None:
-        draft = self._directory / f".work-owner-{self._token}"
-        draft.write_text(json.dumps(self._claim))
-        os.replace(draft, self._directory / _CLAIM)
+        self._storage.put(_CLAIM, json.dumps(self._claim | {"beat": time.time()}).encode())
 
     def _beat(self, on_loss: Callable[[str], None]) -> None:
         while not self._released.wait(BEAT_S):
             try:
-                self.confirm()
-                os.utime(self._directory / _CLAIM)
+                self._confirm(read_claim(self._storage))
+                if isinstance(self._storage, Disk):
+                    os.utime(self._storage.path / _CLAIM)
+                else:
+                    self._write()
             except OSError:
                 continue
             except ReprieveError as error:
@@ -149,10 +160,12 @@ class Owner:
                 return
 
     def _is_mine(self) -> bool:
-        return read_claim(self._directory).get("token") == self._token
+        return read_claim(self._storage).get("token") == self._token
 
     def confirm(self) -> None:
-        claim = read_claim(self._directory)
+        self._confirm(self._read())
+
+    def _confirm(self, claim: dict[str, Any]) -> None:
         if claim and claim.get("token") != self._token:
             raise ReprieveError(f"{self._directory} has been taken over by {_name(claim)}")
 

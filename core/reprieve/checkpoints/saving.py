@@ -1,118 +1,230 @@
-"""A save, as all ranks make it together. Each learns the same outcome."""
+"""A save, as all ranks make it together. Each learns the same outcome.
+
+There are two exchanges: what there is to write, and what was written.
+"""
 
 from __future__ import annotations
 
-import heapq
+import json
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import attrs
+import xxhash
 
-from reprieve.checkpoints import manifest
-from reprieve.checkpoints.folder import RunFolder, await_visible, sync
-from reprieve.checkpoints.subject import Snapshot, Subject
+from reprieve.checkpoints import manifest, sharing
+from reprieve.checkpoints.folder import Checkpoint, RunFolder
+from reprieve.checkpoints.manifest import Manifest
+from reprieve.checkpoints.subject import Engine, Files, Inventory, Order, Snapshot, Spoiled
+from reprieve.checkpoints.view import View
 from reprieve.errors import ReprieveError
-from reprieve.hooks import CheckpointWriter
 from reprieve.peers import Peers
+from reprieve.units import show_bytes
 
 
 @attrs.frozen(kw_only=True)
 class Saved:
     name: str
     bytes: int
-    seconds: float
+    written: int  # less what was unchanged
 
 
-def share_out(sizes: Mapping[str, int], world_size: int) -> dict[str, int]:
-    """Which rank writes each replicated tensor: the largest left, to the least loaded."""
-    loads = [(0, rank) for rank in range(world_size)]
-    writers = {}
-    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
-        load, writers[name] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[name], writers[name]))
-    return writers
-
-
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True)
 class Saver:
     folder: RunFolder
     peers: Peers
-    writer: CheckpointWriter
-    subject: Subject
+    engine: Engine
     confirm_owner: Callable[[], None]
+    previous: Checkpoint | None = None  # as far as this rank's own files go
+    given_up: bool = False
 
-    def save(self, *, label: str, step: int, finished: bool) -> Saved:
-        """Commit a checkpoint. `label` is the same on all ranks, and new for each save."""
-        began = time.monotonic()
-        staging = self.folder.work(label)
-        snapshots: list[Snapshot] = []
+    def survey(self, capture: Callable[[], Snapshot]) -> int:
+        """Fail as a save would, without writing. Returns the bytes that one would write."""
 
-        def capture() -> str:
-            snapshots.append(self.subject.capture())
-            return snapshots[0].fingerprint
+        def decide(offers: list[Any]) -> int:
+            _check_meshes(offers)
+            return self._needed(offers, alike=True)
 
-        def prepare(fingerprints: list[str]) -> bool:
-            staging.mkdir()
+        return self.peers.together(lambda: _offer(capture().inventory), decide)
+
+    def save(
+        self, snapshot: Snapshot | Exception, *, step: int, finished: bool, vital: bool
+    ) -> Saved:
+        """Commit a checkpoint. A `vital` save is tried even if there seems to be no room."""
+        staging = ""
+        digests: dict[str, str] = {}
+
+        def offer() -> dict[str, Any]:
+            if isinstance(snapshot, Exception):
+                raise snapshot
+            if self.peers.world_size > 1:
+                digests.update({k: _digest(tree) for k, tree in snapshot.inventory.trees.items()})
+            more = {"fingerprint": snapshot.fingerprint(), "digests": digests}
+            return _offer(snapshot.inventory) | more
+
+        def prepare(offers: list[Any]) -> tuple[str, bool, dict[str, str]]:
+            _check_meshes(offers)
             # Replicas can drift apart (local SGD). Then each rank keeps its own.
-            return len(set(fingerprints)) == 1
+            alike = len({each["fingerprint"] for each in offers}) == 1
+            needed, free = self._needed(offers, alike=alike), self.folder.storage.free_bytes()
+            if needed > free and not vital:
+                raise ReprieveError(no_room(self.folder, needed, free))
+            label = f"{self.peers.session}-{self.peers.turn}"
+            return self.folder.begin(label, step), alike, digests
 
-        def commit(reports: list[dict[str, Any]]) -> tuple[str, int]:
-            for report in reports:
-                for name, entry in report["files"].items():
-                    await_visible(staging / name, entry["bytes"])
-            contents = manifest.Manifest(
-                step=step,
-                finished=finished,
-                world_size=self.peers.world_size,
-                writer=self.writer.name,
-                time=round(time.time(), 3),
-                files=[report["files"] for report in reports],
-                shared=shared,
-                state=manifest.group_trees([report["trees"] for report in reports]),
-            )
-            self.confirm_owner()
-            return self.folder.commit(staging, contents).name, contents.size
+        def write() -> dict[str, Any]:
+            assert not isinstance(snapshot, Exception)
+            inventory = snapshot.inventory
+            shared.update(sharing.share_out(inventory, self.peers.world_size) if alike else {})
+            try:
+                own.update(self._write(staging, snapshot, shared))
+            except Spoiled as error:
+                return {"spoiled": str(error)}
+            # Most trees are rank 0's over again, and the store would have to hold them all.
+            same = {k for k in digests if self.peers.rank and digests[k] == first.get(k)}
+            trees = {key: tree for key, tree in inventory.trees.items() if key not in same}
+            return {"files": own, "trees": trees, "same": sorted(same), "boxes": inventory.boxes}
 
+        def commit(reports: list[dict[str, Any]]) -> dict[str, Any]:
+            if spoiled := next((report for report in reports if "spoiled" in report), None):
+                return spoiled
+            return self._commit(staging, reports, shared, step=step, finished=finished)
+
+        shared: dict[str, Any] = {}
+        own: Files = {}
         try:
-            alike = self.peers.together(capture, prepare)
-            shared = share_out(snapshots[0].replicated if alike else {}, self.peers.world_size)
-            name, size = self.peers.together(
-                lambda: self._write(staging, snapshots[0], shared), commit
-            )
+            staging, alike, first = self.peers.together(offer, prepare)
+            answer = self.peers.together(write, commit)
+            if "spoiled" in answer:
+                raise Spoiled(answer["spoiled"])
         except ReprieveError:
-            if self.peers.rank == 0:
-                self.folder.discard(staging)
+            if staging and self.peers.rank == 0:
+                self.folder.abandon(staging)
             raise
-        return Saved(name=name, bytes=size, seconds=round(time.monotonic() - began, 3))
+        finally:
+            if not isinstance(snapshot, Exception):
+                snapshot.release()
+        under = answer.pop("under")
+        listing = self._manifest(step, finished, under=under, files=[own], shared={}, state={})
+        self.previous = Checkpoint(self.folder.storage, answer["name"], listing)
+        return Saved(**answer)
 
-    def _write(self, staging: Path, snapshot: Snapshot, shared: dict[str, int]) -> dict[str, Any]:
-        rank = self.peers.rank
-        stem = manifest.stem(rank)
-        mine = {
-            name: tensor
-            for name, tensor in snapshot.tensors.items()
-            if shared.get(name, rank) == rank
-        }
-        await_visible(staging)
-        written = self.writer.write(staging, stem, mine)
-        if not isinstance(written, Mapping) or not written:
-            raise ReprieveError(
-                f"the writer {self.writer.name!r} returned {written!r}; return the names of its "
-                "files as the keys of a dict"
+    def _needed(self, offers: list[Any], *, alike: bool) -> int:
+        kinds = ("changing",) if self.previous else ("changing", "idle")
+        own = sum(each[kind][0] for each in offers for kind in kinds)
+        copies = offers[:1] if alike else offers
+        return int(own + sum(each[kind][1] for each in copies for kind in kinds))
+
+    def _check(self) -> None:
+        if self.given_up:
+            raise ReprieveError("the run has ended")
+
+    def _write(self, staging: str, snapshot: Snapshot, shared: dict[str, Any]) -> Files:
+        inventory = snapshot.inventory
+        parts = sharing.parts_of(inventory, shared, self.peers.rank)
+        tensors = snapshot.take(parts)
+        self.folder.storage.await_visible(staging)
+        return self.engine.write(
+            Order(
+                storage=self.folder.storage,
+                folder=staging,
+                stem=manifest.stem(self.peers.rank),
+                tensors=tensors,
+                kinds={
+                    stored: (name.partition("/")[0], name in inventory.idle, name in shared)
+                    for stored, (name, _) in parts.items()
+                },
+                previous=self.previous,
+                check=self._check,
             )
-        files = {}
-        for name, digest in written.items():
-            if not (manifest.is_plain_name(name) and name.startswith(stem)):
-                raise ReprieveError(
-                    f"the writer {self.writer.name!r} wrote {name!r}; its files must lie directly "
-                    f"in the folder, with names that start with {stem!r}"
-                )
-            path = staging / name
-            sync(path)
-            files[name] = {
-                "bytes": path.stat().st_size,
-                "xxh3_128": digest or manifest.checksum(path),
-            }
-        return {"files": files, "trees": snapshot.trees}
+        )
+
+    def _manifest(self, step: int, finished: bool, **contents: Any) -> Manifest:
+        return Manifest(
+            step=step,
+            finished=finished,
+            world_size=self.peers.world_size,
+            writer=self.engine.name,
+            time=round(time.time(), 3),
+            **contents,
+        )
+
+    def _commit(
+        self, staging: str, reports: list[Any], shared: dict[str, Any], *, step: int, finished: bool
+    ) -> dict[str, Any]:
+        files = [report["files"] for report in reports]
+        contents = self._manifest(
+            step,
+            finished,
+            files=files,
+            shared=shared,
+            layouts=_layouts(reports),
+            state=_state(reports),
+        )
+        files[0] |= self.engine.finish(self.folder.storage, staging, files, View.of(contents, 0))
+        self._check()
+        self.confirm_owner()
+        done = self.folder.commit(staging, contents)
+        reused = sum(entry["bytes"] for _, entry in contents.entries() if entry.get("reused"))
+        sizes = {"bytes": contents.size, "written": contents.size - reused}
+        return {"name": done.name, "under": done.manifest.under, **sizes}
+
+
+def no_room(folder: RunFolder, needed: int, free: float) -> str:
+    return (
+        f"{folder.storage.location} has {show_bytes(int(free))} free, and a checkpoint needs "
+        f"{show_bytes(needed)}; free some space, lower `keep`, or choose another folder"
+    )
+
+
+def _digest(tree: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(tree).encode())
+
+
+def _offer(inventory: Inventory) -> dict[str, Any]:
+    """The bytes that are this rank's own, and those that are replicated."""
+    totals = {"changing": [0, 0], "idle": [0, 0]}
+    for name, size in inventory.sizes.items():
+        totals["idle" if name in inventory.idle else "changing"][name in inventory.replicated] += (
+            size
+        )
+    return {**totals, "meshes": inventory.meshes}
+
+
+def _check_meshes(offers: list[Any]) -> None:
+    """A shard that one rank leaves to another must be in that rank's state too."""
+    found: dict[str, list[Any]] = {}
+    for each in offers:
+        for mesh, about in each["meshes"].items():
+            found.setdefault(mesh, []).append(about)
+    for members in found.values():
+        size, digest, name = members[0]
+        if len(members) != size or any(other[1] != digest for other in members):
+            raise ReprieveError(
+                f"the ranks that share a device mesh with {name!r} have different DTensors in "
+                "their state; keep each on all ranks of its mesh, or keep its full_tensor()"
+            )
+
+
+def _layouts(reports: list[Any]) -> dict[str, list[list[Any]]]:
+    holders: dict[str, dict[str, list[Any]]] = {}
+    for rank, report in enumerate(reports):
+        for layout, box in report["boxes"].items():
+            boxes = holders.setdefault(layout, {})
+            if box is not None:
+                boxes.setdefault(str(box), [box, []])[1].append(rank)
+    return {layout: list(boxes.values()) for layout, boxes in holders.items()}
+
+
+def _state(reports: list[Any]) -> dict[str, list[dict[str, Any]]]:
+    """Each rank's trees, with those that are the same on several ranks kept once."""
+    groups: dict[str, dict[str, dict[str, Any]]] = {}
+    for rank, report in enumerate(reports):
+        for key, tree in report["trees"].items():
+            mark = _digest(tree) if rank else "first"
+            variants = groups.setdefault(key, {})
+            variants.setdefault(mark, {"ranks": [], "tree": tree})["ranks"].append(rank)
+        for key in report["same"]:
+            groups[key]["first"]["ranks"].append(rank)
+    return {key: list(variants.values()) for key, variants in groups.items()}

@@ -38,6 +38,10 @@ class Captured:
     state: Any
 
 
+class Scattered(dict[Any, Any]):
+    """This rank's entries of a dict that the ranks hold between them."""
+
+
 class Codec:
     """The built-in types. The backend adds tensors and NumPy values through `*_other`."""
 
@@ -60,6 +64,8 @@ class Codec:
             return {"$": kind.__name__, "items": self._items(value, path)}
         if kind in _MAPPINGS.values():
             return self._mapping(value, path)
+        if kind is Scattered:
+            return self._mapping(value, path) | {"$": "scattered"}
         if kind is collections.deque:
             return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
         if kind is complex:
@@ -124,6 +130,8 @@ class Codec:
                 mapping.default_factory = _FACTORIES[node["factory"]]
             return mapping
         match kind:
+            case "scattered":
+                return Scattered(self.decode(node["items"]))
             case "int":
                 return int(node["hex"], 16)
             case "float":
@@ -148,14 +156,72 @@ class Codec:
         raise ReprieveError(f"the checkpoint holds a value of the unknown kind {node['$']!r}")
 
 
-def tensor_names(node: Any) -> Iterator[str]:
-    """The name of each tensor that an encoded tree refers to."""
+def tensor_nodes(node: Any) -> Iterator[dict[str, Any]]:
+    """Each reference to a tensor in an encoded tree."""
     if isinstance(node, dict):
         if node.get("$") == "tensor":
-            yield node["name"]
+            yield node
             return
         node = list(node.values())
     if isinstance(node, list):
         for item in node:
             if isinstance(item, (dict, list)):
-                yield from tensor_names(item)
+                yield from tensor_nodes(item)
+
+
+def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """What an encoded tree's objects, dicts, lists and tuples hold, each with its path."""
+    kind = node.get("$") if isinstance(node, dict) else None
+    children: list[tuple[Any, Any]] = []
+    if kind == "object":
+        yield from leaves(node["state"], path)
+        return
+    if isinstance(node, list) or kind == "tuple":
+        children = list(enumerate(node["items"] if kind else node))
+    elif kind in _MAPPINGS:
+        children = node["items"]
+    elif isinstance(node, dict) and kind is None:
+        children = list(node.items())
+    for key, child in children:
+        yield from leaves(child, f"{path}/{key}")
+    if not children:
+        yield path, node
+
+
+def fault(root: Any) -> str | None:
+    """What keeps a tree from being walked, or its tensors from being found."""
+    level = [root]
+    # A value takes up to three levels of JSON, and the object around it one more.
+    for _ in range(4 * DEEPEST + 8):
+        inner: list[Any] = []
+        for node in level:
+            if type(node) is dict:
+                if "$" in node and not _is_well_formed(node):
+                    return f"has a malformed {str(node['$'])[:40]!r}"
+                if node.get("$") != "tensor":
+                    inner += node.values()
+            elif type(node) is list:
+                inner += node
+        if not (level := inner):
+            return None
+    return f"is nested more than {DEEPEST} deep"
+
+
+def _is_well_formed(node: dict[str, Any]) -> bool:
+    kind, items = node["$"], node.get("items")
+    if kind == "tensor":
+        shape = node.get("shape")
+        return (
+            type(node.get("name")) is type(node.get("dtype")) is type(node.get("layout", "")) is str
+            and type(shape) is list
+            and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+            and len(shape) <= 64
+            and ("layout" not in node or type(node.get("copy")) is int)
+        )
+    if type(kind) is not str:
+        return False
+    if kind in _MAPPINGS or kind == "scattered":
+        return type(items) is list and all(type(pair) is list and len(pair) == 2 for pair in items)
+    if kind == "object":
+        return "state" in node and type(node.get("kind")) is str
+    return kind != "tuple" or type(items) is list

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Any
 
 from reprieve import journal
 from reprieve.checkpoints import owner
-from reprieve.checkpoints.folder import RunFolder, complete
+from reprieve.checkpoints.folder import RunFolder
 from reprieve.checkpoints.manifest import Damaged
 from reprieve.journal import Event
 from reprieve.units import show_bytes
@@ -16,30 +15,30 @@ from reprieve.units import show_bytes
 _ATTEMPTS_SHOWN = 20
 
 
-def gather(directory: Path) -> dict[str, Any]:
+def gather(folder: RunFolder) -> dict[str, Any]:
     checkpoints: list[dict[str, Any]] = []
-    for path in RunFolder(directory).checkpoints():
+    for name in folder.checkpoints():
         try:
-            found = complete(path)
+            found = folder.complete(name).manifest
         except Damaged as fault:
-            if path.exists():  # or else a live run has just pruned it
-                checkpoints.append({"name": path.name, "fault": str(fault)})
+            if name in folder.checkpoints():  # or else a live run has just pruned it
+                checkpoints.append({"name": name, "fault": str(fault)})
             continue
         about = {"step": found.step, "finished": found.finished, "bytes": found.size}
-        checkpoints.append({"name": path.name, "fault": None, "time": found.time, **about})
+        checkpoints.append({"name": name, "fault": None, "time": found.time, **about})
 
-    events = journal.read(directory)
+    events = journal.read(folder.storage)
     by_attempt: dict[int, list[Event]] = {}
     for event in events:
         by_attempt.setdefault(event.attempt, []).append(event)
     attempts = [_attempt(number, own) for number, own in sorted(by_attempt.items())]
-    if attempts and attempts[-1]["outcome"] == "killed" and owner.is_owned(directory):
+    if attempts and attempts[-1]["outcome"] == "killed" and owner.is_owned(folder.storage):
         attempts[-1]["outcome"] = "running"
 
     newest = next((found for found in checkpoints if not found["fault"]), {})
     state = "finished" if newest.get("finished") else "unknown"
     return {
-        "directory": str(directory.absolute()),
+        "directory": str(folder.storage.location),
         "state": attempts[-1]["outcome"] if attempts else state,
         "step": newest.get("step"),
         "checkpoints": checkpoints,
@@ -79,7 +78,7 @@ def _attempt(number: int, events: list[Event]) -> dict[str, Any]:
     }
 
 
-def render(status: dict[str, Any]) -> str:
+def render(status: dict[str, Any]) -> list[str]:
     saved = "nothing saved" if status["step"] is None else f"saved at step {status['step']}"
     lines = [f"{status['directory']}: {status['state']}, {saved}"]
     if status["checkpoints"]:
@@ -114,8 +113,7 @@ def render(status: dict[str, Any]) -> str:
         if attempt["not_requeued"]:
             notes = [*notes, f"not requeued: {attempt['not_requeued']}"]
         lines += (f"      {note}" for note in notes)
-    # A reason is somebody's text, and must not be able to drive the terminal.
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return lines
 
 
 def _when(moment: float) -> str:

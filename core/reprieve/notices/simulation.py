@@ -29,6 +29,9 @@ class Simulator:
     def steps(self) -> list[int]:
         return [simulation.step for simulation in self._ahead]
 
+    def kills_at(self, step: int) -> bool:
+        return any((each.step, each.signal) == (step, signal.SIGKILL) for each in self._ahead)
+
     def raise_due(self, step: int, journal: Journal) -> None:
         for simulation in self._ahead:
             if simulation.step == step:

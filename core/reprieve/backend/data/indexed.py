@@ -11,9 +11,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from reprieve.backend.data.dealing import Deal
 from reprieve.backend.data.order import Order
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Bookmark, Seeds, copied, pins, rebuild
+from reprieve.backend.data.source import (
+    Bookmark,
+    Move,
+    Seeds,
+    copied,
+    length_of,
+    pins,
+    rebuild,
+    scaled,
+)
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log
 
@@ -64,7 +74,10 @@ class IndexedSource:
     def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str) -> None:
         self._loader, self._seeds, self._label = loader, seeds, label
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._order = Order(sampler, seeds.order, label)
+        self._sampler, self._order = sampler, Order(sampler, seeds.order, label)
+        self._deal = Deal.of(sampler)
+        # If the world size changed in a pass: its number, the samples seen, and the position then.
+        self._rest: Mapping[str, Any] | None = None
         self._batches, self._tickets = _Batches(loader), _Tickets()
         self._persistent: DataLoader[Any] | None = None
         self._delivered: Any = None  # the keys of the last batch
@@ -75,9 +88,14 @@ class IndexedSource:
         )
 
     def batches(self, number: int, start: int) -> Generator[Any]:
-        keys = self._order.keys(number)
-        if start:
-            self._check(next(itertools.islice(keys, start - 1, None), None))
+        rest, first = self._rest, 0
+        if rest is not None and rest["pass"] == number and self._deal is not None:
+            dealt = self._deal.rest(rest, self._seeds.order, number, self._label)
+            keys, first = iter(dealt), rest["position"]
+        else:
+            keys, self._rest = self._order.keys(number), None
+        if start > first:
+            self._check(next(itertools.islice(keys, start - first - 1, None), None))
         noise = derive(self._seeds.noise, number)
         if not self._loader.num_workers and not pins(self._loader):
             for index, self._delivered in enumerate(keys, start):
@@ -116,12 +134,30 @@ class IndexedSource:
                 self._label,
             )
 
+    def spread(self, number: int) -> dict[str, Any]:
+        deal = self._deal and self._deal.describe(self._seeds.order, number)
+        return {"length": length_of(self._sampler), "deal": deal}
+
+    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
+        old, new, rest = move.spread.get("deal"), self._deal, move.state.get("rest")
+        state = {**move.state, "mark": None, "rest": None}
+        if not move.is_open:
+            return state, move.position
+        if not (old and new and old["size"] == new.size and (rest or old["ranks"] * new.ranks > 1)):
+            return state, scaled(move, length_of(self._sampler), self._label)
+        rest = rest or {"pass": move.number, "position": 0, "seen": 0, "shuffle": old["shuffle"]}
+        seen = rest["seen"] + (move.position - rest["position"]) * old["ranks"] * old["batch"]
+        # Counted from the end, so that the pass's last batch still has the last index.
+        position = max(0, len(self._sampler) - new.count(seen))  # type: ignore[arg-type]
+        return state | {"rest": {**rest, "seen": seen, "position": position}}, position
+
     def state_dict(self) -> dict[str, Any]:
         return self._state(self._delivered)
 
     def _state(self, delivered: Any) -> dict[str, Any]:
         return {
             "mark": self._saved_mark if delivered is None else _mark(delivered),
+            "rest": self._rest,
             "cut": dict(self._order.cut),
             "dataset": self._batches.inner.state_dict() if self._stateful else None,
         }
@@ -133,6 +169,7 @@ class IndexedSource:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved_mark, self._delivered = state["mark"], None
+        self._rest = state.get("rest")
         self._order.start_over(state["cut"])
         if state["dataset"] is not None:
             self._loader.dataset.load_state_dict(state["dataset"])  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ import torch
 
 from reprieve.backend.data import choice
 from reprieve.backend.data.seeding import derive
-from reprieve.backend.data.source import Seeds
+from reprieve.backend.data.source import Move, Seeds
 from reprieve.errors import ReprieveError, SettingError
 
 if TYPE_CHECKING:
@@ -42,7 +42,9 @@ class Loader(Generic[T]):
         )
 
         own = progress.rank if progress.seeded_apart else 0
-        self._salt = saved["salt"] if saved else choice.order_salt(loader, own)
+        self._salt = (
+            saved["salt"] if saved and "moved" not in saved else choice.order_salt(loader, own)
+        )
         seeds = Seeds(
             order=derive(progress.seed, name, "order", self._salt),
             noise=derive(progress.seed, name, "noise", choice.noise_rank(loader, progress.rank)),
@@ -59,6 +61,8 @@ class Loader(Generic[T]):
         self._done = 0  # passes that fed steps since the epoch began
         self._again = 0  # how many of those a resumed loop is about to ask for again
         self._blank = self._state()
+        if saved and "moved" in saved and saved["kind"] == type(self._source).__name__:
+            saved = self._moved(saved)
         self._initial = saved or self._blank
         if saved:
             self._load(saved)
@@ -168,7 +172,21 @@ class Loader(Generic[T]):
             "cycled_to": self._cycled_to,
             "done": self._done,
             "source": self._source.state_dict(),
+            "spread": self._source.spread(self._number),
         }
+
+    def _moved(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        move = Move(
+            state=saved["source"],
+            spread=saved.get("spread", {}),
+            number=saved["pass"],
+            position=saved["position"],
+            is_open=saved["open"],
+            alike=saved["moved"]["alike"],
+            may_restart="loader" in self._progress.attempt.settings.per_rank,
+        )
+        source, position = self._source.move(move)
+        return {**saved, "source": source, "position": position}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         if state["kind"] != type(self._source).__name__:

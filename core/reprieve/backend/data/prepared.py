@@ -14,8 +14,10 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from reprieve.backend import randomness
-from reprieve.backend.data.source import Bookmark, Layer, Source
+from reprieve.backend.data.source import Bookmark, Layer, Move, Source
 
 
 def _is(value: object, name: str) -> bool:
@@ -57,6 +59,7 @@ class PreparedSource(Layer):
         super().__init__(inner)
         self._loader = loader
         dispatches = _is(loader, "DataLoaderDispatcher")
+        self._dispatches = dispatches
         self._ranks: int = loader.state.num_processes if dispatches else 1
         # How many batches are read for each one that is delivered.
         self._group = 1 if not dispatches or loader.split_batches else self._ranks
@@ -99,6 +102,8 @@ class PreparedSource(Layer):
             for index, batch in enumerate(batches):
                 mark(self.inner.bookmark())
                 if self._pads and start and not index:
+                    if not self._first_rows:  # the world size has changed
+                        self._note_first_rows([batch] * self._group)
                     # A batch to be thrown away, so that the dispatcher sees those rows first.
                     yield from [self._like(batch)] * self._group
                 if self._pads and not start and index < self._group:
@@ -121,6 +126,23 @@ class PreparedSource(Layer):
 
         rows = iter(self._first_rows)
         return recursively_apply(lambda _: next(rows), batch)
+
+    def spread(self, number: int) -> dict[str, Any]:
+        # A dispatcher reads on rank 0 alone, so that rank's place is the whole job's.
+        return self.inner.spread(number) | {"group": self._group, "whole": self._dispatches}
+
+    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
+        read = attrs.evolve(
+            move,
+            state=move.state["inner"],
+            position=move.position * move.spread.get("group", 1),
+            alike=move.alike or self._dispatches,
+            may_restart=move.may_restart and not self._dispatches,
+        )
+        inner, position = self.inner.move(read)
+        # Never back to 0, which stands for a pass that has not begun.
+        position = max(position // self._group, min(position, 1))
+        return {"inner": inner, "ended": move.state["ended"], "first_rows": []}, position
 
     def state_dict(self) -> dict[str, Any]:
         ahead = None if self._ended else self._delivered

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from reprieve.backend import private, shield
+from reprieve.console import log
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +28,31 @@ class Seeds:
 Bookmark = Callable[[], dict[str, Any]]
 
 
+@attrs.frozen(kw_only=True)
+class Move:
+    """Rank 0's place in a pass, as a job of another world size saved it."""
+
+    state: Mapping[str, Any]  # the source's
+    spread: Mapping[str, Any]  # what `Source.spread` said then
+    number: int
+    position: int
+    is_open: bool
+    alike: bool  # every rank's source had this state
+    may_restart: bool
+
+
+def scaled(move: Move, length: int | None, label: str) -> int:
+    """The same share of the pass, for a loader that is split in a way that is not known."""
+    old = move.spread.get("length")
+    if old is None or old != length:
+        log.warning(
+            "%s is split over the ranks in a way of its own, so it goes on from the same share of "
+            "its pass; in this pass, samples may be skipped or seen twice",
+            label,
+        )
+    return move.position * length // old if old and length else move.position
+
+
 class Source(Protocol):
     def batches(self, number: int, start: int) -> Generator[Any]:
         """Pass `number`, from batch `start` on. Above 0, `start` is where the state was taken."""
@@ -34,6 +60,12 @@ class Source(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def spread(self, number: int) -> dict[str, Any]:
+        """How pass `number` is split over the ranks."""
+
+    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
+        """The state and the position from which this rank goes on."""
 
     def bookmark(self) -> Bookmark: ...
 
@@ -52,11 +84,24 @@ class Layer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.inner.load_state_dict(state)
 
+    def spread(self, number: int) -> dict[str, Any]:
+        return self.inner.spread(number)
+
+    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
+        return self.inner.move(move)
+
     def bookmark(self) -> Bookmark:
         return copied(self.state_dict())
 
     def close(self) -> None:
         self.inner.close()
+
+
+def length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def copied(state: dict[str, Any]) -> Bookmark:

@@ -19,9 +19,20 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from reprieve.backend.data.seeding import derive, seed_all, seeded
-from reprieve.backend.data.source import Bookmark, Seeds, copied, pins, rebuild, set_epoch
+from reprieve.backend.data.source import (
+    Bookmark,
+    Move,
+    Seeds,
+    copied,
+    length_of,
+    pins,
+    rebuild,
+    scaled,
+    set_epoch,
+)
 from reprieve.backend.objects import is_stateful
 from reprieve.console import log, progress
+from reprieve.errors import ReprieveError
 
 
 @attrs.frozen(kw_only=True)
@@ -215,6 +226,43 @@ class StreamSource:
             log.warning("%s is shorter than it was, so this resume is not exact", self._label)
         yield from held
         yield from items
+
+    def spread(self, number: int) -> dict[str, Any]:
+        inner = self._reader.inner
+        about = {
+            "length": length_of(inner) if isinstance(inner, (Sequence, torch.Tensor)) else None
+        }
+        if type(inner).__name__ == "IterableDatasetShard":  # Accelerate's slices of one stream
+            return about | {
+                "stride": inner.batch_size * (1 if inner.split_batches else inner.num_processes)
+            }
+        return about | {"batch": None if self._loader is None else self._loader.batch_size}
+
+    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
+        old, new = move.spread, self.spread(move.number)
+        cursors = [_Cursor(**cursor) for cursor in move.state["cursors"]]
+        has_state = any(cursor.state is not None for cursor in cursors)
+        if not move.is_open:
+            cursors, position = cursors if move.alike else [], move.position
+        elif new["length"] is not None and not has_state:
+            position = scaled(move, new["length"], self._label)
+            cursors = [_Cursor(count=position)]
+        elif ("stride" in old or "stride" in new) and not has_state:
+            was, now = (each.get("stride") or each.get("batch") or 1 for each in (old, new))
+            cursors = [attrs.evolve(cursor, count=cursor.count * was // now) for cursor in cursors]
+            position = sum(cursor.count for cursor in cursors)
+        elif move.may_restart:
+            log.warning("%s starts its pass again, as the world size has changed", self._label)
+            cursors, position = [], 0
+        elif move.alike and (has_state or old.get("whole")):
+            position = move.position
+        else:
+            raise ReprieveError(
+                f"{self._label} is a stream with a place of its own on each rank, and the world "
+                "size has changed in the middle of its pass. Start the job with the old size; or "
+                "set per_rank='loader' to have the pass start again"
+            )
+        return {**move.state, "cursors": self._state(cursors)["cursors"]}, position
 
     def state_dict(self) -> dict[str, Any]:
         cursors = self._cursors

@@ -1,0 +1,142 @@
+"""An attempt's saves, one at a time: in the background where they can be, and written down."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from reprieve import threads
+from reprieve.attempt import Attempt
+from reprieve.checkpoints.loading import Loaded
+from reprieve.checkpoints.saving import Saver, no_room
+from reprieve.checkpoints.subject import Engine, Snapshot, Spoiled, Subject
+from reprieve.console import log
+from reprieve.errors import ReprieveError, describe
+from reprieve.notices.notice import Notice
+from reprieve.units import show_bytes, show_seconds
+
+
+class Saves:
+    def __init__(
+        self, attempt: Attempt, engine: Engine, subject: Subject, ask: Callable[[Notice], None]
+    ) -> None:
+        self._attempt, self._subject, self._ask = attempt, subject, ask
+        self.engine = engine
+        self._saver = Saver(
+            folder=attempt.folder,
+            peers=attempt.peers.lane("save"),
+            engine=engine,
+            confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
+        )
+        self._thread: threading.Thread | None = None
+
+    def prepare(self, loaded: Loaded | None) -> None:
+        """What cannot be saved must fail now, and not in the emergency."""
+        attempt, saver = self._attempt, self._saver
+        saver.previous = loaded.listing if loaded else None
+        needed = saver.survey(self._subject.capture)
+
+        def check_room() -> None:
+            folder, keep = attempt.folder, attempt.settings.keep
+            free = folder.storage.free_bytes()
+            # A run that has a checkpoint may be finished, or in the queue while room is made.
+            if needed > free and loaded is None:
+                raise ReprieveError(no_room(folder, needed, free))
+            if needed > free:
+                log.warning("%s", no_room(folder, needed, free))
+            elif needed * (keep + 1) > free:
+                more = max(1, keep + 1 - len(folder.checkpoints()))
+                if needed * more > free:
+                    log.warning(
+                        "%s has %s free, and keep=%d needs at least %s; free some, or keep fewer",
+                        *(folder.storage.location, show_bytes(int(free))),
+                        *(keep, show_bytes(needed * more)),
+                    )
+
+        attempt.peers.share(check_room)
+
+    def _capture(self, *, background: bool) -> Snapshot | Exception:
+        try:
+            return self._subject.capture(background=background)
+        except Exception as error:
+            return error  # the other ranks have to hear of it
+
+    def make(self, notice: Notice, on_commit: Callable[[], None], *, last: bool = False) -> None:
+        """Save on this thread."""
+        began, step = time.monotonic(), self._attempt.steps
+        self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
+
+    def start(self, notice: Notice) -> None:
+        """Take a snapshot, and leave the rest to another thread."""
+        began, step = time.monotonic(), self._attempt.steps
+        snapshot = self._capture(background=True)
+
+        def save() -> None:
+            try:
+                self._save(snapshot, notice, step, began, lambda: None)
+            except Spoiled as error:
+                if self._attempt.job.rank == 0:
+                    log.info("the save at step %d is taken again: %s", step, error)
+                    self._ask(Notice(f"{notice.reason}, again", stop=False))
+            except Exception as error:
+                self.report_failure(step, error)
+
+        self._thread = threads.start("save", save)
+        if not isinstance(snapshot, Exception):
+            snapshot.settle()
+
+    def _save(
+        self,
+        snapshot: Snapshot | Exception,
+        notice: Notice,
+        step: int,
+        began: float,
+        on_commit: Callable[[], None],
+        *,
+        last: bool = False,
+    ) -> None:
+        attempt = self._attempt
+        saved = self._saver.save(snapshot, step=step, finished=last, vital=last or notice.stop)
+        attempt.saved_step, seconds = step, round(time.monotonic() - began, 3)
+        on_commit()
+        size = show_bytes(saved.bytes)
+        if saved.written < saved.bytes:
+            size += f", {show_bytes(saved.written)} of it new,"
+        attempt.report(
+            "save",
+            f"saved {saved.name}: {size} in {show_seconds(seconds)} ({notice.reason})",
+            step=step,
+            checkpoint=saved.name,
+            reason=notice.reason,
+            bytes=saved.bytes,
+            written=saved.written,
+            seconds=seconds,
+        )
+        if attempt.job.rank == 0:
+            attempt.folder.prune(attempt.settings.keep)
+
+    def report_failure(self, step: int, error: Exception) -> None:
+        # If the run itself is over, its ending says so.
+        if not (self._saver.given_up or self._attempt.peers.lost):
+            line = f"the save at step {step} failed, and training goes on: {describe(error)}"
+            self._attempt.report("save_failed", line, warn=True, step=step, reason=describe(error))
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def wind_up(self, seconds: float) -> None:
+        """The attempt is ending. A save in flight gets this long, unless a rank is dead."""
+        if self._thread is not None:
+            self._saver.peers.hurry()
+            self._thread.join(seconds)
+        if self._thread is not None and self._thread.is_alive():
+            self._saver.given_up = True
+
+    def close(self) -> None:
+        """A thread that is inside torch while Python shuts down aborts the process."""
+        self._saver.given_up = True
+        self._saver.peers.give_up("the run has ended")
+        if self._thread is not None:
+            self._thread.join(2)

@@ -1,0 +1,1 @@
+"""Where a run's files lie: on a filesystem, or in an object store. Private."""

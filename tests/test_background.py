@@ -1,0 +1,306 @@
+"""Saves that leave the training thread."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import reprieve
+from harness import checkpoints, events, finish_saving, hang, rank, wait_for
+from reprieve.backend import memory, snapshots
+from reprieve.backend.files import writing
+from reprieve.saves import Saves
+from reprieve_torch import guard
+from training import count, digest, note, trace
+
+
+def hold(owner, name):
+    """Calls of this function wait until the event is set, unless they hold training anyway."""
+    plain, gate = getattr(owner, name), threading.Event()
+
+    def held(*arguments):
+        if threading.current_thread().name == "reprieve-save":
+            gate.wait()
+        return plain(*arguments)
+
+    setattr(owner, name, held)
+    return gate
+
+
+def saved(folder, step):
+    paths = (folder / f"step-{step:08d}").glob("*.safetensors")
+    return {k: v for path in paths for k, v in safetensors.torch.load_file(path).items()}
+
+
+def set_up(device="cpu"):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256)).to(device)
+    if dist.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def backward():
+        optimizer.zero_grad()
+        model(torch.randn(8, 256, device=device)).pow(2).mean().backward()
+
+    return getattr(model, "module", model), optimizer, backward
+
+
+def expected(model, optimizer):
+    weight = model[0].weight
+    values = weight, optimizer.state[weight]["exp_avg"], model[1].running_mean
+    return digest(*(value.clone() for value in values))  # NumPy must not see the live ones
+
+
+def found(folder, step):
+    names = "model/state/0.weight", "optimizer/state/state/0/exp_avg", "model/state/1.running_mean"
+    return digest(*map(saved(folder, step).get, names))
+
+
+def overlapped(directory, closure, device="cpu"):
+    gate, (model, optimizer, backward) = hold(snapshots.Staged, "take"), set_up(device)
+    order = []
+
+    def forward_and_backward():
+        backward()
+        order.append("backward")
+        # The copy is let go only once the training thread is waiting for it.
+        threading.Thread(
+            target=lambda: (wait_for(is_waiting), order.append("copy"), gate.set())
+        ).start()
+
+    with guard(directory, {"model": model, "optimizer": optimizer}) as run:
+        backward()
+        optimizer.step()
+        result, address = expected(model, optimizer), model[0].weight.data_ptr()
+        run.step(save=True)
+        if closure:
+            optimizer.step(closure=forward_and_backward)
+        else:
+            forward_and_backward()
+            optimizer.step()
+        order.append("step")
+        run.step()
+    assert (order, model[0].weight.data_ptr()) == (["backward", "copy", "step"], address)
+    return result
+
+
+def is_waiting():
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    return "finish" in [frame.name for frame in frames]
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_the_copy_overlaps_the_next_step_and_the_optimizer_waits(launch, folder, closure):
+    job = launch(overlapped, folder, closure)
+    assert job.value == found(folder, 1)
+    assert "outside optimizer.step()" not in job.output
+
+
+WRITES = {
+    "in place": lambda weight: weight.detach().mul_(2),
+    "through .data": lambda weight: weight.data.clamp_(-0.01, 0.01),
+    "through NumPy": lambda weight: weight.detach().numpy().fill(3),
+    "through a view": lambda weight: weight.data[5:7].zero_(),
+    "by a collective": lambda weight: dist.all_reduce(weight.data),
+}
+
+
+def meddling(directory, how, by_sums=False, device="cpu"):
+    gate, (model, optimizer, backward) = hold(snapshots.Staged, "take"), set_up(device)
+    if by_sums:
+        snapshots.is_checked_by_sums = lambda tensor: True
+    results = {}
+    with guard(directory, {"model": model, "optimizer": optimizer}, keep=9) as run:
+        while run.steps < 4:
+            backward()
+            optimizer.step()
+            results[run.steps + 1] = expected(model, optimizer)
+            run.step(save=run.steps in (0, 2))
+            if run.steps == 1:
+                WRITES[how](model[0].weight)
+                gate.set()
+                finish_saving()
+    return results
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_any_other_write_leaves_the_checkpoint_as_at_the_safe_point(launch, folder, how):
+    ranks = 2 if how == "by a collective" else 1
+    job = launch(meddling, folder, how, ranks=ranks)
+    results = job.value
+    if ranks == 1:  # or else the buffer's name is in both ranks' files
+        assert [found(folder, step) for step in (1, 3)] == [results[1], results[3]]
+    assert launch(restored, folder, 1, ranks=ranks).value == results[1]
+    assert job.output_of(0).count("'model/state/0.weight' is written to outside") == 1
+
+
+def restored(directory, step):
+    if rank() == 0:
+        for name in checkpoints(directory):
+            if name != f"step-{step:08d}":
+                (directory / name).rename(directory / f"later-{name}")
+    model, optimizer, _ = set_up()
+    with guard(directory, {"model": model, "optimizer": optimizer}):
+        return expected(model, optimizer)
+
+
+def test_with_sums_a_spoiled_save_is_made_again(launch, folder):
+    """As on a GPU, with its streams left out."""
+    job = launch(meddling, folder, "through .data", by_sums=True)
+    results = job.value
+    assert [event.step for event in events(folder, "save")] == [2, 3, 4]
+    assert [found(folder, step) for step in (2, 3)] == [results[2], results[3]]
+    assert "the save at step 1 is taken again" in job.output
+
+
+def with_an_earlier_view(directory):
+    gate, (model, optimizer, backward) = hold(snapshots.Staged, "take"), set_up()
+    view = model[0].weight.detach().numpy()
+    with guard(directory, {"model": model, "optimizer": optimizer}) as run:
+        backward()
+        optimizer.step()
+        result = expected(model, optimizer)
+        run.step(save=True)
+        view[:] = 5
+        gate.set()
+        assert bool((model[0].weight == 5).all())
+        run.step()
+    return result
+
+
+def test_memory_that_numpy_holds_is_copied_at_once(launch, folder):
+    assert launch(with_an_earlier_view, folder).value == found(folder, 1)
+
+
+class Opener:
+    """Lets a held save go once the ranks have agreed on the next."""
+
+    def __init__(self, gate, directory):
+        self.gate, self.directory, self.agreed = gate, directory, 0
+
+    @reprieve.hookimpl
+    def reprieve_on_transition(self, new):
+        self.agreed += new is reprieve.State.AGREED
+        if self.agreed == 2 and not self.gate.is_set():
+            note(self.directory, checkpoints(self.directory))
+            self.gate.set()
+
+
+def behind_a_save(directory, **settings):
+    return count(directory, plugins=[Opener(hold(writing, "write"), directory)], keep=9, **settings)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_notice_waits_for_the_save_in_flight_and_then_saves(launch, folder, ranks):
+    launch(behind_a_save, folder, ranks=ranks, save_every=2, simulate="TERM@3:0").expect(75)
+    assert trace(folder) == [[[]]]
+    saves = [(event.step, event.details["reason"]) for event in events(folder, "save")]
+    assert saves[0] == (2, "periodic")
+    assert (len(saves), saves[1][1], events(folder, "end")[0].details["steps_lost"]) == (
+        2,
+        "SIGTERM",
+        0,
+    )
+    assert saved(folder, 2)["total"].tolist() == [2] * 4
+
+
+def test_a_save_that_is_due_during_another_waits_for_it(launch, folder):
+    launch(behind_a_save, folder, ranks=2, save_every=1).expect(0)
+    assert trace(folder) == [[[]]]
+    assert [saved(folder, step)["total"][0] for step in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+
+
+def ending_in_flight(directory, how, **settings):
+    """The save of step 2 is let go only once the attempt has begun to end."""
+    gate, plain = hold(writing, "write"), Saves.wind_up
+    Saves.wind_up = lambda *arguments: (gate.set(), plain(*arguments))
+    if rank() == 0 and how == "raises":
+        gate.set()
+
+    def each(run):
+        if run.steps == 3 and how == "hangs":
+            signal.raise_signal(signal.SIGTERM)
+            hang()
+        if run.steps == 3 and rank() == 1:
+            os.kill(0, signal.SIGKILL) if how == "dies" else 1 / 0
+        if dist.is_initialized():
+            dist.barrier()
+
+    count(directory, each=each, save_every=2, **settings)
+
+
+def test_a_crash_lets_the_save_in_flight_finish(launch, folder):
+    job = launch(ending_in_flight, folder, "raises", ranks=2).expect(1)
+    assert checkpoints(folder) == ["step-00000002"]
+    assert "the checkpoint of step 2 is kept" in job.output
+
+
+def test_the_bounded_way_out_lets_it_finish_too(launch, folder):
+    launch(ending_in_flight, folder, "hangs", grace=12).expect(75)
+    assert checkpoints(folder) == ["step-00000002"]
+    assert events(folder, "end")[0].details["steps_lost"] == 1
+
+
+def test_a_rank_that_dies_in_it_is_not_waited_for(launch, folder):
+    launch(ending_in_flight, folder, "dies", ranks=2, grace=1000).expect(1, -signal.SIGKILL)
+    assert (checkpoints(folder), launch(count, folder, ranks=2).value) == ([], 0)
+
+
+def never_finishing(directory):
+    hold(writing, "write")
+    count(directory, save_every=2, simulate="TERM@3", grace=4)
+
+
+def test_a_save_that_hangs_does_not_outlast_the_grace(launch, folder):
+    job = launch(never_finishing, folder).expect(75)
+    assert "did not finish before the deadline; nothing was saved" in job.output
+
+
+def buffers_made(directory):
+    made, plain = [], memory.HostBuffer.__init__
+    memory.HostBuffer.__init__ = lambda self, like: made.append(like.nbytes) or plain(self, like)
+    model, optimizer, backward = set_up()
+    counts = []
+    with guard(directory, {"model": model, "optimizer": optimizer}) as run:
+        while run.steps < 3:
+            backward()
+            optimizer.step()
+            run.step(save=True)
+            finish_saving()
+            counts.append(len(made))
+    return counts, sum(size for size in made if size >= 1 << 18)
+
+
+def test_buffers_are_reused_and_hold_only_the_ranks_share(launch, folder):
+    values = launch(buffers_made, folder, ranks=3).values
+    assert all(len(set(counts)) == 1 for counts, _ in values)
+    assert [size for _, size in values] == [2 << 18] * 3  # of six matrices
+
+
+def peak_of_a_save(directory, emergency):
+    state = {"plain": torch.ones(64 << 20), "strided": torch.ones(8192, 4096).T}
+    try:
+        with guard(directory, state, simulate="TERM@1" if emergency else None) as run:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = psutil.Process().memory_info().rss
+            for _ in range(3):
+                run.step(save=True)
+    except reprieve.Preempted:
+        pass
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
+
+
+@pytest.mark.parametrize(("emergency", "copies"), [(True, 0), (False, 1)])
+def test_the_memory_that_a_save_takes(launch, folder, emergency, copies):
+    """The state is 384 MiB, and the smaller tensor 128."""
+    assert launch(peak_of_a_save, folder, emergency).value < (copies * 384 + 64) << 20

@@ -1,0 +1,188 @@
+"""Large state: many files, shares by bytes, reading in place, and what need not be written."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from harness import checkpoints, events, finish_saving
+from reprieve.backend.files import writing
+from reprieve.checkpoints import sharing
+from reprieve.checkpoints.subject import Inventory
+from reprieve_torch import guard
+from test_checkpoints import flip
+from training import digest, world_size
+
+
+def tuning(directory, steps=4, *, seed=0, each=lambda run, model: None, **settings):
+    """A frozen backbone of 4 MiB with trained layers in between, as under LoRA."""
+    writing.FILE_BYTES = 2 << 20
+    torch.manual_seed(seed)
+    layers = [(nn.Linear(512, 512).requires_grad_(False), nn.LayerNorm(512)) for _ in range(4)]
+    model = nn.Sequential(*(layer for pair in layers for layer in pair))
+    wrapped = nn.parallel.DistributedDataParallel(model) if world_size() > 1 else model
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.manual_seed(1)
+    state = {"model": model, "optimizer": optimizer}
+    with guard(directory, state, **{"save_every": 1, "keep": 2, **settings}) as run:
+        while run.steps < steps:
+            finish_saving()
+            each(run, model)
+            wrapped(torch.randn(2, 512)).pow(3).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.step()
+    return digest(model.state_dict(), optimizer.state_dict())
+
+
+def written(folder):
+    """Whole MiB, for each save."""
+    return [event.details["written"] >> 20 for event in events(folder, "save")]
+
+
+def large_files(checkpoint):
+    return sorted(checkpoint.glob("rank-*-*.safetensors"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_unchanged_tensors_are_written_once_over_all_attempts(launch, folder, tmp_path, ranks):
+    launch(tuning, folder, ranks=ranks, simulate="TERM@2").expect(75)
+    # With other initial weights, so that the frozen ones have to be read.
+    value = launch(tuning, folder, ranks=ranks, seed=5).value
+    assert value == launch(tuning, tmp_path / "alone", ranks=ranks).value
+    assert written(folder) == [4, 0, 0, 0, 0]
+
+
+def test_a_pruned_original_and_a_plain_copy_leave_it_whole(launch, folder, tmp_path):
+    value = launch(tuning, folder, keep=1).value
+    (tmp_path / "copy").mkdir()
+    subprocess.run(["cp", "-r", *folder.glob("step-*"), tmp_path / "copy"], check=True)
+    shutil.rmtree(folder)
+    assert launch(tuning, tmp_path / "copy", seed=5).value == value
+
+
+def one_bit(run, model):
+    if run.steps == 2:
+        model[2].weight.data.view(torch.int32)[511, 511] ^= 1
+
+
+def test_it_is_content_that_counts(launch, folder):
+    value = launch(tuning, folder, each=one_bit).value
+    assert written(folder) == [4, 0, 1, 0, 0]
+    assert launch(tuning, folder, seed=5).value == value
+
+
+def going_bad(directory, damage):
+    def each(run, model):
+        if run.steps == 2:
+            path = large_files(directory / "step-00000002")[0]
+            flip(path) if damage == "flipped" else path.unlink()
+
+    return tuning(directory, each=each)
+
+
+@pytest.mark.parametrize("damage", ["flipped", "removed"])
+def test_a_copy_that_has_gone_bad_is_not_built_on(launch, folder, damage):
+    job = launch(going_bad, folder, damage)
+    assert job.value == launch(tuning, folder, seed=5).value
+    assert ("has gone bad" in job.output, events(folder, "damaged")) == (damage == "flipped", [])
+
+
+def test_damage_to_the_one_copy_is_survived_if_the_script_has_those_weights(launch, folder):
+    value = launch(tuning, folder).value
+    flip(large_files(folder / checkpoints(folder)[-1])[0])
+    assert "none can be loaded" in launch(tuning, folder, seed=5).expect(1).output
+    assert launch(tuning, folder).value == value
+
+
+def without_links(directory):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no hard links here")
+
+    os.link = refuse
+    return tuning(directory, 2)
+
+
+def test_without_hard_links_everything_is_written(launch, folder):
+    assert "gone bad" not in launch(without_links, folder).expect(0).output
+    assert written(folder) == [4, 4, 4]
+
+
+def wide(directory, steps, **settings):
+    """One tensor is nearly all of the state."""
+    sharing.SMALLEST_PART, writing.FILE_BYTES = 1 << 16, 1 << 20
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(3001, 512), nn.Linear(512, 8))
+    wrapped = nn.parallel.DistributedDataParallel(model) if world_size() > 1 else model
+    optimizer = torch.optim.Adam(model.parameters())
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    with guard(directory, {"model": model, "optimizer": optimizer}, **settings) as run:
+        assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+        while run.steps < steps:
+            wrapped(torch.randint(3001, (900,))).sum().backward()
+            optimizer.step()
+            run.step()
+            optimizer.zero_grad()
+    return digest(model.state_dict(), optimizer.state_dict())
+
+
+def test_one_large_tensor_is_split_over_the_ranks(launch, folder):
+    value = launch(wide, folder, 1, ranks=4).value
+    listing = json.loads((folder / "step-00000001/manifest.json").read_text())
+    shares = [sum(entry["bytes"] for entry in files.values()) for files in listing["files"]]
+    assert max(shares) < 1.2 * min(shares)
+    names = [
+        name
+        for path in folder.glob("*/*.safetensors")
+        for name in safetensors.torch.load_file(path)
+    ]
+    assert any(name.startswith("model/state/0.weight[0:") for name in names)
+    assert launch(wide, folder, 1, ranks=4).value == launch(wide, folder, 1).value == value
+
+
+@pytest.mark.parametrize("index", [0, -1])
+def test_damage_found_after_reading_into_live_tensors_leaves_no_trace(
+    launch, folder, tmp_path, index
+):
+    launch(wide, folder, 2, ranks=2, save_every=1, simulate="TERM@2").expect(75)
+    flip(large_files(folder / "step-00000002")[index])
+    expected = launch(wide, tmp_path / "alone", 1, ranks=2).values
+    assert launch(wide, folder, 1, ranks=2).values == expected
+    assert "does not match its checksum" in events(folder, "damaged")[0].details["reason"]
+
+
+def test_weights_that_were_apart_and_are_tied_now_are_no_damage(folder):
+    apart, tied = (nn.Sequential(nn.Linear(600, 600), nn.Linear(600, 600)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    for model in (apart, tied):
+        with guard(folder, {"model": model}):
+            pass
+    assert torch.equal(tied[0].weight, apart[1].weight)
+
+
+def test_shares_are_even_among_many_ranks():
+    sizes = {f"small {index}": 1 << 20 for index in range(300)} | {"large": 4 << 30}
+    inventory = Inventory(
+        trees={},
+        sizes=sizes,
+        replicated=dict.fromkeys(sizes, 4096),
+        idle=set(),
+        boxes={},
+        meshes={},
+    )
+    shared = sharing.share_out(inventory, 64)
+    loads = [
+        sum(
+            sizes[name] * (box[0][1] - box[0][0]) // 4096 if box else sizes[name]
+            for name, box in sharing.parts_of(inventory, shared, rank).values()
+        )
+        for rank in range(64)
+    ]
+    assert sum(loads) == sum(sizes.values())
+    assert max(loads) < 1.25 * sum(loads) / 64

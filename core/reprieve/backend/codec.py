@@ -6,6 +6,7 @@ here, so it works with every writer.
 
 from __future__ import annotations
 
+import functools
 import heapq
 import sys
 from collections.abc import Collection, Mapping
@@ -16,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from reprieve.backend import private, sharded
 from reprieve.backend.files.header import DTYPES
-from reprieve.checkpoints.tree import Codec
+from reprieve.checkpoints.tree import DEEPEST, Codec
 from reprieve.checkpoints.view import stored_name
 from reprieve.errors import ReprieveError
 
@@ -29,15 +30,14 @@ _COMPRESSED = {
     torch.sparse_csc: ("ccol_indices", "row_indices"),
     torch.sparse_bsc: ("ccol_indices", "row_indices"),
 }
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for two tensors that are the same view of the same memory."""
-    return (
-        *(tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()),
-        *(tensor.is_conj(), tensor.is_neg()),
-    )
+    t = tensor
+    return t.data_ptr(), t.device, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
 
 
 def is_plain(tensor: object) -> bool:
@@ -45,13 +45,19 @@ def is_plain(tensor: object) -> bool:
     return (
         isinstance(tensor, torch.Tensor)
         # A subclass that takes over dispatch (DTensor) is a wrapper around other tensors.
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not is_lazy(tensor)
+        and (
+            type(tensor) in _ORDINARY
+            or (
+                type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+                and not is_lazy(tensor)
+            )
+        )
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     )
 
 
+@functools.cache
 def _short(value: object) -> str:
     return str(value).removeprefix("torch.")
 
@@ -74,6 +80,12 @@ class Encoder(Codec):
         # Held so that no address is reused, which would make two tensors look tied.
         self._seen: list[torch.Tensor] = []
 
+    def encode(self, value: Any, path: tuple[str, ...]) -> Any:
+        # First, since most values are these, and a periodic save holds training for all of them.
+        if type(value) is torch.Tensor and is_plain(value) and len(path) <= DEEPEST:
+            return self._dense(value, path)
+        return super().encode(value, path)
+
     def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
         if isinstance(value, torch.Tensor):
             if is_plain(value):
@@ -91,7 +103,9 @@ class Encoder(Codec):
         return super().encode_other(value, path)
 
     def _name(self, tensor: torch.Tensor, path: tuple[str, ...]) -> str:
-        name = "/".join(path).encode(errors="replace").decode()
+        name = "/".join(path)
+        if not name.isascii():
+            name = name.encode(errors="replace").decode()
         while name in self._taken or name.endswith("]"):  # as the name of a part does
             name += "~"
         self._taken.add(name)
@@ -111,10 +125,11 @@ class Encoder(Codec):
 
     def _dense(self, tensor: torch.Tensor, path: tuple[str, ...]) -> dict[str, Any]:
         key = identity(tensor) if tensor.numel() else (object(),)
-        if key not in self.names:
+        name = self.names.get(key)
+        if name is None:
             name = self.names[key] = self._name(tensor, path)
             self.tensors[name] = storable(tensor.detach())
-        node = self._node(self.names[key], tensor, tensor)
+        node = self._node(name, tensor, tensor)
         return node | {"buffer": True} if tensor.data_ptr() in self._buffers else node
 
     def _shard(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:

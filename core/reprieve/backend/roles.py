@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 import torch
@@ -20,9 +21,12 @@ class Roles:
     idle: set[int]  # not expected to change at all
 
 
-def _addresses(values: Iterable[object]) -> set[int]:
-    parts = (sharded.local(value) for value in values if isinstance(value, torch.Tensor))
-    return {part.data_ptr() for part in parts if is_plain(part)}
+def _addresses(values: Iterable[Any]) -> set[int]:
+    found = set()
+    for value in values:
+        if is_plain(value) or is_plain(value := sharded.local(value)):
+            found.add(value.data_ptr())
+    return found
 
 
 def find(objects: list[object]) -> Roles:

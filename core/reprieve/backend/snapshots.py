@@ -181,8 +181,10 @@ class Staged:
 
     def _copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         key = name, tensor.shape, tensor.dtype, tensor.is_cuda
-        with torch.inference_mode(False):  # a save may be made inside an evaluation
-            buffer = self._spare.pop(key, None) or memory.HostBuffer(tensor)
+        buffer = self._spare.pop(key, None)
+        if buffer is None:
+            with torch.inference_mode(False):  # a save may be made inside an evaluation
+                buffer = memory.HostBuffer(tensor)
         self._stage.buffers[key] = buffer
         return buffer.tensor.copy_(tensor, non_blocking=tensor.is_cuda)
 

@@ -1,0 +1,135 @@
+"""How time, memory and store traffic grow with the job.
+
+Usage: scale.py [FOLDER]
+Each size runs in a process of its own, so that the peaks of memory are its own.
+"""
+
+import contextlib
+import logging
+import multiprocessing
+import resource
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import reprieve
+from reprieve.agreement import StoreAgreement
+from reprieve.backend.store import TorchStore
+from reprieve_torch import guard
+
+logging.getLogger("reprieve").setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def measured(results, name):
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - began
+        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        results[name] = seconds, peak - before
+
+
+def save_and_load(place, count, elements):
+    model = torch.nn.ModuleList(
+        torch.nn.ParameterList(torch.ones(elements) for _ in range(100))
+        for _ in range(count // 100)
+    )
+    results = {}
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        with (
+            contextlib.suppress(reprieve.Preempted),
+            guard(folder, {"model": model}, grace=600) as run,
+        ):
+            run.step()
+            with measured(results, "save"):
+                signal.raise_signal(signal.SIGTERM)
+                run.step()
+        with contextlib.suppress(InterruptedError), contextlib.ExitStack() as stack:
+            with measured(results, "load"):
+                stack.enter_context(guard(folder, {"model": model}))
+            raise InterruptedError
+    return results
+
+
+def sizes(place):
+    print("| Tensors | Size | Emergency save | Its extra memory | Load | Its extra memory |")
+    print("|---|---|---|---|---|---|")
+    for count, size in [(600, 1.5e9), (600, 15e9), (10_000, 0.15e9), (100_000, 1.5e9)]:
+        runs = []
+        for _ in range(3):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                runs.append(
+                    pool.submit(save_and_load, place, count, int(size / count / 4)).result()
+                )
+        cells = [
+            f"{statistics.median(run[name][0] for run in runs):.2g} s | "
+            f"{statistics.median(run[name][1] for run in runs) / 1e6:.0f} MB"
+            for name in ("save", "load")
+        ]
+        print(f"| {count:,} | {size / 1e9:g} GB | {' | '.join(cells)} |", flush=True)
+
+
+class Counted:
+    """A connection that counts its calls. One that reads many keys counts once for each."""
+
+    def __init__(self, store, calls):
+        self._store, self._calls = store, calls
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._calls.append(len(arguments[0]) if name == "fetch" else 1)
+            return getattr(self._store, name)(*arguments)
+
+        return call
+
+
+def agreement_round(ranks):
+    """Each rank is a thread with a connection of its own to one real TCPStore."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    calls, answers = [], []
+    quick = Counted(TorchStore.connect(server), calls)
+    links = [Counted(TorchStore.connect(server), calls) for _ in range(ranks)]
+    members = [
+        StoreAgreement(quick, link, prefix="", rank=rank, world_size=ranks, patience_s=60)
+        for rank, link in enumerate(links)
+    ]
+    while len(calls) < ranks:  # until every watcher is waiting
+        time.sleep(0.01)
+    calls.clear()
+    began = time.perf_counter()
+    members[-1].request(reprieve.Notice("one rank's notice"))
+    answers.append(members[-1].reach(1))
+    answers += [member.reach(1) for member in members[:-1]]
+    seconds, operations = time.perf_counter() - began, sum(calls)
+    closing = [threading.Thread(target=member.close) for member in members]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, closing))
+    assert all(answers)
+    return seconds, operations
+
+
+def rounds():
+    print("\n| Ranks | Store operations | For each rank | One round |\n|---|---|---|---|")
+    for ranks in (64, 256, 1024):
+        seconds, operations = agreement_round(ranks)
+        print(
+            f"| {ranks:,} | {operations:,} | {operations / ranks:.1f} | {seconds * 1000:.0f} ms |"
+        )
+
+
+if __name__ == "__main__":
+    rounds()
+    sizes(sys.argv[1] if len(sys.argv) > 1 else None)

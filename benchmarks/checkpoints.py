@@ -129,9 +129,10 @@ def load(root):
         writers(model, optimizer)[name](fresh(root / name))
 
     def ours():
-        with contextlib.suppress(InterruptedError):
-            with guard(root / "Reprieve", {"model": model, "optimizer": optimizer}):
-                raise InterruptedError(results[name].append(time.perf_counter() - began))
+        state = {"model": model, "optimizer": optimizer}
+        with contextlib.suppress(InterruptedError), guard(root / "Reprieve", state):
+            results[name].append(time.perf_counter() - began)
+            raise InterruptedError  # so that nothing is saved
 
     def with_torch(**options):
         state = torch.load(root / "`torch.save`/state", **options)

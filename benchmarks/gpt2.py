@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
 
 logging.getLogger("reprieve").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
@@ -18,6 +17,8 @@ warnings.simplefilter("ignore")
 
 def build(trainable=1.0, **sizes):
     """With `trainable` below 1, that share of the weights is trained, spread over the layers."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
     model = GPT2LMHeadModel(GPT2Config(**sizes))
     model.loss_type = "ForCausalLM"
     if trainable < 1:

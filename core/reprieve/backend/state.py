@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -24,6 +26,18 @@ from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError
 
 _SMALL = 1 << 14
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """So many new objects would start a full collection, which can outlast the work itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class TorchState:
@@ -66,6 +80,7 @@ class TorchState:
     def live_objects(self) -> list[object]:
         return [*objects.live_objects(self._state), *self.trained()]
 
+    @_uncollected()
     def capture(self, *, background: bool = False) -> Snapshot:
         live = self._capture()
         return self.stage.snapshot(live) if background else live
@@ -138,6 +153,7 @@ class TorchState:
         fetch({rank: wants} if wants else {})
         return found
 
+    @_uncollected()
     def read(self, view: View, fetch: Fetch) -> Callable[[], None]:
         trees = view.trees
         for key in self._state:

@@ -4,11 +4,14 @@ Every store call is a point at which the schedule chooses who moves next. Only o
 time, so a seed replays exactly. Time does not pass: a timeout is one more move that can be chosen.
 """
 
+import importlib
 import random
+import sys
 import threading
 
 import pytest
 
+from harness import ROOT
 from reprieve import Notice, agreement, threads
 from reprieve.agreement import StoreAgreement
 from reprieve.store import MemoryStore, StoreLost
@@ -174,3 +177,12 @@ class NeverHolds(StoreAgreement):
 def test_the_check_catches_a_protocol_that_lets_ranks_run_on(monkeypatch):
     with pytest.raises(AssertionError):
         all(explore(seed, monkeypatch, NeverHolds) for seed in range(100))
+
+
+def test_a_round_on_a_real_store_takes_operations_in_proportion_to_the_ranks(launch):
+    assert launch(operations_for_each_rank, 256).value < 7
+
+
+def operations_for_each_rank(ranks):
+    sys.path.append(str(ROOT / "benchmarks"))
+    return importlib.import_module("scale").agreement_round(ranks)[1] / ranks

@@ -9,10 +9,13 @@ import subprocess
 import pytest
 import safetensors.torch
 import torch
+import xxhash
 from torch import nn
 
-from harness import checkpoints, events, finish_saving
-from reprieve.backend.files import writing
+from harness import checkpoints, events, finish_saving, wait_for
+from reprieve import console
+from reprieve.backend.files import reading, writing
+from reprieve.backend.files.engines import SafetensorsWriter
 from reprieve.checkpoints import sharing
 from reprieve.checkpoints.subject import Inventory
 from reprieve_torch import guard
@@ -186,3 +189,24 @@ def test_shares_are_even_among_many_ranks():
     ]
     assert sum(loads) == sum(sizes.values())
     assert max(loads) < 1.25 * sum(loads) / 64
+
+
+def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):
+    with guard(folder, {"a": torch.ones(9)}):
+        pass
+    plain = reading._fill
+    monkeypatch.setattr(console, "PROGRESS_EVERY_S", 0.01)
+    monkeypatch.setattr(
+        reading,
+        "_fill",
+        lambda *a: (wait_for(lambda: "loading step-00000000: 0%" in caplog.text), plain(*a)),
+    )
+    with guard(folder, {"a": torch.zeros(9)}) as run:
+        assert run.resumed
+
+
+def test_a_plugin_can_call_the_default_writer(tmp_path):
+    writer, tensors = SafetensorsWriter(), {"a": torch.ones(2, 3).T, "b": torch.arange(3)}
+    ((name, checksum),) = writer.write(tmp_path, "rank-00000", tensors).items()
+    assert checksum == xxhash.xxh3_128_hexdigest((tmp_path / name).read_bytes())
+    assert digest(writer.read(tmp_path, "rank-00000", ["a"])) == digest({"a": tensors["a"]})

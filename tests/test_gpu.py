@@ -5,8 +5,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from harness import checkpoints
 from reprieve.backend import memory
 from reprieve_torch import guard
+from test_background import found, meddling, overlapped
 from training import train
 
 pytestmark = pytest.mark.gpu
@@ -59,3 +61,24 @@ def tensors_and_pinning(directory):
 
 def test_a_cuda_tensor_comes_back_on_the_device(launch, folder):
     assert launch(tensors_and_pinning, folder).value
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_the_copy_to_the_host_overlaps_the_next_step(launch, folder, closure):
+    assert launch(overlapped, folder, closure, "cuda").value == found(folder, 1)
+
+
+def test_a_write_before_the_copy_has_the_save_made_again(launch, folder):
+    results = launch(meddling, folder, "through .data", device="cuda").value
+    assert [found(folder, step) for step in (2, 3)] == [results[2], results[3]]
+    assert "step-00000001" not in checkpoints(folder)
+
+
+def pinned(elements):
+    buffer = memory.HostBuffer(torch.empty(elements, device="cuda"))
+    return buffer.tensor.is_pinned()
+
+
+@pytest.mark.parametrize("elements", [100, 1 << 20])
+def test_host_buffers_are_pinned(launch, elements):
+    assert launch(pinned, elements).value

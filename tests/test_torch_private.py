@@ -6,6 +6,8 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -65,3 +67,32 @@ def test_a_restored_optimizer_counts_as_stepped():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         scheduler.step()
+
+
+def test_copy_on_write_keeps_the_contents_and_moves_only_a_writer():
+    whole = torch.ones(100)
+    tensor = whole[10:]
+    kept, address = private.copy_on_write(tensor)
+    del kept
+    assert tensor.data_ptr() == address
+    kept, _ = private.copy_on_write(tensor)
+    torch.empty(90).copy_(kept).add_(tensor)
+    whole.data.zero_()
+    assert (kept.sum(), tensor.sum(), tensor.data_ptr() == address) == (90, 0, False)
+    tensor.numpy()
+    assert (
+        private.copy_on_write(tensor)
+        is private.copy_on_write(torch.ones(1).share_memory_())
+        is None
+    )
+
+
+def shard():
+    tensor = distribute_tensor(
+        torch.arange(10.0).view(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]
+    )
+    return [*map(list, private.shard_place(tensor)), private.local_tensor(tensor).tolist()]
+
+
+def test_a_shard_and_its_place(launch):
+    assert launch(shard, ranks=2).values[1] == [[0, 3], [2, 2], [[3, 4], [8, 9]]]

@@ -41,7 +41,10 @@ class Agreement(Protocol):
 
 
 class CheckpointWriter(Protocol):
-    """Puts tensors into files and gets them back. The core does everything else."""
+    """Puts tensors into files and gets them back. The core does everything else.
+
+    With an attribute `background = True`, periodic saves call `write` on another thread.
+    """
 
     @property
     def name(self) -> str:
@@ -53,7 +56,7 @@ class CheckpointWriter(Protocol):
         """Write `tensors` to files directly in `folder`, with names that start with `stem`.
 
         Called on every rank. Return each file's name, with its XXH3-128 in hex if that was worked
-        out on the way, or None to have the core read it back. The tensors are the live ones.
+        out on the way, or None to have the core read it back. The tensors may be live ones.
         """
 
     def read(self, folder: Path, stem: str, names: Sequence[str]) -> Mapping[str, Any]:

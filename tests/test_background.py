@@ -18,6 +18,7 @@ import reprieve
 from harness import checkpoints, events, finish_saving, hang, rank, wait_for
 from reprieve.backend import memory, snapshots
 from reprieve.backend.files import writing
+from reprieve.checkpoints.publishing import ByRename
 from reprieve.saves import Saves
 from reprieve_torch import guard
 from training import count, digest, note, trace
@@ -78,11 +79,11 @@ def overlapped(directory, closure, device="cpu"):
             target=lambda: (wait_for(is_waiting), order.append("copy"), gate.set())
         ).start()
 
-    with guard(directory, {"model": model, "optimizer": optimizer}) as run:
+    with guard(directory, {"model": model, "optimizer": optimizer}, save_every=1) as run:
         backward()
         optimizer.step()
         result, address = expected(model, optimizer), model[0].weight.data_ptr()
-        run.step(save=True)
+        run.step()
         if closure:
             optimizer.step(closure=forward_and_backward)
         else:
@@ -94,9 +95,9 @@ def overlapped(directory, closure, device="cpu"):
     return result
 
 
-def is_waiting():
+def is_waiting(where="finish"):
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
-    return "finish" in [frame.name for frame in frames]
+    return where in [frame.name for frame in frames]
 
 
 @pytest.mark.parametrize("closure", [False, True])
@@ -110,23 +111,29 @@ WRITES = {
     "in place": lambda weight: weight.detach().mul_(2),
     "through .data": lambda weight: weight.data.clamp_(-0.01, 0.01),
     "through NumPy": lambda weight: weight.detach().numpy().fill(3),
+    "of the sign": lambda weight: weight.data.neg_(),
     "through a view": lambda weight: weight.data[5:7].zero_(),
     "by a collective": lambda weight: dist.all_reduce(weight.data),
 }
 
 
-def meddling(directory, how, by_sums=False, device="cpu"):
+def meddling(directory, how, by_sums=False, device="cpu", asked=False, **settings):
+    """Writes to a weight while the save of step 2 has yet to copy it."""
     gate, (model, optimizer, backward) = hold(snapshots.Staged, "take"), set_up(device)
     if by_sums:
         snapshots.is_checked_by_sums = lambda tensor: True
-    results = {}
-    with guard(directory, {"model": model, "optimizer": optimizer}, keep=9) as run:
-        while run.steps < 4:
+    if asked:
+        threading.Thread(
+            target=lambda: (wait_for(lambda: is_waiting("settle")), gate.set())
+        ).start()
+    results, state = {}, {"model": model, "optimizer": optimizer}
+    with guard(directory, state, keep=9, save_every=None if asked else 2, **settings) as run:
+        while run.steps < 5:
             backward()
             optimizer.step()
             results[run.steps + 1] = expected(model, optimizer)
-            run.step(save=run.steps in (0, 2))
-            if run.steps == 1:
+            run.step(save=asked and run.steps == 1)
+            if run.steps == 2:
                 WRITES[how](model[0].weight)
                 gate.set()
                 finish_saving()
@@ -139,9 +146,9 @@ def test_any_other_write_leaves_the_checkpoint_as_at_the_safe_point(launch, fold
     job = launch(meddling, folder, how, ranks=ranks)
     results = job.value
     if ranks == 1:  # or else the buffer's name is in both ranks' files
-        assert [found(folder, step) for step in (1, 3)] == [results[1], results[3]]
-    assert launch(restored, folder, 1, ranks=ranks).value == results[1]
-    assert job.output_of(0).count("'model/state/0.weight' is written to outside") == 1
+        assert found(folder, 4) == results[4]
+    assert launch(restored, folder, 2, ranks=ranks).value == results[2]
+    assert job.output_of(0).count("'model/state/0.weight' may be written to outside") == 1
 
 
 def restored(directory, step):
@@ -154,13 +161,35 @@ def restored(directory, step):
         return expected(model, optimizer)
 
 
-def test_with_sums_a_spoiled_save_is_made_again(launch, folder):
+@pytest.mark.parametrize("how", ["through .data", "of the sign", "in place"])
+def test_with_sums_a_spoiled_save_is_made_again(launch, folder, how):
     """As on a GPU, with its streams left out."""
-    job = launch(meddling, folder, "through .data", by_sums=True)
+    job = launch(meddling, folder, how, by_sums=True)
     results = job.value
-    assert [event.step for event in events(folder, "save")] == [2, 3, 4]
-    assert [found(folder, step) for step in (2, 3)] == [results[2], results[3]]
-    assert "the save at step 1 is taken again" in job.output
+    assert [event.step for event in events(folder, "save")] == [3, 4, 5]
+    assert [found(folder, step) for step in (3, 4)] == [results[3], results[4]]
+    assert "the save at step 2 is taken again" in job.output
+
+
+def test_with_sums_a_save_that_was_asked_for_waits_for_the_copy(launch, folder):
+    results = launch(meddling, folder, "through .data", by_sums=True, asked=True).value
+    assert found(folder, 2) == results[2]
+
+
+def offloading(directory):
+    model, optimizer, backward = set_up()
+    with guard(directory, {"model": model, "optimizer": optimizer}, overlap=False) as run:
+        backward()
+        optimizer.step()
+        result, storage = expected(model, optimizer), model[0].weight.untyped_storage()
+        run.step(save=True)
+        storage.resize_(0).resize_(model[0].weight.nbytes).fill_(0)
+        run.step()
+    return result
+
+
+def test_without_overlap_a_storage_may_be_freed(launch, folder):
+    assert launch(offloading, folder).value == found(folder, 1)
 
 
 def with_an_earlier_view(directory):
@@ -214,6 +243,29 @@ def test_a_notice_waits_for_the_save_in_flight_and_then_saves(launch, folder, ra
     assert saved(folder, 2)["total"].tolist() == [2] * 4
 
 
+def short_of_time(directory):
+    """Saves are taken to need 40 s, and the one of step 2 goes on until it is dropped."""
+    plain_write, plain_join = writing.write, Saves.join
+
+    def write(order):
+        if threading.current_thread().name == "reprieve-save":
+            wait_for(order.check)
+        return plain_write(order)
+
+    def join(saves, *arguments):
+        saves._usual_s = 40
+        plain_join(saves, *arguments)
+
+    writing.write, Saves.join = write, join
+    count(directory, save_every=2, simulate="TERM@3", grace=75)
+
+
+def test_it_gives_way_if_the_grace_fits_only_one(launch, folder):
+    job = launch(short_of_time, folder, ranks=2).expect(75)
+    assert (checkpoints(folder), events(folder, "save_failed")) == (["step-00000003"], [])
+    assert "no time for two saves" in job.output
+
+
 def test_a_save_that_is_due_during_another_waits_for_it(launch, folder):
     launch(behind_a_save, folder, ranks=2, save_every=1).expect(0)
     assert trace(folder) == [[[]]]
@@ -259,6 +311,20 @@ def test_a_rank_that_dies_in_it_is_not_waited_for(launch, folder):
 def never_finishing(directory):
     hold(writing, "write")
     count(directory, save_every=2, simulate="TERM@3", grace=4)
+
+
+def with_a_storage_that_stalls(directory):
+    gate, (model, optimizer, backward) = hold(ByRename, "begin"), set_up()
+    with guard(directory, {"model": model, "optimizer": optimizer}) as run:
+        for save in (True, False):
+            backward()
+            optimizer.step()
+            run.step(save=save)
+        gate.set()
+
+
+def test_training_does_not_wait_for_the_storage(launch, folder):
+    launch(with_a_storage_that_stalls, folder, ranks=2).expect(0)
 
 
 def test_a_save_that_hangs_does_not_outlast_the_grace(launch, folder):

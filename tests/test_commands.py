@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import resource
 
 import lightning
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -128,3 +130,16 @@ def test_a_run_can_change_its_writer_and_reads_no_pickle(launch, folder):
     flip(folder / "step-00000001-1/rank-00001-0.distcp")
     assert launch(without_pickle, folder, 1).value == value
     assert len(events(folder, "damaged")) == 1
+
+
+def dcp_on_a_full_disk(directory, large):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+    arrays = [np.zeros(1 << 18 if index == large else 1 << 16) for index in range(2)]
+    with guard(directory, {"arrays": arrays}, writer="dcp"):
+        pass
+
+
+@pytest.mark.parametrize("large", [0, 1])
+def test_a_failure_in_one_of_torchs_threads_commits_nothing(launch, folder, large):
+    launch(dcp_on_a_full_disk, folder, large).expect(1)
+    assert not checkpoints(folder)

@@ -70,8 +70,8 @@ def test_the_copy_to_the_host_overlaps_the_next_step(launch, folder, closure):
 
 def test_a_write_before_the_copy_has_the_save_made_again(launch, folder):
     results = launch(meddling, folder, "through .data", device="cuda").value
-    assert [found(folder, step) for step in (2, 3)] == [results[2], results[3]]
-    assert "step-00000001" not in checkpoints(folder)
+    assert [found(folder, step) for step in (3, 4)] == [results[3], results[4]]
+    assert "step-00000002" not in checkpoints(folder)
 
 
 def pinned(elements):

@@ -233,3 +233,21 @@ def without_the_driver(directory):
 
 def test_a_missing_driver_names_the_extra(launch):
     assert "pip install '.[s3]'" in launch(without_the_driver, "s3://runs/x").expect(1).output
+
+
+def with_a_hiccup(directory):
+    plain, faults = bucket.Bucket.put, [OSError("connection reset")]
+
+    def put(storage, name, data):
+        if b'"end"' in data and faults:
+            raise faults.pop()
+        plain(storage, name, data)
+
+    bucket.Bucket.put = put
+    count(directory)
+    return faults
+
+
+def test_the_journals_last_line_is_retried(launch, url):
+    assert launch(with_a_hiccup, url).value == []
+    assert events(url)[-1].kind == "end"

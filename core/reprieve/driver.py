@@ -209,7 +209,7 @@ class Driver:
             if stop is not None and not notice.stop:  # it came while the ranks gathered
                 life.hear_stop(notice := stop)
             if saves.engine.background and not notice.stop:
-                saves.start(notice)
+                saves.start(notice, for_certain=notice is _ASKED)
                 life.feed(Input.HAND_OVER, Input.GO_ON)
                 return
             saves.make(notice, lambda: life.feed(Input.COMMIT))
@@ -256,7 +256,7 @@ class Driver:
             news = {"kind": "waiting", "position": attrs.asdict(self._position())}
             peers.post(news, once=f"waiting/{peers.turn}")
 
-        self.saves.join()
+        self.saves.join(self._life.save_by)
         problem, usable_by_all, stop = peers.together(
             lambda: (attrs.asdict(self._position()), usable, self._own_stop()),
             decide,

@@ -90,12 +90,13 @@ class Journal:
         head: dict[str, Any] = {"kind": kind, "time": round(time.time(), 3)}
         head |= {"attempt": self.attempt, "step": step}
         line = json.dumps(head | details)
+        # The process may be gone a moment after these, and the next attempt acts on them.
+        vital = kind in ("end", "requeue", "simulate")
         try:
             if isinstance(self._storage, Disk):
-                # The process may be gone a moment after these, and the next attempt acts on them.
-                self._append(self._storage.path / FILE, line, sync=kind in ("end", "simulate"))
+                self._append(self._storage.path / FILE, line, sync=vital)
             else:
-                self._replace(line)
+                self._replace(line, tries=3 if vital else 1)
         except OSError as error:
             if not self._warned:
                 log.warning(
@@ -104,13 +105,20 @@ class Journal:
             self._warned = True
         self._observe(Event(**head, details=details))
 
-    def _replace(self, line: str) -> None:
+    def _replace(self, line: str, *, tries: int) -> None:
         """A line that does not get through goes along with the next."""
         with self._lock:
             if not self._lines:
                 self._part = f"{self.attempt:06d}-{time.time_ns()}-{secrets.token_hex(3)}.jsonl"
             self._lines.append(line + "\n")
-            self._storage.put(f"{_PARTS}/{self._part}", "".join(self._lines).encode())
+            for left in reversed(range(tries)):
+                try:
+                    self._storage.put(f"{_PARTS}/{self._part}", "".join(self._lines).encode())
+                    break
+                except OSError:
+                    if not left:
+                        raise
+                    time.sleep(0.2)
             if len(self._lines) >= _LINES_IN_PART:
                 self._lines = []
 

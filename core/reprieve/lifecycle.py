@@ -126,15 +126,20 @@ class Lifecycle:
         self._concluded.wait(60 + self._attempt.settings.grace)
         return ending
 
+    @property
+    def save_by(self) -> float:
+        """When a save that is under way will be cut short. It may use half of the margin."""
+        return self.machine.deadline - (0 if self._margin == math.inf else self._margin / 2)
+
     def _due(self) -> float:
         if self.ending is not None:
             # All is recorded. Whatever is still running gets until the kill.
             finished = self.ending.outcome is Outcome.FINISHED
             busy_until = 0.0 if self._concluded.is_set() else time.monotonic() + 0.1
             return math.inf if finished else max(self.machine.deadline, busy_until)
-        # A save in flight may use half of the margin.
-        saving = self.machine.state in (State.AGREED, State.CHECKPOINTED)
-        margin = 0 if self._margin == math.inf else self._margin / (2 if saving else 1)
+        if self.machine.state in (State.AGREED, State.CHECKPOINTED):
+            return min(self._leave_by, self.save_by)
+        margin = 0 if self._margin == math.inf else self._margin
         return min(self._leave_by, self.machine.deadline - margin)
 
     def _keep_deadline(self) -> None:

@@ -134,11 +134,13 @@ class Peers:
         decide: Callable[[list[Any]], T],
         *,
         if_slow: Callable[[], object] | None = None,
+        passing: type[ReprieveError] | None = None,
     ) -> T:
         """Run `work` on every rank, and `decide` on rank 0 with all their results.
 
         Every rank returns the decision, or every rank raises. Both travel as JSON. `if_slow` is
-        called once this rank has waited a second for the others.
+        called once this rank has waited a second for the others. An error of the class `passing`
+        reaches every rank as itself.
         """
         self.turn += 1
         key = f"{self.prefix}/{self._lane}/{self.turn}"
@@ -146,7 +148,8 @@ class Peers:
         try:
             report = json.dumps({"value": work()})
         except Exception as error:
-            failure, report = error, json.dumps({"error": describe(error)})
+            kind = "passed" if isinstance(error, passing or ()) else "error"
+            failure, report = error, json.dumps({kind: describe(error)})
         chunks = [report[start : start + _CHUNK] for start in range(0, len(report), _CHUNK)]
         for index, chunk in enumerate(chunks):
             self._store.put(f"{key}/{self.rank}/{index}", chunk)
@@ -156,15 +159,19 @@ class Peers:
         answer = self._await(key, if_slow)
         if answer is None:
             try:
-                decision = json.dumps({"value": decide(self._collect(key))})
+                reports = self._collect(key)
+                passed = next((report for report in reports if "passed" in report), None)
+                decision = json.dumps(passed or {"value": decide([r["value"] for r in reports])})
             except Exception as error:
                 failure, decision = failure or error, json.dumps({"error": describe(error)})
             answer = self._store.claim(f"{key}/answer", decision)
         outcome = json.loads(answer)
         if "stalled" in outcome:
             raise Stalled(outcome["stalled"])
+        if "passed" in outcome and passing:
+            raise passing(outcome["passed"])
         if "error" in outcome:
-            if isinstance(failure, ReprieveError):
+            if isinstance(failure, ReprieveError) and not isinstance(failure, passing or ()):
                 raise failure
             raise ReprieveError(outcome["error"]) from failure
         value: T = outcome["value"]
@@ -219,7 +226,7 @@ class Peers:
             if "error" in report:
                 alike = all(other == report for other in reports)
                 raise ReprieveError(("" if alike else f"rank {rank}: ") + report["error"])
-        return [report["value"] for report in reports]
+        return reports
 
     def give_verdict(self, requeued: bool) -> None:
         self._store.put(f"{self.prefix}/requeued", json.dumps(requeued))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,9 @@ from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.notices.notice import Notice
 from reprieve.units import show_bytes, show_seconds
+
+# How much longer than the last a save is expected to take, at most.
+_SAFETY = 1.25
 
 
 class Saves:
@@ -30,6 +34,7 @@ class Saves:
             confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
         )
         self._thread: threading.Thread | None = None
+        self._began = self._usual_s = 0.0  # of the save in flight; what the last one took
 
     def prepare(self, loaded: Loaded | None) -> None:
         """What cannot be saved must fail now, and not in the emergency."""
@@ -67,9 +72,13 @@ class Saves:
         began, step = time.monotonic(), self._attempt.steps
         self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
 
-    def start(self, notice: Notice) -> None:
-        """Take a snapshot, and leave the rest to another thread."""
+    def start(self, notice: Notice, *, for_certain: bool) -> None:
+        """Take a snapshot, and leave the rest to another thread.
+
+        `for_certain`: the next safe point may be far off, so this one must not need repeating.
+        """
         began, step = time.monotonic(), self._attempt.steps
+        self._began = began
         snapshot = self._capture(background=True)
 
         def save() -> None:
@@ -84,7 +93,7 @@ class Saves:
 
         self._thread = threads.start("save", save)
         if not isinstance(snapshot, Exception):
-            snapshot.settle()
+            snapshot.settle(for_certain=for_certain)
 
     def _save(
         self,
@@ -99,6 +108,7 @@ class Saves:
         attempt = self._attempt
         saved = self._saver.save(snapshot, step=step, finished=last, vital=last or notice.stop)
         attempt.saved_step, seconds = step, round(time.monotonic() - began, 3)
+        self._usual_s = seconds
         on_commit()
         size = show_bytes(saved.bytes)
         if saved.written < saved.bytes:
@@ -122,9 +132,18 @@ class Saves:
             line = f"the save at step {step} failed, and training goes on: {describe(error)}"
             self._attempt.report("save_failed", line, warn=True, step=step, reason=describe(error))
 
-    def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+    def join(self, deadline: float = math.inf) -> None:
+        """Wait for the save in flight. It gives way if only without it is there time for the next.
+
+        In doubt it is finished: it holds all but the last moments, and the next may not make it.
+        """
+        if self._thread is None:
+            return
+        now, needed = time.monotonic(), self._usual_s * _SAFETY
+        remaining = self._began + self._usual_s - now
+        self._saver.giving_way = needed < deadline - now < needed + remaining
+        self._thread.join()
+        self._saver.giving_way = False
 
     def wind_up(self, seconds: float) -> None:
         """The attempt is ending. A save in flight gets this long, unless a rank is dead."""

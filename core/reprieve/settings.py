@@ -129,6 +129,7 @@ class Settings:
     grace: float = _field(units.seconds, default=30)
     save_every: int | timedelta | None = _field(_interval, default="10m")
     keep: int = _field(_whole(1), default=3)
+    overlap: bool = _field(units.switch, default=True)
     writer: str = _field(_writer, default="safetensors")
     per_rank: tuple[str, ...] = _field(_paths, default=None)
     seed: int | None = _field(_whole(-(2**63), 2**64 - 1, optional=True), default=None)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -15,6 +16,7 @@ BOUNCE_BYTES = 8 << 20
 
 _HUGE = 2 << 20
 _MADV_WIPEONFORK = 18
+_PORTABLE = 1  # cudaHostRegisterPortable
 _LIBC = ctypes.CDLL(None)
 
 
@@ -95,7 +97,6 @@ class HostBuffer:
     """Room for a copy of a tensor, kept from save to save, and pinned if that is on a GPU."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        self._registered = False
         size = math.prod(like.shape) * like.element_size()
         if size < _HUGE:
             self.tensor = torch.empty(
@@ -111,11 +112,15 @@ class HostBuffer:
                 pages.madvise(advice)
         self.tensor = torch.frombuffer(pages, dtype=torch.uint8).view(like.dtype).view(like.shape)
         if like.is_cuda:
-            # torch's own pinned memory is rounded up to a power of two.
-            status = torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), size, 1)
-            self._registered = int(status) == 0
+            self._pin(like.device)
 
-    def close(self) -> None:
-        if self._registered:
-            self._registered = False
-            torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
+    def _pin(self, device: torch.device) -> None:
+        """torch's own pinned memory is rounded up to a power of two."""
+        runtime, tensor = torch.cuda.cudart(), self.tensor
+        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE)) == 0:
+            unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(tensor.data_ptr()))
+            unpin.atexit = False
+            return
+        # Copies work without. But this thread's next kernel would report the failure as its own.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=device)

@@ -42,7 +42,7 @@ class Session:
         self._started_peers = started_peers
         self.settings, self._overrides = resolve(settings, os.environ)
         self.progress = Progress()
-        self.state = TorchState(state, {".progress": self.progress}, self.settings.per_rank)
+        self.state = TorchState(state, {".progress": self.progress}, self.settings)
         self._borrowed: contextlib.ExitStack | None = None
 
     def open(self) -> None:

@@ -13,7 +13,9 @@ After either, every later snapshot is complete before training goes on.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,9 +41,13 @@ Parts = Mapping[str, tuple[str, Box]]
 def _sums(tensor: torch.Tensor, *, by_row: bool) -> torch.Tensor:
     """Of its bits, in their own width, where they wrap around. A wider sum would copy it first."""
     bits = tensor.resolve_neg().view(INTEGERS[tensor.element_size()])
-    if by_row and bits.ndim > 1:
-        return bits.sum(tuple(range(1, bits.ndim)), dtype=bits.dtype)
-    return bits.sum(dtype=bits.dtype)
+    kept = 1 if by_row and bits.ndim > 1 else 0
+    total = bits.sum(tuple(range(kept, bits.ndim)), dtype=bits.dtype)
+    # A change of sign, or by a power of two, adds the same to each term, and an even number of
+    # those can wrap around to nothing. So then the first counts twice.
+    if bits.numel() and math.prod(bits.shape[kept:]) % 2 == 0:
+        total += bits[(slice(None),) * kept + (0,) * (bits.ndim - kept)]
+    return total
 
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -83,15 +89,15 @@ class Live:
     def release(self) -> None:
         pass
 
-    def settle(self) -> None:
+    def settle(self, *, for_certain: bool) -> None:
         pass
 
 
 class Stage:
     """The host buffers of a run's background saves, and the wait in `optimizer.step()`."""
 
-    def __init__(self) -> None:
-        self.overlaps = True
+    def __init__(self, *, overlaps: bool) -> None:
+        self.overlaps = overlaps
         self.buffers: dict[object, memory.HostBuffer] = {}
         self.streams: dict[torch.device, Any] = {}
         self._pending: Staged | None = None
@@ -127,8 +133,8 @@ class Stage:
         if pending is not None and (name := pending.finish()) and self.overlaps:
             self.overlaps = False
             log.info(
-                "%r is written to outside optimizer.step(), so from now on training waits while "
-                "a save copies the state",
+                "%r may be written to outside optimizer.step(), so from now on training waits "
+                "while a save copies the state",
                 name,
             )
 
@@ -136,9 +142,7 @@ class Stage:
         if self._hook is not None:
             self._hook.remove()
         self._hook = self._pending = None
-        buffers, self.buffers = self.buffers, {}
-        for buffer in buffers.values():
-            buffer.close()
+        self.buffers = {}
 
 
 def is_checked_by_sums(tensor: torch.Tensor) -> bool:
@@ -166,6 +170,7 @@ class Staged:
                 self._late[name], self._holds = tensor, True
             else:
                 self._early[name] = self._copy(name, tensor)
+        self._overlaps = bool(self._late)
         self._ready = {
             device: torch.cuda.current_stream(device).record_event()
             for device in _gpus(live.tensors)
@@ -209,14 +214,20 @@ class Staged:
             return fingerprint({name: tensors[name] for name in self.inventory.replicated})
 
     def take(self, parts: Parts) -> Tensors:
+        taken: Tensors = {}
+        uses = collections.Counter(name for name, _ in parts.values())
         try:
             with self._aside():
-                taken = {
-                    stored: self._copy(stored, _part(self._late[name], box))
-                    if name in self._late
-                    else _part(self._early[name], box)
-                    for stored, (name, box) in parts.items()
-                }
+                # Each is let go as soon as can be, so that a later write to it copies nothing.
+                self._late = {name: t for name, t in self._late.items() if name in uses}
+                for stored, (name, box) in parts.items():
+                    if name in self._early:
+                        taken[stored] = _part(self._early[name], box)
+                        continue
+                    taken[stored] = self._copy(stored, _part(self._late[name], box))
+                    uses[name] -= 1
+                    if not uses[name] and name in self._addresses:
+                        del self._late[name]
                 sums = {name: found.cpu() for name, found in self._sums.items()}
         finally:
             self.release()
@@ -233,16 +244,15 @@ class Staged:
         self._late.clear()
         self._sums.clear()
         self._copied.set()
-        while self._spare:
-            self._spare.popitem()[1].close()
+        self._spare.clear()
 
-    def settle(self) -> None:
-        if self._holds:
+    def settle(self, *, for_certain: bool) -> None:
+        if self._holds or (for_certain and self._sums):
             self._copied.wait()
 
     def finish(self) -> str | None:
         """Wait for the copy. Returns the name of a tensor that was written to before that."""
-        if self._late:
+        if self._overlaps:
             self._copied.wait()
         # Asking for the address also ends the copy-on-write, which some kernels cannot do.
         return [None, *(n for n, (t, was) in self._addresses.items() if t.data_ptr() != was)][-1]

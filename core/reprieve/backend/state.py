@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -24,6 +24,7 @@ from reprieve.checkpoints.subject import Fetch, Inventory, Snapshot
 from reprieve.checkpoints.view import View
 from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError
+from reprieve.settings import Settings
 
 _SMALL = 1 << 14
 
@@ -41,13 +42,10 @@ def _uncollected() -> Iterator[None]:
 
 
 class TorchState:
-    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`.
-
-    `per_rank` are the paths of what may be taken from rank 0 on another world size.
-    """
+    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`."""
 
     def __init__(
-        self, state: Mapping[str, object], own: Mapping[str, Any], per_rank: Sequence[str]
+        self, state: Mapping[str, object], own: Mapping[str, Any], settings: Settings
     ) -> None:
         if not isinstance(state, Mapping):
             raise SettingError(
@@ -66,8 +64,8 @@ class TorchState:
         # None stands for a part that this configuration lacks, such as a scheduler.
         self._state = {key: value for key, value in state.items() if value is not None}
         self._own = own
-        self.per_rank = list(per_rank)
-        self.stage = Stage()
+        self.per_rank = list(settings.per_rank)
+        self.stage = Stage(overlaps=settings.overlap)
         self.differing: frozenset[str] | None = None  # as the restored `View` had it
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
@@ -18,8 +18,6 @@ from reprieve.checkpoints.view import View
 from reprieve.console import log
 from reprieve.errors import ReprieveError
 from reprieve.peers import Peers
-
-T = TypeVar("T")
 
 
 @attrs.frozen(kw_only=True)
@@ -106,21 +104,7 @@ class Loader:
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
     ) -> Any:
         """If one rank finds damage, all raise it. An I/O error just fails the start."""
-
-        def report() -> tuple[str | None, Any]:
-            try:
-                return None, work()
-            except Damaged as fault:
-                return str(fault), None
-
-        def settle(reports: list[Any]) -> tuple[str | None, Any]:
-            fault = next((fault for fault, _ in reports if fault), None)
-            return fault, None if fault else decide([value for _, value in reports])
-
-        fault, decision = self.peers.together(report, settle)
-        if fault:
-            raise Damaged(fault)
-        return decision
+        return self.peers.together(work, decide, passing=Damaged)
 
     def _restore(self, found: Checkpoint, faults: dict[str, str]) -> None:
         fetch = functools.partial(engine_for(found, self.engines).read, found)

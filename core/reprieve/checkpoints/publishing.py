@@ -73,7 +73,7 @@ class ByRename(RunFolder):
         return moved
 
 
-@attrs.frozen
+@attrs.define
 class ByManifest(RunFolder):
     """Only a manifest makes a checkpoint. It is written last, and removed first.
 
@@ -82,6 +82,7 @@ class ByManifest(RunFolder):
     """
 
     storage: Bucket
+    _unswept: bool = False
 
     def _contents(self) -> dict[str, list[str]]:
         names = newest_first(self.storage.names())
@@ -134,6 +135,18 @@ class ByManifest(RunFolder):
 
     def sweep(self) -> None:
         super().sweep()
+        # An owner that is being replaced may be about to commit. So files without a manifest are
+        # left until this attempt has a checkpoint of its own.
+        self._unswept = True
+
+    def prune(self, keep: int) -> None:
+        super().prune(keep)
+        with contextlib.suppress(OSError):
+            if self._unswept:
+                self._remove_strays()
+                self._unswept = False
+
+    def _remove_strays(self) -> None:
         for name, inside in self._contents().items():
             labels = {label for label in inside if _LABEL.fullmatch(label)}
             if _SET_ASIDE in inside or (manifest.FILE in inside and len(labels) < 2):

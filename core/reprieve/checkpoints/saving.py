@@ -1,6 +1,7 @@
 """A save, as all ranks make it together. Each learns the same outcome.
 
-There are two exchanges: what there is to write, and what was written.
+There are three exchanges: what there is to write, where it goes, and what was written. The storage
+is not touched before the tensors are taken, since training may be waiting for that.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class Saver:
     confirm_owner: Callable[[], None]
     previous: Checkpoint | None = None  # as far as this rank's own files go
     given_up: bool = False
+    giving_way: bool = False  # to an emergency save
 
     def survey(self, capture: Callable[[], Snapshot]) -> int:
         """Fail as a save would, without writing. Returns the bytes that one would write."""
@@ -52,54 +54,55 @@ class Saver:
         self, snapshot: Snapshot | Exception, *, step: int, finished: bool, vital: bool
     ) -> Saved:
         """Commit a checkpoint. A `vital` save is tried even if there seems to be no room."""
-        staging = ""
+        staging, rank = "", self.peers.rank
         digests: dict[str, str] = {}
+        shared: dict[str, Any] = {}
+        own: Files = {}
+        orders: list[Order] = []
 
         def offer() -> dict[str, Any]:
             if isinstance(snapshot, Exception):
                 raise snapshot
             if self.peers.world_size > 1:
                 digests.update({k: _digest(tree) for k, tree in snapshot.inventory.trees.items()})
-            more = {"fingerprint": snapshot.fingerprint(), "digests": digests}
-            return _offer(snapshot.inventory) | more
+            return _offer(snapshot.inventory) | {"fingerprint": snapshot.fingerprint()}
 
-        def prepare(offers: list[Any]) -> tuple[str, bool, dict[str, str]]:
+        def compare(offers: list[Any]) -> tuple[bool, int, dict[str, str]]:
             _check_meshes(offers)
             # Replicas can drift apart (local SGD). Then each rank keeps its own.
             alike = len({each["fingerprint"] for each in offers}) == 1
-            needed, free = self._needed(offers, alike=alike), self.folder.storage.free_bytes()
-            if needed > free and not vital:
+            return alike, self._needed(offers, alike=alike), digests
+
+        def take() -> None:
+            assert not isinstance(snapshot, Exception)
+            if alike:
+                shared.update(sharing.share_out(snapshot.inventory, self.peers.world_size))
+            orders.append(self._order(snapshot, shared))
+
+        def begin(_: list[Any]) -> str:
+            if not vital and needed > (free := self.folder.storage.free_bytes()):
                 raise ReprieveError(no_room(self.folder, needed, free))
-            label = f"{self.peers.session}-{self.peers.turn}"
-            return self.folder.begin(label, step), alike, digests
+            return self.folder.begin(f"{self.peers.session}-{self.peers.turn}", step)
 
         def write() -> dict[str, Any]:
             assert not isinstance(snapshot, Exception)
+            self.folder.storage.await_visible(staging)
+            own.update(self.engine.write(attrs.evolve(orders[0], folder=staging)))
             inventory = snapshot.inventory
-            shared.update(sharing.share_out(inventory, self.peers.world_size) if alike else {})
-            try:
-                own.update(self._write(staging, snapshot, shared))
-            except Spoiled as error:
-                return {"spoiled": str(error)}
             # Most trees are rank 0's over again, and the store would have to hold them all.
-            same = {k for k in digests if self.peers.rank and digests[k] == first.get(k)}
+            same = {key for key in digests if rank and digests[key] == first.get(key)}
             trees = {key: tree for key, tree in inventory.trees.items() if key not in same}
             return {"files": own, "trees": trees, "same": sorted(same), "boxes": inventory.boxes}
 
         def commit(reports: list[dict[str, Any]]) -> dict[str, Any]:
-            if spoiled := next((report for report in reports if "spoiled" in report), None):
-                return spoiled
             return self._commit(staging, reports, shared, step=step, finished=finished)
 
-        shared: dict[str, Any] = {}
-        own: Files = {}
         try:
-            staging, alike, first = self.peers.together(offer, prepare)
-            answer = self.peers.together(write, commit)
-            if "spoiled" in answer:
-                raise Spoiled(answer["spoiled"])
+            alike, needed, first = self.peers.together(offer, compare)
+            staging = self.peers.together(take, begin, passing=Spoiled)
+            answer = self.peers.together(write, commit, passing=Spoiled)
         except ReprieveError:
-            if staging and self.peers.rank == 0:
+            if staging and rank == 0:
                 self.folder.abandon(staging)
             raise
         finally:
@@ -119,25 +122,23 @@ class Saver:
     def _check(self) -> None:
         if self.given_up:
             raise ReprieveError("the run has ended")
+        if self.giving_way:
+            raise Spoiled("the notice leaves no time for two saves")
 
-    def _write(self, staging: str, snapshot: Snapshot, shared: dict[str, Any]) -> Files:
+    def _order(self, snapshot: Snapshot, shared: dict[str, Any]) -> Order:
         inventory = snapshot.inventory
         parts = sharing.parts_of(inventory, shared, self.peers.rank)
-        tensors = snapshot.take(parts)
-        self.folder.storage.await_visible(staging)
-        return self.engine.write(
-            Order(
-                storage=self.folder.storage,
-                folder=staging,
-                stem=manifest.stem(self.peers.rank),
-                tensors=tensors,
-                kinds={
-                    stored: (name.partition("/")[0], name in inventory.idle, name in shared)
-                    for stored, (name, _) in parts.items()
-                },
-                previous=self.previous,
-                check=self._check,
-            )
+        return Order(
+            storage=self.folder.storage,
+            folder="",
+            stem=manifest.stem(self.peers.rank),
+            tensors=snapshot.take(parts),
+            kinds={
+                stored: (name.partition("/")[0], name in inventory.idle, name in shared)
+                for stored, (name, _) in parts.items()
+            },
+            previous=self.previous,
+            check=self._check,
         )
 
     def _manifest(self, step: int, finished: bool, **contents: Any) -> Manifest:
@@ -163,7 +164,8 @@ class Saver:
             state=_state(reports),
         )
         files[0] |= self.engine.finish(self.folder.storage, staging, files, View.of(contents, 0))
-        self._check()
+        if self.given_up:
+            self._check()
         self.confirm_owner()
         done = self.folder.commit(staging, contents)
         reused = sum(entry["bytes"] for _, entry in contents.entries() if entry.get("reused"))

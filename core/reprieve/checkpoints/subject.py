@@ -19,7 +19,7 @@ Fetch = Callable[[Mapping[int, Mapping[str, Any]]], None]
 
 
 class Spoiled(ReprieveError):
-    """A tensor changed before it was copied, so the state at the safe point is gone."""
+    """The save is dropped, and one at the next safe point is to take its place."""
 
 
 @attrs.frozen(kw_only=True)
@@ -49,8 +49,8 @@ class Snapshot(Protocol):
     def release(self) -> None:
         """Nothing more will be taken."""
 
-    def settle(self) -> None:
-        """On the training thread: wait until it can go on."""
+    def settle(self, *, for_certain: bool) -> None:
+        """On the training thread: wait until it can go on, or even until nothing can spoil it."""
 
 
 class Subject(Protocol):

@@ -47,6 +47,9 @@ class DcpWriter:
             name = names.setdefault(place.relative_path, f"{stem}-{len(names)}.distcp")
             form = str(tensor.dtype).removeprefix("torch."), tensor.shape
             index[result.index.fqn] = name, place.offset, place.length, *form
+        if len(index) != len(tensors):
+            # torch drops what one of its threads raises, and returns the rest.
+            raise ReprieveError(f"torch's writer left {len(tensors) - len(index)} tensors out")
         for old, new in names.items():
             (scratch / old).rename(folder / new)
         shutil.rmtree(scratch)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import resource
+import shutil
 
 import lightning
 import numpy as np
@@ -105,6 +106,8 @@ def test_verify_names_the_damage_and_changes_nothing(launch, folder, tmp_path):
     assert contents(folder / "step-00000003") == before
     refusal = command("export", folder, tmp_path / "a.pt", "--key", "total", status=1)
     assert f"try {folder}/step-00000002" in refusal
+    shutil.copytree(folder / "step-00000003", tmp_path / "best")
+    assert "best  damaged" in command("verify", tmp_path / "best", status=1)
     assert "does not exist" in command("verify", tmp_path / "nowhere", status=2)
 
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import xxhash
 from torch import nn
 
+import sharding as sharding_jobs
 from harness import checkpoints, events, finish_saving, wait_for
 from reprieve import console
 from reprieve.backend.files import reading, writing
@@ -210,3 +212,36 @@ def test_a_plugin_can_call_the_default_writer(tmp_path):
     ((name, checksum),) = writer.write(tmp_path, "rank-00000", tensors).items()
     assert checksum == xxhash.xxh3_128_hexdigest((tmp_path / name).read_bytes())
     assert digest(writer.read(tmp_path, "rank-00000", ["a"])) == digest({"a": tensors["a"]})
+
+
+class Resetting(nn.BatchNorm1d):
+    def _load_from_state_dict(self, *arguments):
+        self.reset_running_stats()
+        super()._load_from_state_dict(*arguments)
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_load_hooks_are_not_given_the_live_tensors(folder, by_hook):
+    for _ in range(2):
+        norm = nn.BatchNorm1d(4) if by_hook else Resetting(4)
+        if by_hook:
+            norm.register_load_state_dict_pre_hook(lambda module, *_: module.reset_running_stats())
+        with guard(folder, {"model": nn.Sequential(norm)}) as run:
+            norm.running_mean += 0 if run.resumed else 5
+    assert norm.running_mean.tolist() == [5] * 4
+
+
+def stopped_in_set_up(directory, **settings):
+    sharding_jobs.Module.on_fit_start = lambda _: signal.raise_signal(signal.SIGTERM)
+    sharding_jobs.Module.val_dataloader = lambda _: torch.utils.data.DataLoader(range(4))
+    sharding_jobs.Module.validation_step = lambda *_: None
+    sharding_jobs.under_lightning(directory, "DDP", **settings)
+
+
+def test_a_fallback_that_would_leave_damaged_weights_in_place_is_refused(launch, folder):
+    launch(stopped_in_set_up, folder).expect(75)
+    launch(sharding_jobs.under_lightning, folder, "DDP", simulate="TERM@5").expect(75)
+    assert checkpoints(folder) == ["step-00000000", "step-00000005"]
+    flip(folder / "step-00000005/rank-00000.safetensors")
+    job = launch(sharding_jobs.under_lightning, folder, "DDP").expect(1)
+    assert "damaged checkpoint was read into" in job.output

@@ -195,7 +195,7 @@ def test_lightnings_slurm_requeue_is_taken_over(launch, folder):
     ("strategy", "name"),
     [
         (lambda: "ddp_spawn", "start_method='spawn'"),
-        (pl.strategies.ModelParallelStrategy, "ModelParallel"),
+        (lambda: "ddp_fork", "ModelParallelStrategy for FSDP2"),
     ],
 )
 def test_other_strategies_are_refused_by_name(folder, strategy, name):

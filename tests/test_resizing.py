@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 import reprieve_accelerate
+import with_lightning
 from harness import checkpoints, events, rank
 from reprieve_torch import guard
 from sharding import ADAPTERS, SAMPLES, plain, under_accelerate
@@ -114,8 +115,28 @@ def test_after_the_change_resumes_are_exact_again(launch, folder, tmp_path):
     assert values[0] == values[1]
 
 
-def test_a_loader_that_rank_0_reads_for_all(launch, folder):
-    attempts = [{"ranks": 2, "simulate": "TERM@3"}, {"ranks": 3}]
+def test_fewer_shares_of_the_data_at_the_same_world_size(launch, folder):
+    launch(plain, folder, "FSDP2", ranks=2, simulate="TERM@4").expect(75)
+    seen = [index for own in batches(folder) for batch in own for index in batch]
+    launch(plain, folder, "tensor parallel", 1, ranks=2).expect(0)
+    assert sorted(itertools.chain(seen, *batches(folder)[0])) == list(range(SAMPLES))
+
+
+def test_lightning_keeps_a_due_validation_and_stretches_its_schedule(launch, folder, tmp_path):
+    options = {"plateau": "one cycle", "size": 40, "trainer": {"val_check_interval": 4}}
+    launch(with_lightning.train, folder, ranks=2, simulate="TERM@2", **options).expect(75)
+    batches(folder)
+    env = {"REPRIEVE_PER_RANK": "trainer"}
+    launch(with_lightning.train, folder, env=env, simulate="TERM@6", **options).expect(75)
+    assert trace(folder)[0][:3] == ["validation", 0, 2]
+    shutil.copytree(folder, tmp_path / "grown")
+    launch(with_lightning.train, folder, **options).expect(0)
+    launch(with_lightning.train, tmp_path / "grown", ranks=2, env=env, **options).expect(0)
+
+
+@pytest.mark.parametrize(("before", "stop", "after"), [(2, 3, 3), (3, 1, 1), (1, 3, 3)])
+def test_a_loader_that_rank_0_reads_for_all(launch, folder, before, stop, after):
+    attempts = [{"ranks": before, "simulate": f"TERM@{stop}"}, {"ranks": after}]
     options = {"how": "DDP", "loading": {"dispatch_batches": True}}
     assert_each_epoch_has_every_sample(
         samples_over(launch, folder, under_accelerate, attempts, **options)
@@ -188,7 +209,20 @@ class Reversed(DistributedSampler):
         return (23 - index for index in super().__iter__())
 
 
+class InBlocks(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank * self.num_samples, (self.rank + 1) * self.num_samples))
+
+
+class Eager(DistributedSampler):
+    """Shuffles when it is asked for an iterator, as transformers' LengthGroupedSampler does."""
+
+    def __iter__(self):
+        return iter(torch.randperm(24).tolist()[self.rank :: self.num_replicas])
+
+
 def reading(directory, kind, **settings):
+    torch.manual_seed(0)
     if kind in ("sliced", "dispatched"):
         options = accelerate.DataLoaderConfiguration(dispatch_batches=kind == "dispatched")
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
@@ -201,6 +235,8 @@ def reading(directory, kind, **settings):
             "split": lambda: DataLoader(Split(), 1),
             "global": lambda: DataLoader(Global(), 1),
             "subclass": lambda: DataLoader(range(24), 1, sampler=Reversed(range(24))),
+            "eager": lambda: DataLoader(range(24), 1, sampler=Eager(range(24))),
+            "blocks": lambda: DataLoader(range(24), 1, sampler=InBlocks(range(24))),
             "subset": lambda: DataLoader(Subset(range(24), list(Split())), 1),
         }[kind]()
         guarded = guard(directory, {}, **settings)
@@ -211,10 +247,38 @@ def reading(directory, kind, **settings):
             run.step()
 
 
-@pytest.mark.parametrize("kind", ["global", "sliced", "dispatched", "subclass", "subset"])
+@pytest.mark.parametrize("kind", ["global", "sliced", "dispatched", "subclass", "eager", "subset"])
 def test_other_loaders_go_on_where_they_were(launch, folder, kind):
     attempts = [{"ranks": 2, "simulate": "TERM@3"}, {"ranks": 3}]
     assert sorted(samples_over(launch, folder, reading, attempts, kind=kind)) == list(range(24))
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_dispatcher_goes_on_inside_a_group(launch, folder, stop):
+    attempts = [
+        {"ranks": 2, "simulate": f"TERM@{stop}"},
+        {"ranks": 3, "simulate": "TERM@4"},
+        {"ranks": 3},
+    ]
+    assert samples_over(launch, folder, reading, attempts, kind="dispatched")[:24] == list(
+        range(24)
+    )
+
+
+@pytest.mark.parametrize("kind", ["blocks", "global"])
+def test_a_split_that_cannot_be_known_draws_a_warning(launch, folder, kind):
+    launch(reading, folder, kind, ranks=2, simulate="TERM@3").expect(75)
+    assert "skipped or seen twice" in launch(reading, folder, kind, ranks=3).expect(0).output
+
+
+def with_a_set(directory):
+    with guard(directory, {"box": {"seen": set([0, 8][:: 1 if rank() else -1])}}):
+        pass
+
+
+def test_equal_sets_in_another_order_are_equal(launch, folder):
+    for ranks in (2, 1):
+        launch(with_a_set, folder, ranks=ranks).expect(0)
 
 
 def test_a_stream_with_a_place_on_each_rank_is_refused_or_starts_again(launch, folder):

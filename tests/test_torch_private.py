@@ -87,6 +87,10 @@ def test_copy_on_write_keeps_the_contents_and_moves_only_a_writer():
     )
 
 
+def test_torchs_own_modules_load_plainly():
+    assert private.loads_plainly(nn.Sequential(nn.BatchNorm1d(1), nn.LazyLinear(1)))
+
+
 def shard():
     tensor = distribute_tensor(
         torch.arange(10.0).view(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]

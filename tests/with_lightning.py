@@ -173,6 +173,7 @@ def train(
     manual=False,
     plateau="epoch",
     data="map",
+    size=None,
     callbacks=lambda pl: [],
     trainer=None,
     ckpt_path=None,
@@ -189,7 +190,7 @@ def train(
 
     def make():
         if data == "map":
-            return DataLoader(Noisy(20 * ranks), 4, shuffle=True, num_workers=workers)
+            return DataLoader(Noisy(size or 20 * ranks), 4, shuffle=True, num_workers=workers)
         if data == "stream":
             return DataLoader(Flow(20), 4, num_workers=workers)
         mode, kind = data

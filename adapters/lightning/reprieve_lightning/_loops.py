@@ -43,6 +43,7 @@ class Fit:
         self._placed = False  # the loops have been put where they were saved
         self._in_epoch = False
         self._continuing = False  # the saved epoch has yet to be taken up
+        self._validation_due = False  # after the batch that was saved
         self._owed = False  # the run was stopped, so its closing hooks have yet to be called
         self._iterated = False  # the data fetcher is ready for the coming epoch
         self._loaded_at: int | None = None  # the epoch in which the loaders were made
@@ -70,7 +71,13 @@ class Fit:
         trainer, enter = self._trainer, self._patches.enter_context
         enter(patched(trainer._signal_connector, register_signal_handlers=skip))
         enter(patched(trainer, _run_stage=self._run_stage, _run_sanity_check=self._sanity_check))
-        enter(patched(trainer._checkpoint_connector, resume_start=self._resume_start))
+        enter(
+            patched(
+                trainer._checkpoint_connector,
+                resume_start=self._resume_start,
+                restore_lr_schedulers=self._restore_schedules,
+            )
+        )
         enter(
             patched(
                 self._loop,
@@ -118,6 +125,12 @@ class Fit:
             plain(None)
             self._state.hand_to_lightning()
 
+    def _restore_schedules(self, plain: Plain) -> None:
+        if self._run.resized:
+            self._state.rescale_schedules(plain)
+        else:
+            plain()
+
     def _run_stage(self, plain: Plain) -> None:
         # Lightning spends microseconds on each hook of each callback, and ours has no more to do.
         callbacks = self._trainer.callbacks
@@ -139,6 +152,8 @@ class Fit:
         return {
             "counters": loop.state_dict(),
             "in_epoch": self._in_epoch,
+            "validation_due": self._in_epoch
+            and bool(self._epoch_loop._should_check_val_fx(loop._data_fetcher)),
             "loaded_at": self._loaded_at,
             "should_stop": trainer.should_stop,
             "limits": (loop.max_epochs, loop.max_steps),
@@ -164,6 +179,7 @@ class Fit:
         ):
             each._restarting = each._loaded_from_state_dict = each._resuming_from_checkpoint = False
         self._continuing = self._in_epoch = place["in_epoch"]
+        self._validation_due = place.get("validation_due", False)
         self._owed = not self._run.finished
         limits = zip((loop.max_epochs, loop.max_steps), place["limits"], strict=True)
         grown = self._run.finished and any(0 <= old < new or new < 0 <= old for new, old in limits)
@@ -207,7 +223,16 @@ class Fit:
         self._batches_seen = self._epoch_loop.batch_progress.total.completed
         if self._continuing:
             self._continuing = False
-            self._epoch_loop.on_advance_end(fetcher)
+            with patched(self._epoch_loop, _should_check_val_fx=self._is_validation_owed):
+                self._epoch_loop.on_advance_end(fetcher)
+
+    def _is_validation_owed(self, plain: Plain, fetcher: Any) -> bool:
+        if not self._run.resized:
+            return bool(plain(fetcher))
+        # The batch's new index says nothing, unless it has become the last.
+        return self._validation_due or (
+            self._epoch_loop.batch_progress.is_last_batch and plain(fetcher)
+        )
 
     def _recount(self) -> None:
         """On another world size, the epoch has another number of batches."""

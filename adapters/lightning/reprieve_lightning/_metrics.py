@@ -62,6 +62,7 @@ def capture(trainer: Any) -> dict[str, Any]:
     metrics = _torchmetrics(trainer.lightning_module)
     return {
         "connector": {name: getattr(connector, name) for name in (*_SHOWN, "_first_loop_iter")},
+        "alone": trainer.world_size == 1,
         "results": results,
         "torchmetrics": {name: _metric_state(metric) for name, metric in metrics.items()},
     }
@@ -80,6 +81,11 @@ def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
         fill(metric, saved["torchmetrics"].get(name, {}))
 
     kinds = sys.modules[type(results).__module__]
+    alone = trainer.world_size == 1
+    if saved.get("alone") and not alone and saved["results"]:
+        # One process keeps no note of sync_dist, and Lightning refuses a value that changes it.
+        log.warning("the job has grown from one process, so this epoch's logged values are partial")
+        return
     for key, entry in saved["results"].items():
         if entry["own_group"]:
             log.warning(
@@ -88,6 +94,7 @@ def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
             continue
         meta = kinds._Metadata(**entry["meta"], reduce_fx=entry["reduce_fx"])
         meta.sync = kinds._Sync(fn=trainer.strategy.reduce, **entry["sync"])
+        meta.sync.should &= not alone
         results[key] = result = kinds._ResultMetric(meta, entry["is_tensor"])
         fill(result, entry["state"])
         if not entry["is_tensor"]:

@@ -25,6 +25,7 @@ _UNSAVED = (
     "_last_checkpoint_saved",
     "_defer_save_until_validation",
 )
+_LENGTHS = ("total_steps", "T_max", "total_iters")  # of torch's schedulers
 # What Lightning itself takes from rank 0.
 PER_RANK = [
     f"trainer/own/{path}"
@@ -59,6 +60,25 @@ class TrainerState(objects.Guided):
         return {
             "own": {"checkpoint": {"state_dict": weights, "optimizer_states": trainer.optimizers}}
         }
+
+    def loads_plainly(self) -> bool:
+        trainer = self._trainer
+        hooks = [each.on_load_checkpoint for each in (trainer.lightning_module, *trainer.callbacks)]
+        modules = (str(getattr(hook, "__module__", "")) for hook in hooks)
+        stock = all(name.endswith((".core.hooks", ".callbacks.callback")) for name in modules)
+        return stock and private.loads_plainly(trainer.lightning_module)
+
+    def rescale_schedules(self, restore: Callable[[], None]) -> None:
+        """One that was made for the run's length goes on from the same share of the new one."""
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        fresh = [scheduler.state_dict() for scheduler in schedulers]
+        restore()
+        for scheduler, new in zip(schedulers, fresh, strict=True):
+            old = scheduler.state_dict()
+            for key in (key for key in _LENGTHS if old.get(key) and old[key] != new.get(key)):
+                # One less, for a window that is cut short. OneCycleLR raises on a step too many.
+                place = max(1, old["last_epoch"] * new[key] // old[key] - 1)
+                scheduler.load_state_dict(new | {"last_epoch": place, "_step_count": place + 1})
 
     def _holders(self) -> list[Any]:
         holders = self._trainer.lightning_module, self._trainer.datamodule

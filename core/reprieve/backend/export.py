@@ -21,7 +21,7 @@ from reprieve.checkpoints.folder import Checkpoint
 from reprieve.checkpoints.loading import engine_for
 from reprieve.checkpoints.tree import Captured, Scattered
 from reprieve.checkpoints.view import View
-from reprieve.errors import ReprieveError
+from reprieve.errors import ReprieveError, describe
 from reprieve.settings import suggest
 from reprieve.storage.disk import Disk, sync
 
@@ -36,6 +36,8 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None) -> None:
             raise ReprieveError(
                 f"{checkpoint} holds no Lightning fit; export to .safetensors or .pt instead"
             )
+        if key is not None:
+            raise ReprieveError("a .ckpt holds the whole fit; leave --key out")
         value = _as_lightning(_load(checkpoint, view, fitted))
     elif fitted is not None and key in (None, "model"):
         value = _load(checkpoint, view, fitted["checkpoint"]["state_dict"])
@@ -125,5 +127,9 @@ def _publish(output: Path, write: Callable[[Path], object]) -> None:
         write(draft)
         sync(draft)
         os.replace(draft, output)
+    except RuntimeError as error:  # torch.save's word for a full disk
+        raise ReprieveError(
+            f"cannot write {output} ({describe(error)}); is the disk full?"
+        ) from None
     finally:
         draft.unlink(missing_ok=True)

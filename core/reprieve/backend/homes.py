@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from reprieve.backend import memory, objects, sharded
+from reprieve.backend import memory, objects, private, sharded
 from reprieve.backend.codec import dtype_of, is_plain, storable
 from reprieve.backend.files.reading import Want
 from reprieve.checkpoints import tree
@@ -38,6 +38,10 @@ class Homes:
         self._opaque: list[tuple[Any, Any]] = []
         self.unwanted: set[str] = set()
 
+    @property
+    def filled(self) -> set[str]:
+        return set(self._own)
+
     def find(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: View) -> None:
         for key, value in live.items():
             self._pair(value, saved[key], fill=isinstance(value, torch.Tensor))
@@ -50,11 +54,13 @@ class Homes:
     def _pair(self, live: Any, saved: Any, *, fill: bool) -> None:
         if isinstance(saved, Captured):
             if saved.kind == "module" and isinstance(live, torch.nn.Module):
-                self._pair(objects.unwrap(live).state_dict(), saved.state["state"], fill=True)
+                module = objects.unwrap(live)
+                fill = private.loads_plainly(module)
+                self._pair(module.state_dict(), saved.state["state"], fill=fill)
             elif saved.kind == "optimizer":
                 self._pair(live, saved.state["state"], fill=True)
             elif isinstance(live, objects.Guided):
-                self._pair(live.live_state(), saved.state, fill=True)
+                self._pair(live.live_state(), saved.state, fill=live.loads_plainly())
             elif objects.kind_of(live) == "object":
                 self._opaque.append((live, saved.state))
             else:
@@ -85,6 +91,7 @@ class Homes:
         if not (isinstance(saved, dict) and isinstance(saved.get("state"), dict)):
             return
         own = sharded.own_optimizer(optimizer)
+        plainly = type(own).load_state_dict is torch.optim.Optimizer.load_state_dict
         mine = {id(parameter) for group in own.param_groups for parameter in group["params"]}
         for group, old in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
             for parameter, index in zip(group["params"], old["params"], strict=False):
@@ -95,7 +102,7 @@ class Homes:
                 if isinstance(saved["state"], Scattered) and id(parameter) not in mine:
                     self.unwanted |= {node["name"] for node in nodes.values() if node}
                     continue
-                self._pair(own.state.get(parameter), entry, fill=True)
+                self._pair(own.state.get(parameter), entry, fill=plainly)
                 for key, node in nodes.items():
                     if node and key != "step":  # which has a scalar parameter's shape too
                         self._pair_tensor(parameter, node, fill=False)

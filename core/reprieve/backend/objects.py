@@ -22,7 +22,11 @@ class Guided(abc.ABC):
 
     @abc.abstractmethod
     def live_state(self) -> Any:
-        """Shaped like its `state_dict`, as far as it goes. A load may fill these tensors."""
+        """Shaped like its `state_dict`, as far as it goes."""
+
+    @abc.abstractmethod
+    def loads_plainly(self) -> bool:
+        """Whether those may stand in for the saved ones, as no code of the user's sees both."""
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:

@@ -123,3 +123,12 @@ def copy_on_write(tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
         return torch._lazy_clone(tensor), address
     except RuntimeError:
         return None
+
+
+def loads_plainly(module: torch.nn.Module) -> bool:
+    """Only torch's own code runs in its `load_state_dict`, which copies and does nothing else."""
+    parts = list(module.modules())
+    steps: list[Any] = [type(module).load_state_dict]
+    steps += {type(part)._load_from_state_dict for part in parts}
+    steps += (getattr(h, "hook", h) for p in parts for h in p._load_state_dict_pre_hooks.values())
+    return all(str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)

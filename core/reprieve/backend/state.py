@@ -74,6 +74,7 @@ class TorchState:
         self._restored_syncs: list[bool] = []
         self._frozen: tuple[Live, dict[str, torch.Tensor], str] | None = None
         self._places: set[str] | None = None
+        self._overwritten: set[str] = set()  # live tensors that a read has been let into
 
     def live_objects(self) -> list[object]:
         return [*objects.live_objects(self._state), *self.trained()]
@@ -166,6 +167,12 @@ class TorchState:
         homes = Homes(rehearsal.node_of)
         homes.find(self._state, stand_ins, view)
         tensors, wanted = homes.prepare(view)
+        if left := self._overwritten - tensors.keys():
+            raise ReprieveError(
+                f"it does not have {min(left)!r}, which a newer, damaged checkpoint was read "
+                "into; move that one away (`reprieve verify` names it)"
+            )
+        self._overwritten |= homes.filled
         # The threads that read know nothing of what is still being initialised on a GPU.
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)

@@ -61,7 +61,12 @@ class Codec:
         if kind is list:
             return self._items(value, path)
         if kind in _SEQUENCES.values():
-            return {"$": kind.__name__, "items": self._items(value, path)}
+            items = self._items(value, path)
+            # A set's order depends on the process, and equal state has to look equal.
+            return {
+                "$": kind.__name__,
+                "items": items if kind is tuple else sorted(items, key=repr),
+            }
         if kind in _MAPPINGS.values():
             return self._mapping(value, path)
         if kind is Scattered:

@@ -6,7 +6,7 @@ from typing import Any
 
 from reprieve import threads
 from reprieve.checkpoints import manifest, verifying
-from reprieve.checkpoints.folder import RunFolder
+from reprieve.checkpoints.folder import RunFolder, newest_first
 from reprieve.checkpoints.manifest import Damaged
 from reprieve.console import progress
 from reprieve.units import show_bytes
@@ -25,7 +25,7 @@ def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
         with progress(f"verifying {name}", found.manifest.size) as advance:
             threads.each(verify, list(found.manifest.entries()), folder.storage.streams)
     except (Damaged, FileNotFoundError) as fault:
-        gone = name not in folder.checkpoints()
+        gone = bool(newest_first([name])) and name not in folder.checkpoints()
         return None if gone else {"name": name, "fault": str(fault), "bytes": None}
     return {"name": name, "fault": None, "bytes": found.manifest.size}
 

@@ -27,6 +27,7 @@ class Deal:
     rank: int
     batch: int  # of one rank
     drop_last: bool
+    in_blocks: bool  # a rank takes a whole batch at a time, and not every n-th sample
 
     @classmethod
     def of(cls, batches: Any) -> Deal | None:
@@ -43,7 +44,14 @@ class Deal:
         elif shard is not None:
             ranks, rank = shard.num_processes, shard.process_index
             batch //= ranks if shard.split_batches else 1
-        return cls(sampler=inner, ranks=ranks, rank=rank, batch=batch, drop_last=batches.drop_last)
+        return cls(
+            sampler=inner,
+            ranks=ranks,
+            rank=rank,
+            batch=batch,
+            drop_last=batches.drop_last,
+            in_blocks=shard is not None,
+        )
 
     @property
     def size(self) -> int:
@@ -51,8 +59,8 @@ class Deal:
         return len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler)  # type: ignore[arg-type]
 
     def describe(self, seed: int, number: int) -> dict[str, Any]:
-        about = {"ranks": self.ranks, "batch": self.batch, "size": self.size}
-        return about | {"shuffle": self._shuffle(seed, number)}
+        about = {"ranks": self.ranks, "rank": self.rank, "batch": self.batch, "size": self.size}
+        return about | {"in_blocks": self.in_blocks, "shuffle": self._shuffle(seed, number)}
 
     def _shuffle(self, seed: int, number: int) -> int | str | None:
         """The seed of the pass's permutation, or "none". None: only the sampler can tell.
@@ -78,9 +86,8 @@ class Deal:
         left, stride = max(0, self.size - seen), self.ranks * self.batch
         return left // stride if self.drop_last else -(-left // stride)
 
-    def rest(self, rest: Mapping[str, Any], seed: int, number: int, label: str) -> list[list[Any]]:
+    def rest(self, order: Sequence[Any], seen: int) -> list[list[Any]]:
         """This rank's batches. The end is padded from the start, as DistributedSampler does."""
-        order, seen = self._order(rest["shuffle"], seed, number, label), rest["seen"]
         keys = list(order[seen:])
         keys += [order[index % len(order)] for index in range(-len(keys) % self.ranks)]
         own = keys[self.rank :: self.ranks]
@@ -88,9 +95,9 @@ class Deal:
             own[at : at + self.batch] for at in range(0, self.count(seen) * self.batch, self.batch)
         ]
 
-    def _order(
-        self, shuffle: int | str | None, seed: int, number: int, label: str
-    ) -> Sequence[Any]:
+    def order(self, first: Mapping[str, Any], seed: int, number: int, label: str) -> Sequence[Any]:
+        """The whole order of the pass. `first` describes the deal under which it began."""
+        shuffle = first["shuffle"]
         if isinstance(shuffle, int):
             generator = torch.Generator().manual_seed(shuffle)
             return torch.randperm(self.size, generator=generator, device="cpu").tolist()
@@ -101,4 +108,15 @@ class Deal:
             whole = copy.copy(whole)
             whole.num_replicas, whole.rank = 1, 0
             whole.num_samples = whole.total_size = self.size
-        return list(Order(whole, seed, label).keys(number))
+        # In batches, since that is how what a sampler draws is seeded.
+        batches = Order(BatchSampler(whole, first["batch"], False), seed, label).keys(number)
+        return [key for batch in batches for key in batch]
+
+
+def batch_of(deal: Mapping[str, Any], order: Sequence[Any], index: int) -> list[Any]:
+    """The batch that the described rank got, if its sampler splits `order` as it is taken to."""
+    stride = deal["ranks"] * deal["batch"]
+    step = list(order[index * stride : (index + 1) * stride])
+    if deal["in_blocks"]:
+        return step[deal["rank"] * deal["batch"] :][: deal["batch"]]
+    return step[deal["rank"] :: deal["ranks"]]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from reprieve.backend.data.dealing import Deal
+from reprieve.backend.data.dealing import Deal, batch_of
 from reprieve.backend.data.order import Order
 from reprieve.backend.data.seeding import derive, seed_all, seeded
 from reprieve.backend.data.source import (
@@ -76,8 +76,9 @@ class IndexedSource:
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._sampler, self._order = sampler, Order(sampler, seeds.order, label)
         self._deal = Deal.of(sampler)
-        # If the world size changed in a pass: its number, the samples seen, and the position then.
+        # If the world size changed in a pass: its number, first deal, samples seen and position.
         self._rest: Mapping[str, Any] | None = None
+        self._whole: Sequence[Any] | None = None  # that pass's order
         self._batches, self._tickets = _Batches(loader), _Tickets()
         self._persistent: DataLoader[Any] | None = None
         self._delivered: Any = None  # the keys of the last batch
@@ -90,10 +91,10 @@ class IndexedSource:
     def batches(self, number: int, start: int) -> Generator[Any]:
         rest, first = self._rest, 0
         if rest is not None and rest["pass"] == number and self._deal is not None:
-            dealt = self._deal.rest(rest, self._seeds.order, number, self._label)
+            dealt = self._deal.rest(self._whole_order(rest), rest["seen"])
             keys, first = iter(dealt), rest["position"]
         else:
-            keys, self._rest = self._order.keys(number), None
+            keys, self._rest, self._whole = self._order.keys(number), None, None
         if start > first:
             self._check(next(itertools.islice(keys, start - first - 1, None), None))
         noise = derive(self._seeds.noise, number)
@@ -134,6 +135,15 @@ class IndexedSource:
                 self._label,
             )
 
+    def _whole_order(self, rest: Mapping[str, Any]) -> Sequence[Any]:
+        # Worked out once, as a sampler of the user's own may move on each time that it is asked.
+        if self._whole is None:
+            assert self._deal is not None
+            self._whole = self._deal.order(
+                rest["deal"], self._seeds.order, rest["pass"], self._label
+            )
+        return self._whole
+
     def spread(self, number: int) -> dict[str, Any]:
         deal = self._deal and self._deal.describe(self._seeds.order, number)
         return {"length": length_of(self._sampler), "deal": deal}
@@ -145,7 +155,11 @@ class IndexedSource:
             return state, move.position
         if not (old and new and old["size"] == new.size and (rest or old["ranks"] * new.ranks > 1)):
             return state, scaled(move, length_of(self._sampler), self._label)
-        rest = rest or {"pass": move.number, "position": 0, "seen": 0, "shuffle": old["shuffle"]}
+        rest = rest or {"pass": move.number, "position": 0, "seen": 0, "deal": old}
+        if rest["deal"] is old and 0 < move.position < move.spread["length"]:
+            last = batch_of(old, self._whole_order(rest), move.position - 1)
+            if _mark(last) != move.state["mark"]:
+                return state, scaled(move, length_of(self._sampler), self._label, sure=False)
         seen = rest["seen"] + (move.position - rest["position"]) * old["ranks"] * old["batch"]
         # Counted from the end, so that the pass's last batch still has the last index.
         position = max(0, len(self._sampler) - new.count(seen))  # type: ignore[arg-type]

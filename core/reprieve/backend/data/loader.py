@@ -61,7 +61,7 @@ class Loader(Generic[T]):
         self._done = 0  # passes that fed steps since the epoch began
         self._again = 0  # how many of those a resumed loop is about to ask for again
         self._blank = self._state()
-        if saved and "moved" in saved and saved["kind"] == type(self._source).__name__:
+        if saved and saved["kind"] == type(self._source).__name__ and self._has_moved(saved):
             saved = self._moved(saved)
         self._initial = saved or self._blank
         if saved:
@@ -175,6 +175,11 @@ class Loader(Generic[T]):
             "spread": self._source.spread(self._number),
         }
 
+    def _has_moved(self, saved: Mapping[str, Any]) -> bool:
+        """The number of shares can change at one world size too, with tensor parallelism."""
+        deals = (each.get("deal") for each in (saved.get("spread", {}), self._blank["spread"]))
+        return "moved" in saved or len({deal["ranks"] for deal in deals if deal}) > 1
+
     def _moved(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         move = Move(
             state=saved["source"],
@@ -182,7 +187,7 @@ class Loader(Generic[T]):
             number=saved["pass"],
             position=saved["position"],
             is_open=saved["open"],
-            alike=saved["moved"]["alike"],
+            alike=saved.get("moved", {}).get("alike", False),
             may_restart="loader" in self._progress.attempt.settings.per_rank,
         )
         source, position = self._source.move(move)

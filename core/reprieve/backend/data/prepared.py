@@ -68,13 +68,20 @@ class PreparedSource(Layer):
         self._first_rows: list[Any] = []
         self._delivered: Bookmark | None = None
         self._ended = False
+        # After a change of world size: a pass, and the batches read beyond its whole groups.
+        self._beyond = [0, 0]
+
+    @staticmethod
+    def _batches_read(number: int, delivered: int, group: int, beyond: list[int]) -> int:
+        return delivered * group + (beyond[1] if beyond[0] == number else 0)
 
     def batches(self, number: int, start: int) -> Generator[Any]:
+        start = self._batches_read(number, start, self._group, self._beyond)
         if start and self._ended:
             return
         loader, original = self._loader, self._loader.base_dataloader
         marks: collections.deque[Bookmark] = collections.deque()
-        reading = self._read(number, start * self._group, marks.append)
+        reading = self._read(number, start, marks.append)
         loader.base_dataloader = _StandIn(original, reading)
         loader.iteration = number
         delivering = iter(loader)
@@ -132,23 +139,27 @@ class PreparedSource(Layer):
         return self.inner.spread(number) | {"group": self._group, "whole": self._dispatches}
 
     def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
-        read = attrs.evolve(
-            move,
-            state=move.state["inner"],
-            position=move.position * move.spread.get("group", 1),
-            alike=move.alike or self._dispatches,
-            may_restart=move.may_restart and not self._dispatches,
+        saved, group = move.state, move.spread.get("group", 1)
+        read = self._batches_read(move.number, move.position, group, saved.get("beyond", [0, 0]))
+        alike = move.alike or self._dispatches
+        inner, read = self.inner.move(
+            attrs.evolve(move, state=saved["inner"], position=read, alike=alike)
         )
-        inner, position = self.inner.move(read)
-        # Never back to 0, which stands for a pass that has not begun.
-        position = max(position // self._group, min(position, 1))
-        return {"inner": inner, "ended": move.state["ended"], "first_rows": []}, position
+        position, beyond = divmod(read, self._group)
+        return {
+            **saved,
+            "inner": inner,
+            "first_rows": [],
+            "beyond": [move.number, beyond],
+        }, position
 
     def state_dict(self) -> dict[str, Any]:
         ahead = None if self._ended else self._delivered
         inner = ahead() if ahead else self.inner.state_dict()
-        return {"inner": inner, "ended": self._ended, "first_rows": self._first_rows}
+        own = {"ended": self._ended, "first_rows": self._first_rows, "beyond": self._beyond}
+        return {"inner": inner, **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ended, self._first_rows = state["ended"], state["first_rows"]
+        self._beyond = state.get("beyond", [0, 0])
         self.inner.load_state_dict(state["inner"])

@@ -41,10 +41,10 @@ class Move:
     may_restart: bool
 
 
-def scaled(move: Move, length: int | None, label: str) -> int:
+def scaled(move: Move, length: int | None, label: str, *, sure: bool = True) -> int:
     """The same share of the pass, for a loader that is split in a way that is not known."""
     old = move.spread.get("length")
-    if old is None or old != length:
+    if old is None or old != length or not sure:
         log.warning(
             "%s is split over the ranks in a way of its own, so it goes on from the same share of "
             "its pass; in this pass, samples may be skipped or seen twice",

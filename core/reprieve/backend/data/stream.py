@@ -251,10 +251,17 @@ class StreamSource:
             was, now = (each.get("stride") or each.get("batch") or 1 for each in (old, new))
             cursors = [attrs.evolve(cursor, count=cursor.count * was // now) for cursor in cursors]
             position = sum(cursor.count for cursor in cursors)
-        elif move.may_restart:
+        elif move.may_restart and not old.get("whole"):
             log.warning("%s starts its pass again, as the world size has changed", self._label)
             cursors, position = [], 0
-        elif move.alike and (has_state or old.get("whole")):
+        elif old.get("whole"):
+            position = move.position
+        elif move.alike and has_state:
+            log.warning(
+                "%s gets the state that all ranks had; unless that is a place in the whole stream, "
+                "and not in one rank's share, samples are skipped or seen twice in this pass",
+                self._label,
+            )
             position = move.position
         else:
             raise ReprieveError(

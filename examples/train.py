@@ -9,7 +9,6 @@ Stop it however you like, and run the same command again.
 
 import argparse
 import hashlib
-import os
 from pathlib import Path
 
 import torch
@@ -57,16 +56,13 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
 
-    job = reprieve.Job.current()  # the same under torchrun and srun
+    job = reprieve.Job.current().export()  # the same under torchrun, srun and mpirun
     if options.device == "cuda":
         torch.cuda.set_device(job.local_rank)
     torch.manual_seed(job.rank)
     model = Transformer().to(options.device)
     if job.world_size > 1:
-        os.environ.setdefault("MASTER_ADDR", job.hosts[0])
-        os.environ.setdefault("MASTER_PORT", "29500")
-        backend = "nccl" if options.device == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=job.rank, world_size=job.world_size)
+        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995)

@@ -7,16 +7,20 @@ import pytest
 import torch
 
 import s3_server
+import slurm_cluster
 from harness import Job, events
+from reprieve.notices import clouds
 from training import trace
 
 # Tests describe their own scheduler. They must never act on a job that they happen to run in.
+_THEIRS = "SLURM_ SBATCH_ AWS_ REPRIEVE_ _REPRIEVE_ TORCHELASTIC_ KUBERNETES_ LSB_ PBS_ SUBMITIT_"
+_THEIRS += " JOB_COMPLETION_INDEX PET_ OMPI_ PMI_ MASTER_ RANK WORLD_SIZE"
 for name in list(os.environ):
-    if name.startswith(("SLURM_", "AWS_", "REPRIEVE_", "TORCHELASTIC_")) or name in (
-        "RANK",
-        "WORLD_SIZE",
-    ):
+    if name.startswith(tuple(_THEIRS.split())):
         del os.environ[name]
+# Nor may they ask a cloud that they happen to run on.
+if clouds.which("auto"):
+    os.environ["REPRIEVE_CLOUD"] = "none"
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # The fork server starts with the environment's path, not with pytest's.
 _here = Path(__file__).parent
@@ -62,6 +66,31 @@ def s3(request, tmp_path_factory):
             yield server
         finally:
             server.kill()
+
+
+@pytest.fixture
+def cluster(request, tmp_path):
+    """A real Slurm."""
+    if why := slurm_cluster.why_not():
+        (pytest.fail if request.config.getoption("--require-slurm") else pytest.skip)(why)
+    with slurm_cluster.Cluster() as cluster:
+        yield cluster
+    for log in [*tmp_path.glob("slurm-*.out"), *tmp_path.glob("*/*_log.*")]:
+        print(log.name, log.read_text())
+
+
+@pytest.fixture
+def command(tmp_path):
+    """`command(name, script)` stands in for a program. Returns the environment that finds it."""
+
+    def command(name, script):
+        path = tmp_path / "bin" / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
+        path.chmod(0o755)
+        return {"PATH": f"{path.parent}:{os.environ['PATH']}"}
+
+    return command
 
 
 @pytest.fixture

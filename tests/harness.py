@@ -28,11 +28,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
 
 
-def wait_for(condition, what="the condition", patience_s=PATIENCE_S):
+def wait_for(condition, what="the condition", patience_s=PATIENCE_S, pause_s=0.01):
     give_up = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return result
 
 
@@ -46,6 +46,23 @@ def is_gone(pid):
 def events(directory, kind=None):
     found = journal.read(storage_at(location(directory)))
     return [event for event in found if kind in (None, event.kind)]
+
+
+def findings(directory):
+    """The checks that have tripped, with what they said."""
+    found = {}
+    for event in events(directory, "finding"):
+        said = "{problem}; {remedy}\n".format(**event.details)
+        found[event.details["check"]] = found.get(event.details["check"], "") + said
+    return found
+
+
+def causes(directory):
+    return [event.details["cause"] for event in events(directory, "requeue")]
+
+
+def requeued(directory):
+    return [event.details["done"] for event in events(directory, "requeue")]
 
 
 def checkpoints(directory):

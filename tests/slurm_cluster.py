@@ -45,8 +45,8 @@ ReturnToService=2
 KillWait=40
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
+NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4
+NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
@@ -59,10 +59,10 @@ def why_not():
 
 
 def free_ports(count):
-    """From below the range that the kernel hands out, and apart for each test process."""
+    """From below those that the kernel or a job would pick, and apart for each test process."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
     found = []
-    for port in range(20000 + worker * 50, 32000):
+    for port in range(12000 + worker * 50, 20000):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("", port))
             found.append(port)
@@ -80,7 +80,7 @@ class Cluster:
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=host, ports=ports))
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
-        self.environ = {k: v for k, v in os.environ.items() if not k.startswith("SBATCH_")} | {
+        self.environ = os.environ | {
             "SLURM_CONF": str(home / "slurm.conf"),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "MASTER_ADDR": "127.0.0.1",  # the nodes' names do not resolve
@@ -137,5 +137,5 @@ class Cluster:
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job)))
 
     def end_of(self, job):
-        wait_for(lambda: not self.run("squeue", "-h", "-j", job), f"job {job} to end", 240)
+        wait_for(lambda: not self.run("squeue", "-h", "-j", job), f"job {job} to end", 400, 0.25)
         return self.show(job)

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,12 @@ import lightning
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
 import reprieve
 from harness import ROOT
 from reprieve import hooks
+from reprieve.cli import main
 from reprieve_torch import guard
 from training import digest
 
@@ -110,6 +113,32 @@ def test_the_diagram_is_drawn_from_the_table():
 
 def test_the_batch_script_is_the_one_that_is_tested():
     assert blocks(ROOT / "docs/slurm.md", "bash") == [(ROOT / "examples/train.sbatch").read_text()]
+
+
+def submit_commands():
+    text = "".join(code for page in PAGES for code in blocks(page, "sh")).replace("\\\n", "")
+    return [line for line in text.splitlines() if line.startswith("reprieve submit")]
+
+
+@pytest.mark.parametrize("line", submit_commands())
+def test_a_submit_command_is_accepted_without_a_warning(line):
+    result = CliRunner().invoke(main, ["submit", "--print", *shlex.split(line, True)[2:]])
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("page", "folder"), [("lsf", "runs/job-9"), ("pbs", "runs/gpt")])
+def test_a_recipe_starts_the_script(command, page, folder):
+    command("mpirun", 'echo "$@"')
+    env = command("mpiexec", 'echo "$@"') | {"LSB_JOBID": "9", "PBS_O_WORKDIR": "/"}
+    [script] = blocks(ROOT / f"docs/{page}.md", "bash")
+    said = subprocess.check_output(["bash", "-eu"], input=script, env=env, text=True)
+    assert said == f"python train.py {folder}\n"
+
+
+def test_every_check_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "core").rglob("*.py"))
+    made = re.findall(r'Finding\(\s*"(\w+)"', source)
+    assert set(made) == set(first_column("doctor.md")) - {"reprieve"}
 
 
 def test_every_setting_is_listed_with_its_default():

@@ -16,8 +16,8 @@ from harness import ROOT
 
 def test_the_public_names():
     assert reprieve_torch.__all__ == ["Loader", "Run", "guard"]
-    names = "Agreement CheckpointWriter Event Job Notice Preempted ReprieveError Settings State"
-    assert reprieve.__all__ == [*names.split(), "hookimpl"]
+    names = "Agreement CheckpointWriter Event Job Notice Preempted ReprieveError Scheduler"
+    assert reprieve.__all__ == [*names.split(), "Settings", "State", "hookimpl"]
     assert all(hasattr(reprieve, name) for name in reprieve.__all__)
 
 

@@ -9,6 +9,7 @@ from command_requeue import Resubmit
 from drain_source import Drain
 from harness import checkpoints, events, hang, wait_for
 from reprieve import Notice, ReprieveError, hookimpl
+from reprieve.assembly import _Defaults
 from reprieve.hooks import Plugins
 from test_checkpoints import flip
 from test_signals import Recorder, endless, started
@@ -181,7 +182,7 @@ class WrongArgument:
 )
 def test_a_bad_plugin_is_refused_by_name(plugin, message):
     with pytest.raises(ReprieveError, match=message):
-        Plugins([], [plugin])
+        Plugins([plugin])
 
 
 class NoWriter:
@@ -206,17 +207,21 @@ def test_installed_plugins_come_between_the_users_and_the_built_ins(tmp_path, mo
         def reprieve_checkpoint_writer(self):
             return self
 
-    def writer(built_in, given):
-        return Plugins(built_in, given).hook.reprieve_checkpoint_writer(settings=None)
+    built_in = _Defaults(None, None, None)
+
+    def writer(given):
+        plugins = Plugins(given)
+        plugins.add(built_in)
+        return plugins.hook.reprieve_checkpoint_writer(settings=None)
 
     install(tmp_path, "torch_writer:TorchFiles")
     monkeypatch.syspath_prepend(tmp_path)
-    assert isinstance(writer([Answers()], []), TorchWriter)
-    assert isinstance(writer([], [Answers()]), Answers)
+    assert isinstance(writer([]), TorchWriter)
+    assert isinstance(writer([Answers()]), Answers)
 
 
 def test_an_installed_plugin_that_cannot_load_is_named(tmp_path, monkeypatch):
     install(tmp_path, "no_such_module")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ReprieveError, match=r"'site' \(no_such_module\) cannot be loaded"):
-        Plugins([], [])
+        Plugins([])

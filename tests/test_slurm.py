@@ -3,14 +3,16 @@
 import os
 import socket
 import textwrap
+import time
 
 import pytest
 
-from harness import checkpoints, events
+from harness import causes, checkpoints, events, findings, requeued
 from reprieve import Job, ReprieveError
 from reprieve.schedulers.detect import detect
-from reprieve.schedulers.slurm import expand_hosts
+from reprieve.schedulers.hostlist import expand_hosts
 from test_signals import Recorder, SignalsWhile
+from timing import after_a_look, remember, unhurried
 from training import count, trace
 
 
@@ -38,12 +40,32 @@ def test_the_job_under_srun_and_under_srun_torchrun():
     values = "101 100 3 5 1 8 1 n[1-2]"
     environ = {f"SLURM_{n}": v for n, v in zip(names.split(), values.split(), strict=True)}
     ids = {"job_id": "101", "array_job_id": "100", "array_task_id": "3", "hosts": ("n1", "n2")}
-    assert detect(environ)[0] == Job(
-        scheduler="slurm", rank=5, local_rank=1, world_size=8, node=1, **ids
+    job, _ = detect(environ)
+    meeting = {"address": "n1", "port": job.port}
+    assert job == Job(
+        scheduler="slurm", rank=5, local_rank=1, world_size=8, node=1, **ids, **meeting
     )
     job, _ = detect(environ | {"RANK": "9", "WORLD_SIZE": "16", "SLURM_RESTART_COUNT": "2"})
     assert (job.rank, job.world_size, job.restart_count) == (9, 16, 2)
     assert Job.current() == Job(hosts=(socket.gethostname(),))
+
+
+def test_the_ranks_of_one_step_meet_in_one_place_and_other_steps_elsewhere():
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_JOB_NODELIST": "n[1-3]"}
+    step |= {"SLURM_LAUNCH_NODE_IPADDR": "10.0.0.1", "ENVIRONMENT": "BATCH"}
+
+    def place(**changes):
+        job, _ = detect(step | changes)
+        return job.address, job.port
+
+    assert place(SLURM_PROCID="0") == place(SLURM_PROCID="2", SLURM_NODEID="2")
+    assert place()[0] == "10.0.0.1"
+    # srun itself is on a login node, or on a node that the step does not use.
+    assert place(ENVIRONMENT="")[0] == "n1"
+    assert place(SLURM_STEP_NODELIST="n[2-3]")[0] == "n2"
+    others = ({}, {"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"}, {"SLURM_RESTART_COUNT": "1"})
+    assert len({place(**other)[1] for other in others}) == 4
+    assert place(MASTER_ADDR="mine", MASTER_PORT="1234") == ("mine", 1234)
 
 
 @pytest.fixture
@@ -58,6 +80,8 @@ def slurm(tmp_path):
                 #!/bin/sh
                 home={tmp_path}
                 if [ $1 = requeue ]; then echo "$@" >>$home/calls; {requeue}; exit; fi
+                if [ $1 = write ]; then cat $home/script; exit; fi
+                if [ $2 = config ]; then echo "KillWait     = ${{KILL_WAIT:-30}} sec"; exit; fi
                 echo "JobId=100 JobName=a Requeue=0 JobState=CANCELLED"
                 echo "   {fields} Requeue=1 BatchFlag=1 Restarts=$(ls $home | grep -c requeued)"
             """)
@@ -101,10 +125,6 @@ def test_a_plugin_does_not_requeue_a_cancelled_job_either(launch, folder, slurm)
     assert not trace(folder)
 
 
-def requeued(folder):
-    return [event.details["done"] for event in events(folder, "requeue")]
-
-
 def test_three_attempts_without_progress_end_the_requeues(launch, folder):
     options = {"plugins": [Recorder(folder)], "state": {"x": SignalsWhile(None)}}
     stalls = options | {"state": {"x": SignalsWhile("load_state_dict")}}
@@ -127,3 +147,80 @@ def test_the_cap_on_all_requeues(launch, folder):
 def test_a_restart_that_finds_nothing_says_so(launch, folder, slurm):
     job = launch(count, folder, env=slurm(SLURM_RESTART_COUNT="1")).expect(0)
     assert "restart 1 of job 100, but no earlier attempt has used" in job.output
+    assert "path" in findings(folder)
+
+
+def test_a_restart_that_finds_its_folder_says_nothing(launch, folder, slurm):
+    launch(count, folder, env=slurm(), simulate="USR1@2").expect(75)
+    launch(count, folder, env=slurm(SLURM_RESTART_COUNT="1")).expect(0)
+    assert "path" not in findings(folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "signal", "cause"),
+    [
+        ("JobState=RUNNING RunTime=03:58:00 TimeLimit=04:00:00", None, "timeout"),
+        ("JobState=RUNNING RunTime=01:00:00 TimeLimit=04:00:00", None, "preemption"),
+        ("JobState=RUNNING RunTime=1-00:00:00 TimeLimit=UNLIMITED", None, "preemption"),
+        ("JobState=RUNNING RunTime=03:58:00 TimeLimit=04:00:00 PreemptTime=x", None, "preemption"),
+        ("JobState=COMPLETING Reason=TimeLimit", None, "timeout"),
+        # Where the lead is known, it says what is near.
+        ("JobState=RUNNING RunTime=00:00:05 TimeLimit=00:10:00", "USR1@60", "preemption"),
+        ("JobState=RUNNING RunTime=02:00:00 TimeLimit=04:00:00", "USR1@7200", "timeout"),
+    ],
+)
+def test_a_timeout_is_told_from_a_preemption(
+    launch, folder, tmp_path, slurm, fields, signal, cause
+):
+    (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH --signal={signal}\n" * bool(signal))
+    launch(count, folder, env=slurm(fields), simulate="USR1@2").expect(75)
+    assert (causes(folder), requeued(folder)) == ([cause], [True])
+
+
+def test_each_cause_has_a_cap_of_its_own(launch, folder, tmp_path, slurm):
+    near = "JobState=RUNNING RunTime=03:58:00 TimeLimit=04:00:00"
+    for step, fields in enumerate([near, "JobState=RUNNING"] * 3, 1):
+        (tmp_path / "requeued").unlink(missing_ok=True)
+        caps = {"max_timeouts": 2, "max_preemptions": 1}
+        launch(count, folder, 9, env=slurm(fields), simulate=f"USR1@{step}", **caps).expect(75)
+    assert requeued(folder) == [True, True, True, False, False, False]
+    reasons = [event.details["reason"] for event in events(folder, "requeue")]
+    assert "raise max_preemptions" in reasons[3]
+    assert "raise max_timeouts" in reasons[4]
+
+
+def test_without_scontrol_the_limit_comes_from_the_environment(launch, folder, slurm):
+    env = slurm(PATH="/nowhere", SLURM_JOB_END_TIME=str(int(time.time()) + 3))
+    launch(count, folder, 10**9, each=unhurried, env=env).expect(75)
+    assert events(folder, "notice")[0].details["reason"] == "time limit"
+
+
+@pytest.mark.parametrize(
+    ("signal", "variables", "tripped"),
+    [
+        ("--signal=USR1@120", {}, None),
+        ("--nodes=1", {}, "signal"),
+        ("--nodes=1", {"SBATCH_SIGNAL": "USR2"}, None),
+        ("--signal=B:USR1@120", {}, "signal"),
+        ("--signal=HUP@120", {}, "signal"),
+        ("--signal=USR1@3600", {}, "lead"),
+        ("--signal=USR1@120", {"SLURM_STEP_ID": ""}, "srun"),
+        ("--signal=USR1@120", {"TORCHELASTIC_RUN_ID": "x"}, "torchrun"),
+        ("--signal=TERM@120", {"TORCHELASTIC_RUN_ID": "x"}, None),
+    ],
+)
+def test_a_starting_guard_reads_the_batch_script(
+    launch, folder, tmp_path, slurm, signal, variables, tripped
+):
+    (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH {signal}\nsrun python train.py\n")
+    fields = "JobState=RUNNING RunTime=00:00:01 TimeLimit=01:00:00"
+    launch(count, folder, env=slurm(fields, **{"SLURM_STEP_ID": "0"} | variables)).expect(0)
+    assert findings(folder).keys() - {"storage"} == {tripped} - {None}
+
+
+@pytest.mark.parametrize(("kill_wait", "tripped"), [("30", True), ("300", False)])
+def test_the_shortest_kill_timer_is_the_one_that_counts(launch, folder, slurm, kill_wait, tripped):
+    remember(folder, longest_step=40, seconds=5)
+    env = slurm(KILL_WAIT=kill_wait)
+    launch(count, folder, env=env, grace=120, each=after_a_look).expect(0)
+    assert ("Slurm kills the job 30 s after SIGTERM" in findings(folder).get("fit", "")) == tripped

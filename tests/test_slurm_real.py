@@ -1,30 +1,23 @@
 """Against a real Slurm controller and two real nodes."""
 
 import json
+import pickle
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
-import slurm_cluster
+import timing
 import training
 import with_lightning
-from harness import ROOT, checkpoints, events, results, wait_for, waiting
+from harness import ROOT, causes, checkpoints, events, findings, results, wait_for, waiting
+from test_submit import AWKWARD
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(480)]
 
 SCRIPT = shlex.quote(str(ROOT / "tests/scripted.py"))
-
-
-@pytest.fixture
-def cluster(request, tmp_path):
-    if why := slurm_cluster.why_not():
-        (pytest.fail if request.config.getoption("--require-slurm") else pytest.skip)(why)
-    with slurm_cluster.Cluster() as cluster:
-        yield cluster
-    for log in tmp_path.glob("slurm-*.out"):
-        print(log.read_text())
 
 
 def submit(cluster, folder, *options, suffix=""):
@@ -53,6 +46,7 @@ def test_the_warning_before_the_time_limit(cluster, folder, launch):
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=9")
     comes_back(cluster, job, folder, launch)
     assert events(folder, "notice")[0].details["reason"] == "SIGUSR1"
+    assert causes(folder) == ["timeout"]
 
 
 def test_the_time_limit_with_no_warning(cluster, folder, launch):
@@ -60,20 +54,22 @@ def test_the_time_limit_with_no_warning(cluster, folder, launch):
     waiting(folder)
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
     comes_back(cluster, job, folder, launch, ranks=1)
+    assert causes(folder) == ["timeout"]
 
 
 def test_preemption_by_a_higher_partition(cluster, folder, launch):
-    job = submit(cluster, folder, "-N2")
+    job = submit(cluster, folder, "-N2", "--exclusive")
     waiting(folder, 2)
     urgent = cluster.submit("-phigh", "-N2", "--wrap=true", cwd=folder.parent)
     comes_back(cluster, job, folder, launch)
     assert cluster.end_of(urgent)["JobState"] == "COMPLETED"
+    assert causes(folder) == ["preemption"]
 
 
 def test_lightning_is_preempted_and_comes_back(cluster, folder, launch):
     options = {"job": "with_lightning", "devices": 1, "nodes": 2}
     cluster.environ["TRAINING_OPTIONS"] = json.dumps(options)
-    job = submit(cluster, folder, "-N2", "--ntasks-per-node=1")
+    job = submit(cluster, folder, "-N2", "--ntasks-per-node=1", "--exclusive")
     waiting(folder, 2)
     cluster.submit("-phigh", "-N2", "--wrap=true", cwd=folder.parent)
     comes_back(cluster, job, folder, launch, train=with_lightning.train)
@@ -89,6 +85,8 @@ def test_scancel_saves_and_stays_cancelled(cluster, folder):
     assert events(folder, "requeue")[0].details == {
         "done": False,
         "reason": "the job was cancelled",
+        "cause": "cancellation",
+        "exit_code": 75,
     }
 
 
@@ -131,3 +129,111 @@ def test_the_example_batch_script(cluster, tmp_path):
         < output.index("resumed from")
         < output.index("weights:")
     )
+    assert findings(tmp_path / f"runs/job-{job}").keys() == {"storage"}  # as it is under /tmp
+
+
+def test_one_minute_jobs_finish_over_several_attempts(cluster, tmp_path, launch):
+    """By sbatch, `reprieve submit` and submitit, side by side as each takes minutes."""
+    del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
+    command = [sys.executable, ROOT / "tests/timing.py"]
+    plain = shlex.join(map(str, ["srun", *command, "plain"]))
+    options = ["--parsable", "--nodes", 2, "--time", "1m"]
+    parameters = {"timeout_min": 1, "nodes": 2, "slurm_signal_delay_s": 0}
+    jobs = {
+        "plain": cluster.submit("-N2", "-t1", "--open-mode=append", "--wrap", plain, cwd=tmp_path),
+        "submit": cluster.run(
+            "reprieve", "submit", *options, "--", *command, "submit", cwd=tmp_path
+        ),
+        "submitit": submitit(cluster, tmp_path, "timing.main", ["submitit"], **parameters),
+    }
+    alone = tmp_path / "alone"
+    expected = launch(training.train, alone, ranks=2, epochs=timing.EPOCHS).values
+    for name, job in jobs.items():
+        folder, ended = tmp_path / name, cluster.end_of(job)
+        assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2"), name
+        assert [event.details["reason"] for event in events(folder, "notice")] == ["time limit"] * 2
+        assert causes(folder) == ["timeout"] * 2
+        assert results(folder, 2) == expected
+        assert all(training.trace(folder, rank) == training.trace(alone, rank) for rank in (0, 1))
+    assert countdown(tmp_path, jobs["submitit"]) == 3 - 2
+
+
+def submitit(cluster, place, function, arguments, timeouts=3, **parameters):
+    code = f"""if True:
+        import submitit, {function.partition(".")[0]}
+        executor = submitit.AutoExecutor("logs", "slurm", slurm_max_num_timeout={timeouts})
+        executor.update_parameters(**{parameters!r})
+        print(executor.submit({function}, *{arguments!r}).job_id)
+    """
+    return cluster.run(sys.executable, "-c", code, cwd=place).split()[-1]
+
+
+def countdown(place, job):
+    return pickle.loads((place / f"logs/{job}_submitted.pkl").read_bytes())._timeout_countdown
+
+
+def test_submitits_signal_is_a_preemption_or_a_timeout_as_slurm_says(cluster, tmp_path):
+    folder = tmp_path / "run"
+    options = {"timeouts": 0, "timeout_min": 60, "nodes": 2, "slurm_signal_delay_s": 600}
+    job = submitit(cluster, tmp_path, "timing.for_ever", [str(folder)], **options)
+    wait_for(lambda: events(folder, "start"), "the first attempt")
+    cluster.run("scancel", "--signal=USR2", job)
+    wait_for(lambda: len(events(folder, "start")) == 2, "the second attempt")
+    assert countdown(tmp_path, job) == 0
+    cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=9")
+    ended = cluster.end_of(job)
+
+    assert (ended["JobState"], ended["Restarts"]) == ("FAILED", "1")
+    assert causes(folder) == ["preemption", "timeout"]
+    assert [event.details["steps_lost"] for event in events(folder, "end")] == [0, 0]
+    assert "raise max_num_timeout" in events(folder, "requeue")[1].details["reason"]
+    assert "raise max_num_timeout" in findings(folder)["requeue"]
+    for rank in (0, 1):
+        outcome, said = pickle.loads((tmp_path / f"logs/{job}_{rank}_result.pkl").read_bytes())
+        assert (outcome, "not requeued" in said) == ("error", True)
+
+
+def test_the_manuals_submitit_recipe(cluster, folder, tmp_path):
+    recipe = (ROOT / "docs/submitit.md").read_text().split("```")[1].removeprefix("py")
+    job = cluster.run(sys.executable, "-c", recipe, folder, cwd=tmp_path).split()[-1]
+    assert cluster.end_of(job)["JobState"] == "COMPLETED"
+    assert events(folder, "attempt")[0].details["world_size"] == 2
+    assert findings(folder).keys() == {"storage"}
+
+
+def test_a_submitted_job_is_retried_and_gets_its_arguments_unchanged(cluster, tmp_path):
+    record = "import json, os, sys; print(json.dumps([os.environ['X'], *sys.argv[1:]])); exit(3)"
+    comment = 'a "b" #c \\d $e\''
+    options = ["--parsable", "--retries=1", "--setup", "export X=set-up", "--comment", comment]
+    command = [sys.executable, "-c", record, *AWKWARD]
+    job = cluster.run("reprieve", "submit", *options, "-plow", "--", *command, cwd=tmp_path)
+    assert f"Comment={comment} " in cluster.run("scontrol", "show", "job", job)
+    ended = cluster.end_of(job)
+    assert (ended["JobState"], ended["Restarts"], ended["ExitCode"]) == ("FAILED", "1", "3:0")
+    log = (tmp_path / f"slurm-{job}.out").read_text()
+    assert log.count(json.dumps(["set-up", *AWKWARD])) == 2
+    assert not list(tmp_path.glob(".reprieve-*"))
+
+
+def test_a_submitted_torchrun_job_is_warned_and_not_retried_after_a_stop(cluster, folder):
+    del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [*torchrun, ROOT / "tests/timing.py", folder, "for ever"]
+    options = ["--parsable", "--time=1h", "--lead=10m"]
+    job = cluster.run("reprieve", "submit", *options, "--", *command, cwd=folder.parent)
+    wait_for(lambda: events(folder, "start"), "the first attempt")
+    (folder / "STOP").touch()
+    assert cluster.end_of(job)["Restarts"] == "0"
+    assert findings(folder).keys() == {"storage"}
+
+
+def test_python_in_the_batch_shell_is_told_so_unless_it_is_the_shell(cluster, tmp_path):
+    jobs = {}
+    for name, start in (("child", ""), ("shell", "exec")):
+        (tmp_path / f"{name}.go").touch()
+        lines = ["#!/bin/bash", "#SBATCH -t60 --signal=B:USR1", f"{start} python {SCRIPT} {name}"]
+        (tmp_path / f"{name}.sbatch").write_text("\n".join(lines))
+        jobs[name] = cluster.submit(f"{name}.sbatch", cwd=tmp_path)
+    assert [cluster.end_of(job)["JobState"] for job in jobs.values()] == ["COMPLETED"] * 2
+    assert findings(tmp_path / "child").keys() == {"srun", "storage"}
+    assert findings(tmp_path / "shell").keys() == {"storage"}

@@ -5,7 +5,7 @@ here are public. Training scripts start from an adapter, such as `reprieve_torch
 """
 
 from reprieve.errors import Preempted, ReprieveError
-from reprieve.hooks import Agreement, CheckpointWriter, hookimpl
+from reprieve.hooks import Agreement, CheckpointWriter, Scheduler, hookimpl
 from reprieve.job import Job
 from reprieve.journal import Event
 from reprieve.machine import State
@@ -20,6 +20,7 @@ __all__ = [
     "Notice",
     "Preempted",
     "ReprieveError",
+    "Scheduler",
     "Settings",
     "State",
     "hookimpl",

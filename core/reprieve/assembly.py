@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 
 import attrs
 
@@ -11,13 +10,10 @@ from reprieve.agreement import StoreAgreement
 from reprieve.attempt import Attempt
 from reprieve.checkpoints.publishing import run_folder
 from reprieve.checkpoints.subject import Engine
-from reprieve.errors import SettingError
+from reprieve.checks import processes, startup
 from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
 from reprieve.job import Job
 from reprieve.journal import Journal
-from reprieve.launchers import KillTimer, kill_timer
-from reprieve.notices.files import RequestFiles
-from reprieve.notices.timer import SaveTimer
 from reprieve.peers import Peers
 from reprieve.schedulers.detect import detect
 from reprieve.settings import Settings
@@ -43,7 +39,7 @@ class _Defaults:
     store: Store
     peers: Peers
 
-    @hookimpl
+    @hookimpl(trylast=True)
     def reprieve_agreement(self, job: Job) -> Agreement:
         return StoreAgreement(
             self.store,
@@ -53,32 +49,28 @@ class _Defaults:
             world_size=job.world_size,
         )
 
-    @hookimpl
+    @hookimpl(trylast=True)
     def reprieve_checkpoint_writer(self, settings: Settings) -> CheckpointWriter:
         return next(writer for writer in self.backend.writers if writer.name == settings.writer)
 
 
-def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
+def assemble(settings: Settings, backend: Backend) -> Attempt:
     folder = run_folder(settings.directory)
-    job, scheduler = detect()
+    plugins = Plugins(settings.plugins)
+    launched, scheduler = detect(plugins=plugins, directory=str(settings.directory))
     # The process group has the last word: without one, each process is a run of its own.
-    job = attrs.evolve(job, rank=backend.rank, world_size=backend.world_size)
+    job = attrs.evolve(launched, rank=backend.rank, world_size=backend.world_size)
     # All connections are opened at start-up. On a notice, a connect could take five seconds.
     store = backend.connect()
     peers = Peers(store, backend.connect(), rank=job.rank, world_size=job.world_size)
-
-    built_in = [_Defaults(backend, store, peers), signals]
-    if job.scheduler is not None:
-        built_in.append(scheduler)
-    if job.rank == 0:
-        built_in.append(RequestFiles(folder.storage))
-        if isinstance(settings.save_every, timedelta):
-            built_in.append(SaveTimer(settings.save_every.total_seconds()))
-    plugins = Plugins(built_in, settings.plugins)
+    plugins.add(_Defaults(backend, store, peers))
+    if hasattr(scheduler, "reprieve_requeue"):
+        plugins.add(scheduler)
 
     return Attempt(
-        settings=settings,
+        settings=attrs.evolve(settings, signals=(*settings.signals, *scheduler.signals)),
         job=job,
+        launched=launched,
         scheduler=scheduler,
         plugins=plugins,
         peers=peers,
@@ -89,27 +81,10 @@ def assemble(settings: Settings, backend: Backend, signals: object) -> Attempt:
     )
 
 
-def require(found: object, hook: str, *members: str) -> None:
-    missing = [member for member in members if not hasattr(found, member)]
-    if missing:
-        raise SettingError(
-            f"{hook} returned a {type(found).__name__}, which has no {' or '.join(missing)}; "
-            f"it needs {', '.join(members)}"
-        )
-
-
-def warnings(attempt: Attempt) -> list[str]:
+def warn_of_the_set_up(attempt: Attempt) -> None:
     """What is known at start-up to stand in the way of a clean preemption."""
-    found = attempt.scheduler.check() if attempt.settings.requeue else []
-    if timer := short_timer(attempt.settings):
-        found.append(
-            f"grace is {attempt.settings.grace:g} s, but {timer.launcher} kills its workers "
-            f"{timer.seconds:g} s after a signal, so SIGTERM is given {timer.seconds:g} s; for "
-            f"more, {timer.remedy}"
-        )
-    return found
-
-
-def short_timer(settings: Settings) -> KillTimer | None:
-    timer = kill_timer()
-    return timer if timer and timer.seconds < settings.grace else None
+    if attempt.job.rank == 0:
+        found = startup.check(attempt.settings, attempt.scheduler)
+        found += processes.check_allocation(attempt.launched, attempt.job.world_size, attempt.nodes)
+        for finding in found:
+            attempt.warn(finding)

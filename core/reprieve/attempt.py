@@ -16,18 +16,25 @@ from reprieve.checkpoints.folder import WORK, RunFolder
 from reprieve.checkpoints.owner import Owner, read_claim
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
+from reprieve.findings import Finding
 from reprieve.hooks import Plugins
 from reprieve.job import Job
+from reprieve.pace import History, Pace
 from reprieve.peers import Peers
 from reprieve.schedulers.base import Scheduler
 from reprieve.settings import Settings
 from reprieve.storage.disk import Disk
 
 
+def _first_on_each_node(nodes: list[str]) -> list[int]:
+    return sorted({node: rank for rank, node in reversed(list(enumerate(nodes)))}.values())
+
+
 @attrs.define(kw_only=True)
 class Attempt:
     settings: Settings
     job: Job
+    launched: Job  # as the environment has it, whatever the process group says
     scheduler: Scheduler
     plugins: Plugins
     peers: Peers
@@ -37,6 +44,9 @@ class Attempt:
     stops_with_zero: bool = False  # another rank gives the job its exit status
     steps: int = 0
     saved_step: int | None = None  # of the newest checkpoint, once that is known
+    pace: Pace = attrs.field(factory=lambda: Pace(History()))
+    nodes: int = 1
+    first_on_node: bool = True
 
     def report(
         self,
@@ -53,13 +63,19 @@ class Attempt:
                 (log.warning if warn else log.info)("%s", line)
             self.journal.record(kind, self.steps if step is None else step, **details)
 
+    def warn(self, finding: Finding) -> None:
+        line = str(finding)
+        self.report("finding", line, warn=True, **attrs.asdict(finding))
+
     def open(self, on_loss: Callable[[str], None]) -> list[str]:
         """Take the run folder, on all ranks together. Returns the simulations already made."""
-        self.journal.attempt, simulated = self.peers.share(lambda: self._take_folder(on_loss))
-        self.peers.together(self._check_folder, lambda _: None)
+        self.journal.attempt, simulated, past = self.peers.share(lambda: self._take_folder(on_loss))
+        self.pace = Pace(History(**past))
+        firsts = self.peers.together(self._check_folder, _first_on_each_node)
+        self.nodes, self.first_on_node = len(firsts), self.job.rank in firsts
         return list(simulated)
 
-    def _take_folder(self, on_loss: Callable[[str], None]) -> tuple[int, list[str]]:
+    def _take_folder(self, on_loss: Callable[[str], None]) -> tuple[int, list[str], dict[str, Any]]:
         storage = self.folder.storage
         try:
             if isinstance(storage, Disk):
@@ -82,18 +98,17 @@ class Attempt:
             restart_count=self.job.restart_count,
         )
         if not events and self.job.restart_count and not self.folder.checkpoints():
-            log.warning(
-                "this is restart %d of job %s, but no earlier attempt has used %s. If the path "
-                "depends on the time or the working directory, progress is being lost: give a "
-                "fixed one",
-                self.job.restart_count,
-                self.job.job_id,
-                storage.location,
+            problem = (
+                f"this is restart {self.job.restart_count} of job {self.job.job_id}, but no "
+                f"earlier attempt has used {storage.location}, so progress may have been lost"
             )
+            remedy = "give a path that depends on neither the time nor the working directory"
+            self.warn(Finding("path", problem, remedy))
         simulated = [str(e.details.get("what")) for e in events if e.kind == "simulate"]
-        return self.journal.attempt, simulated
+        return self.journal.attempt, simulated, attrs.asdict(History.of(events))
 
-    def _check_folder(self) -> None:
+    def _check_folder(self) -> str:
+        """Returns the name of this rank's node."""
         storage, probe = self.folder.storage, f"{self._token}-probe-{self.job.rank}"
         storage.await_visible(self._token)
         try:
@@ -101,6 +116,7 @@ class Attempt:
             storage.retry(lambda: storage.remove(probe))
         except OSError as error:
             raise self._unwritable(error) from error
+        return f"{socket.gethostname()}/{self.job.node}"
 
     def _unwritable(self, error: OSError) -> ReprieveError:
         return ReprieveError(

@@ -7,28 +7,29 @@ then `finish` or `fail`, and always `close`.
 from __future__ import annotations
 
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import attrs
 
-from reprieve import assembly, threads, uneven
+from reprieve import assembly, launchers, threads, uneven
 from reprieve.checkpoints.loading import Loaded, Loader
 from reprieve.checkpoints.subject import Subject
 from reprieve.console import log
 from reprieve.ending import exit_now
 from reprieve.errors import Preempted, ReprieveError, describe, exit_status
-from reprieve.hooks import Agreement
+from reprieve.hooks import Agreement, require
 from reprieve.lifecycle import Lifecycle
 from reprieve.machine import Input, State
 from reprieve.notices.notice import Notice, strongest
-from reprieve.notices.polling import Pollers
 from reprieve.notices.signals import Signals
 from reprieve.notices.simulation import Simulator
 from reprieve.peers import PeerLost
 from reprieve.saves import Saves
 from reprieve.settings import Settings
+from reprieve.sources import Sources
 from reprieve.store import StoreLost
 from reprieve.switchboard import Switchboard
 from reprieve.units import show_seconds
@@ -45,22 +46,23 @@ def _strongest(stops: Iterable[Any]) -> dict[str, Any] | None:
 
 class Driver:
     def __init__(self, settings: Settings, backend: assembly.Backend, subject: Subject) -> None:
-        timer = assembly.short_timer(settings)
+        attempt = self.attempt = assembly.assemble(settings, backend)
+        timer = launchers.kill_timer()
         self.signals = Signals(
-            settings.signals,
-            term_grace=timer.seconds if timer else None,
+            attempt.settings.signals,
+            term_grace=timer.seconds if timer and timer.seconds < settings.grace else None,
             notify=lambda notice: self._board.notify(notice),
             abort=lambda: self._life.break_off("a second Ctrl-C aborted it", at_once=True),
             attend=self._attend,
         )
-        self.attempt = assembly.assemble(settings, backend, self.signals)
+        attempt.plugins.add(self.signals)
         self.loaded: Loaded | None = None
         self.after_first_step: Callable[[], None] = lambda: None
         self.can_save: Callable[[str], bool] = lambda kind: True  # at a "step", or at a "pause"
         self._backend, self._subject = backend, subject
         self._life = Lifecycle(self.attempt, self._attend)
         self._board = Switchboard(self.attempt, self._life, self._position)
-        self._pollers = Pollers(self._board.notify)
+        self._sources = Sources(attempt, self._board.notify, lambda: self._point * self._stepped)
         self._agreement: Agreement | None = None
         self._saves: Saves | None = None
         self._carried: Notice | None = None  # agreed on at a safe point that could not be used
@@ -90,12 +92,11 @@ class Driver:
         self._simulator = Simulator(attempt.settings.simulate, simulated, attempt.job)
         assert self._agreement is not None
         self._board.connect(self._agreement)
-        for warning in assembly.warnings(attempt) if peers.rank == 0 else ():
-            log.warning("%s", warning)
+        assembly.warn_of_the_set_up(attempt)
         prepare()
         self._resume()
         self.saves.prepare(self.loaded)
-        self._pollers.start(attempt.plugins.callers("reprieve_poll_notice"))
+        self._sources.start()
 
         self.signals.tend()
         stop = self._shared_stop()
@@ -108,12 +109,12 @@ class Driver:
     def _choose_plugins(self) -> None:
         attempt, hook = self.attempt, self.attempt.plugins.hook
         writer = hook.reprieve_checkpoint_writer(settings=attempt.settings)
-        assembly.require(writer, "reprieve_checkpoint_writer", "name", "write", "read")
+        require(writer, "reprieve_checkpoint_writer", "name", "write", "read")
         engine = self._backend.engine_of(writer)
         self._saves = Saves(attempt, engine, self._subject, self._board.notify)
         self._life.wind_up = self._saves.wind_up
         agreement = hook.reprieve_agreement(job=attempt.job)
-        assembly.require(agreement, "reprieve_agreement", "request", "reach", "close")
+        require(agreement, "reprieve_agreement", "request", "reach", "close")
         self._agreement, self._reach = agreement, agreement.reach
 
     def _resume(self) -> None:
@@ -281,7 +282,7 @@ class Driver:
         self._board.await_report()
         self._attention = True
         ending = life.end(Input.LEAVE, notice=strongest(stop, life.stop))
-        self.signals.call_earlier_handlers()
+        self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
         raise Preempted(ending.status(self.attempt))
 
     def _give_in(self, error: Exception) -> NoReturn:
@@ -304,7 +305,7 @@ class Driver:
         # Nobody goes before rank 0 has pruned: a launcher may not wait for it.
         self.attempt.peers.share(lambda: None)
         self._life.end(Input.FINISH)
-        self.signals.call_earlier_handlers()
+        self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
 
     def fail(self, error: BaseException) -> None:
         """`error` is leaving the block. After a notice, `Preempted` is raised in its place."""
@@ -333,7 +334,7 @@ class Driver:
         # After a failure the peers may be stuck until this process is gone, so do not linger.
         linger_s = 10.0 if ending and ending.why is None else 0.5
         try:
-            self._pollers.close()
+            self._sources.close()
             if self._saves is not None:
                 self._saves.close()
             if self._agreement is not None:
@@ -342,6 +343,8 @@ class Driver:
             threads.within(2 * linger_s + 1, lambda: attempt.peers.close(linger_s))
         finally:
             self._life.close()
-            self.signals.close(ignore_term=self._life.requeued)
+            # A requeue sends SIGTERM at once, and a scheduler's own signal may be on its way.
+            late = list(attempt.scheduler.signals) if ending and ending.stopped else []
+            self.signals.close(ignore=late + [signal.SIGTERM] * self._life.requeued)
         if ending and ending.stopped and threading.current_thread() is not threading.main_thread():
             exit_now(ending.status(self.attempt))  # here a SystemExit would only end the thread

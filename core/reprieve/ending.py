@@ -15,13 +15,11 @@ from typing import NoReturn
 
 import attrs
 
-from reprieve import journal, threads
+from reprieve import journal, requeue, threads
 from reprieve.attempt import Attempt
 from reprieve.console import log
-from reprieve.errors import describe
 from reprieve.machine import Outcome
 from reprieve.notices.notice import CTRL_C, Notice
-from reprieve.schedulers import caps
 from reprieve.store import StoreLost
 
 _LONGEST_S = 45.0
@@ -52,8 +50,8 @@ class Ending:
         return 0 if self.stopped and attempt.stops_with_zero else self.exit_code
 
 
-def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
-    """Run once on each rank. Returns whether a requeue may have been asked for."""
+def conclude(attempt: Attempt, ending: Ending, deadline: float) -> tuple[bool, Ending]:
+    """Run once on each rank. Returns whether a requeue may have been asked for, and the ending."""
     peers = attempt.peers
     deadline = min(deadline, time.monotonic() + _LONGEST_S)
 
@@ -74,10 +72,19 @@ def conclude(attempt: Attempt, ending: Ending, deadline: float) -> bool:
             time.sleep(min(0.3, left(0.2)))  # the rank that left first knows the cause best
         _speak_if_first(attempt, ending, left)
     if not ending.stopped or not attempt.journal.attempt:
-        return False
+        return False, ending
     wait = left() if ending.why is None else min(left(0.8), 15)
     wait = wait if peers.world_size > 1 else 0.2
-    return threads.within(wait, lambda: peers.await_verdict(wait)) is not False
+    again = threads.within(wait, lambda: peers.await_verdict(wait)) is not False
+    threads.within(min(1, left()), lambda: attempt.scheduler.leave(again=again))
+    return again, attrs.evolve(ending, exit_code=_exit_code(attempt, ending, again=again))
+
+
+def _exit_code(attempt: Attempt, ending: Ending, *, again: bool) -> int:
+    """Some schedulers are asked for another attempt by the exit status."""
+    if ending.notice == CTRL_C:
+        return ending.exit_code
+    return attempt.scheduler.exit_code(ending.exit_code, again=again)
 
 
 def _speak_if_first(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
@@ -115,41 +122,22 @@ def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> 
             exit_code=ending.exit_code,
             reason=ending.why or cause,
             steps_lost=lost,
+            longest_step=attempt.pace.own_longest_step,
         )
         return journal.read(attempt.folder.storage) if ending.stopped else []  # for the caps
 
     # Before the requeue, which can end this process at any moment, but not in its way.
     events = threads.within(left(0.4 if ending.stopped else 0.9), record) or []
     if ending.stopped and ending.notice is not None:
-        done, why = _requeue(attempt, ending.notice, events)
+        cause, done, why = requeue.ask(attempt, ending.notice, events)
+        code = _exit_code(attempt, ending, again=done)
         said = "requeued" if done else f"not requeued: {why}"
-        log.info(
-            "stopped at step %d with exit status %d; %s", attempt.steps, ending.exit_code, said
+        log.info("stopped at step %d with exit status %d; %s", attempt.steps, code, said)
+        attempt.journal.record(
+            "requeue", attempt.steps, done=done, reason=why, cause=cause, exit_code=code
         )
-        attempt.journal.record("requeue", attempt.steps, done=done, reason=why)
         with contextlib.suppress(StoreLost):
             attempt.peers.give_verdict(done)
-
-
-def _requeue(
-    attempt: Attempt, notice: Notice, events: list[journal.Event]
-) -> tuple[bool, str | None]:
-    settings = attempt.settings
-    if not notice.requeue:
-        return False, f"{notice.reason} asks for no further attempt"
-    if not settings.requeue:
-        return False, "requeue is turned off"
-    if not attempt.plugins.hook.reprieve_requeue.get_hookimpls():
-        return False, "there is no scheduler; run the same command to resume"
-    if why := attempt.scheduler.cancelled() or caps.exceeded(
-        events, attempt.saved_step or 0, settings
-    ):
-        return False, why
-    try:
-        done = attempt.plugins.hook.reprieve_requeue(job=attempt.job, notice=notice)
-    except Exception as error:
-        return False, describe(error)
-    return (True, None) if done else (False, "the requeue backend declined")
 
 
 def exit_now(code: int) -> NoReturn:

@@ -1,9 +1,9 @@
-"""The plugin interface: six hooks, and the two kinds of object that hooks return."""
+"""The plugin interface: the hooks, and the kinds of object that hooks return."""
 
 from __future__ import annotations
 
 import importlib.metadata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -63,6 +63,20 @@ class CheckpointWriter(Protocol):
         """Return these tensors, of those written under `stem`, on the CPU."""
 
 
+class Scheduler(Protocol):
+    """Says what job this is, how long it has left, and why it is being stopped."""
+
+    @property
+    def job(self) -> Job:
+        """With `scheduler` set. A launcher's variables, such as RANK, are laid over it."""
+
+    def time_left(self) -> float | None:
+        """Seconds to the time limit, or None if there is none. Asked on rank 0, off its thread."""
+
+    def cause(self, notice: Notice) -> str | None:
+        """Asked after the commit: "timeout", "preemption", "cancellation", or None if unknown."""
+
+
 class _Specs:
     @_hookspec
     def reprieve_poll_notice(self) -> Notice | None:
@@ -75,6 +89,10 @@ class _Specs:
     @_hookspec(firstresult=True)
     def reprieve_checkpoint_writer(self, settings: Settings) -> CheckpointWriter | None:
         """Checkpoint writer. Called once on every rank, at start-up."""
+
+    @_hookspec(firstresult=True)
+    def reprieve_scheduler(self) -> Scheduler | None:
+        """Job identity. Called on every rank at start-up. None: this is not its kind of job."""
 
     @_hookspec(firstresult=True)
     def reprieve_requeue(self, job: Job, notice: Notice) -> bool | None:
@@ -95,16 +113,17 @@ _HOOKS = [name for name in vars(_Specs) if name.startswith("reprieve_")]
 class Plugins:
     """One run's plugins. The user's come before installed ones, and those before the built-ins."""
 
-    def __init__(self, built_in: Iterable[object], given: Sequence[object]) -> None:
+    def __init__(self, given: Sequence[object]) -> None:
         self._manager = pluggy.PluginManager("reprieve")
         self._manager.add_hookspecs(_Specs)
         self._reported: set[tuple[str, str]] = set()
         # pluggy calls the last one registered first.
-        for plugin in (*built_in, *_installed(), *reversed(given)):
-            self._register(plugin)
+        for plugin in (*_installed(), *reversed(given)):
+            self.add(plugin)
         self.hook = self._manager.hook
 
-    def _register(self, plugin: object) -> None:
+    def add(self, plugin: object) -> None:
+        """A built-in, which comes later, marks its hooks `trylast` where the order matters."""
         label = _label(plugin)
         if isinstance(plugin, type):
             raise SettingError(f"the plugin {label} is a class; pass an instance: {label}()")
@@ -161,6 +180,15 @@ class Plugins:
                 return None
 
         return call
+
+
+def require(found: object, hook: str, *members: str) -> None:
+    missing = [member for member in members if not hasattr(found, member)]
+    if missing:
+        raise SettingError(
+            f"{hook} returned a {type(found).__name__}, which has no {' or '.join(missing)}; "
+            f"it needs {', '.join(members)}"
+        )
 
 
 def _label(plugin: object) -> str:

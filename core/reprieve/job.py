@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import attrs
 
 
@@ -19,6 +21,8 @@ class Job:
     node: int = 0
     hosts: tuple[str, ...] = ()
     restart_count: int = 0
+    address: str = "127.0.0.1"  # where the ranks meet
+    port: int = 0  # 0: any, as a lone process needs no particular one
 
     @classmethod
     def current(cls) -> Job:
@@ -26,3 +30,14 @@ class Job:
         from reprieve.schedulers.detect import detect
 
         return detect()[0]
+
+    def export(self) -> Job:
+        """Set the variables that `init_process_group` reads, as torchrun would. Returns `self`."""
+        os.environ.update(
+            RANK=str(self.rank),
+            LOCAL_RANK=str(self.local_rank),
+            WORLD_SIZE=str(self.world_size),
+            MASTER_ADDR=self.address,
+            MASTER_PORT=str(self.port),
+        )
+        return self

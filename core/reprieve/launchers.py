@@ -1,13 +1,16 @@
-"""How long the program that started this process waits between SIGTERM and SIGKILL."""
+"""The processes above this one, and how long they wait between SIGTERM and SIGKILL."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import time
 from pathlib import Path
 
 import attrs
+
+_IMPORTED = time.monotonic()
 
 
 @attrs.frozen(kw_only=True)
@@ -17,15 +20,43 @@ class KillTimer:
     remedy: str
 
 
-def _parent_command() -> str:
+def command_of(pid: int) -> str:
+    """Its arguments, each followed by a NUL."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{os.getppid()}/cmdline").read_bytes().decode(errors="replace")
+        return Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace")
     return ""
 
 
+def _stat(pid: int) -> list[str]:
+    """From the third field on: the second is a name, which may hold anything."""
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
+def ancestors() -> list[int]:
+    """The parent first."""
+    found = [os.getppid()]
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        while found[-1] > 1:
+            found.append(int(_stat(found[-1])[1]))
+    return [pid for pid in found if pid]
+
+
+def process_age() -> float:
+    with contextlib.suppress(OSError, ValueError, IndexError, AttributeError):
+        born = int(_stat(os.getpid())[19]) / os.sysconf("SC_CLK_TCK")
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - born
+        if age >= 0 and born:  # some sandboxes keep no such time
+            return age
+    return time.monotonic() - _IMPORTED
+
+
+def torchrun() -> str | None:
+    """Its command, if torchrun is the launcher. `accelerate launch` uses it for several ranks."""
+    return (command_of(os.getppid()) or "torchrun") if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
 def kill_timer() -> KillTimer | None:
-    command = _parent_command()
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # also `accelerate launch` with several processes
+    if command := torchrun():
         flag = re.search(r"\0--shutdown[-_]timeout[\0=](\d+)\0", command)
         variables = ("PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         given = [flag[1] if flag else "", *(os.environ.get(name, "").strip() for name in variables)]
@@ -35,7 +66,8 @@ def kill_timer() -> KillTimer | None:
             remedy="set TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or use srun",
         )
     if re.search(
-        r"\baccelerate(\0launch|-launch|\.commands\.(accelerate_cli\0)?launch)\0", command
+        r"\baccelerate(\0launch|-launch|\.commands\.(accelerate_cli\0)?launch)\0",
+        command_of(os.getppid()),
     ):
         return KillTimer(launcher="accelerate launch", seconds=5, remedy="start it with python")
     return None

@@ -16,12 +16,10 @@ from reprieve import threads
 from reprieve.attempt import Attempt
 from reprieve.ending import Ending, conclude, exit_now
 from reprieve.machine import Input, Machine, Outcome, State
-from reprieve.notices.notice import Notice, strongest
+from reprieve.notices.notice import Notice, kept_for_exit, strongest
 
 # How long a training thread gets to leave by itself, once the run is known to be over.
 _UNWIND_S = 2.0
-# The part of the grace that is kept for the requeue and the exit.
-_MARGIN_SHARE, _MOST_MARGIN_S = 0.25, 5.0
 
 
 class Lifecycle:
@@ -76,7 +74,7 @@ class Lifecycle:
                 return
             self.stop = stop
             if deadline < self.machine.deadline:
-                self._margin = min(_MOST_MARGIN_S, grace * _MARGIN_SHARE)
+                self._margin = kept_for_exit(grace)
             self._move(Input.STOP, deadline)
             if if_new is not None:
                 if_new(notice)
@@ -116,7 +114,7 @@ class Lifecycle:
                 self.wind_up(max(0.0, min(left, patience)))
                 # A notice may come with no time at all. The requeue is still worth a try.
                 deadline = max(self.machine.deadline, time.monotonic() + 1)
-                self.requeued = conclude(self._attempt, ending, deadline)
+                self.requeued, self.ending = conclude(self._attempt, ending, deadline)
                 if why is None:
                     self._observe()
                 else:
@@ -124,7 +122,7 @@ class Lifecycle:
             finally:
                 self._concluded.set()
         self._concluded.wait(60 + self._attempt.settings.grace)
-        return ending
+        return self.ending
 
     @property
     def save_by(self) -> float:

@@ -35,12 +35,13 @@ class Saves:
         )
         self._thread: threading.Thread | None = None
         self._began = self._usual_s = 0.0  # of the save in flight; what the last one took
+        self._let_go = math.inf  # when the training thread went on from the save in flight
 
     def prepare(self, loaded: Loaded | None) -> None:
         """What cannot be saved must fail now, and not in the emergency."""
         attempt, saver = self._attempt, self._saver
         saver.previous = loaded.listing if loaded else None
-        needed = saver.survey(self._subject.capture)
+        needed = attempt.pace.bytes = saver.survey(self._subject.capture)
 
         def check_room() -> None:
             folder, keep = attempt.folder, attempt.settings.keep
@@ -70,7 +71,11 @@ class Saves:
     def make(self, notice: Notice, on_commit: Callable[[], None], *, last: bool = False) -> None:
         """Save on this thread."""
         began, step = time.monotonic(), self._attempt.steps
-        self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
+        self._let_go = math.inf
+        try:
+            self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
+        finally:
+            self._attempt.pace.restart_step()
 
     def start(self, notice: Notice, *, for_certain: bool) -> None:
         """Take a snapshot, and leave the rest to another thread.
@@ -78,7 +83,7 @@ class Saves:
         `for_certain`: the next safe point may be far off, so this one must not need repeating.
         """
         began, step = time.monotonic(), self._attempt.steps
-        self._began = began
+        self._began, self._let_go = began, math.inf
         snapshot = self._capture(background=True)
 
         def save() -> None:
@@ -94,6 +99,8 @@ class Saves:
         self._thread = threads.start("save", save)
         if not isinstance(snapshot, Exception):
             snapshot.settle(for_certain=for_certain)
+        self._let_go = time.monotonic()
+        self._attempt.pace.restart_step()
 
     def _save(
         self,
@@ -109,6 +116,8 @@ class Saves:
         saved = self._saver.save(snapshot, step=step, finished=last, vital=last or notice.stop)
         attempt.saved_step, seconds = step, round(time.monotonic() - began, 3)
         self._usual_s = seconds
+        held = None if last or notice.stop else round(min(seconds, self._let_go - began), 3)
+        attempt.pace.saved(seconds, held)
         on_commit()
         size = show_bytes(saved.bytes)
         if saved.written < saved.bytes:
@@ -122,6 +131,8 @@ class Saves:
             bytes=saved.bytes,
             written=saved.written,
             seconds=seconds,
+            held=held,
+            longest_step=attempt.pace.own_longest_step,
         )
         if attempt.job.rank == 0:
             attempt.folder.prune(attempt.settings.keep)

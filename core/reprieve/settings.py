@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -18,6 +18,7 @@ from reprieve.storage import places
 
 _PREFIX = "REPRIEVE_"
 _WRITERS = ("safetensors", "dcp")
+_CLOUDS = ("auto", "aws", "gcp", "azure")
 # Every trial of a sweep inherits the same environment, and would share these.
 _CODE_ONLY = ("directory", "plugins")
 # A process cannot catch these, cannot go on after them, or gets them in ordinary work.
@@ -63,10 +64,12 @@ def _simulations(value: Any) -> tuple[Simulation, ...]:
     return tuple(found)
 
 
-def _interval(value: Any) -> int | timedelta | None:
+def _interval(value: Any) -> int | timedelta | Literal["auto"] | None:
     if units.is_off(value):
         return None
     text = units.tidy(value).lower() if isinstance(value, str) else ""
+    if text == "auto":
+        return "auto"
     if isinstance(value, timedelta) or re.fullmatch(r"[\d.].*[:-].*|[\d.].*[a-z]", text):
         if not re.search(r"steps?$", text):
             return timedelta(seconds=units.seconds(value))
@@ -75,8 +78,31 @@ def _interval(value: Any) -> int | timedelta | None:
         return units.whole(value, 1)
     except ValueError:
         raise ValueError(
-            "give a number of steps (500), a duration with a unit ('10m'), or None for never"
+            "give a number of steps (500), a duration with a unit ('10m'), 'auto', or None"
         ) from None
+
+
+def _limit(value: Any) -> float | None:
+    return None if units.is_off(value) else units.seconds(value)
+
+
+def _cloud(value: Any) -> str | None:
+    name = units.tidy(str(value)).lower()
+    if name not in _CLOUDS and not units.is_off(value):
+        raise ValueError(f"choose from {', '.join(_CLOUDS)}, or None")
+    return name if name in _CLOUDS else None
+
+
+def _url(value: Any) -> str | None:
+    if units.is_off(value):
+        return None
+    text = units.tidy(str(value))
+    if "@" in text or "?" in text:
+        raise places.SecretInUrl("it can have no password and no query")
+    match = re.fullmatch(r"(?i:http://)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/?", text, re.ASCII)
+    if match is None:
+        raise ValueError("give a host, as in http://169.254.169.254 or http://[fd00:ec2::254]")
+    return f"http://{match[1]}{match[2] or ''}"
 
 
 def _writer(value: Any) -> str:
@@ -127,7 +153,8 @@ class Settings:
     directory: Path | str = _field(places.location)
     signals: tuple[signal.Signals, ...] = _field(_signals, default="TERM, USR1, USR2")
     grace: float = _field(units.seconds, default=30)
-    save_every: int | timedelta | None = _field(_interval, default="10m")
+    save_every: int | timedelta | Literal["auto"] | None = _field(_interval, default="10m")
+    time_limit: float | None = _field(_limit, default=None)
     keep: int = _field(_whole(1), default=3)
     overlap: bool = _field(units.switch, default=True)
     writer: str = _field(_writer, default="safetensors")
@@ -136,6 +163,10 @@ class Settings:
     requeue: bool = _field(units.switch, default=True)
     max_stalled_attempts: int | None = _field(_whole(1, optional=True), default=3)
     max_requeues: int | None = _field(_whole(0, optional=True), default=None)
+    max_timeouts: int | None = _field(_whole(0, optional=True), default=None)
+    max_preemptions: int | None = _field(_whole(0, optional=True), default=None)
+    cloud: str | None = _field(_cloud, default="auto")
+    metadata_url: str | None = _field(_url, default=None)
     exit_code: int = _field(_whole(0, 255), default=75)
     simulate: tuple[Simulation, ...] = _field(_simulations, default=None)
     plugins: tuple[object, ...] = _field(_plugins, default=())

@@ -75,6 +75,15 @@ def _read_duration(text: str) -> float:
     raise ValueError("give a duration, such as 90, '90s', '1h30m' or '01:30:00'")
 
 
+def size(text: str) -> int:
+    """A number of bytes."""
+    match = re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(i?)b?", tidy(text).lower())
+    if match is None or float(match[1]) == 0:
+        raise ValueError("give a size, such as 500MB, 20GB or 1.5TiB")
+    scale = math.pow(1024 if match[3] else 1000, " kmgt".index(match[2] or " "))
+    return math.ceil(float(match[1]) * scale)
+
+
 def whole(value: Any, low: int, high: float = math.inf) -> int:
     """A whole number from `low` to `high`."""
     span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"

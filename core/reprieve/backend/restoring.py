@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from reprieve.backend import private
+from reprieve.backend import private, roundtrip
 from reprieve.backend.codec import identity, is_plain
 from reprieve.backend.objects import is_array, kind_of, parameter_dtypes, parameter_shapes, unwrap
 from reprieve.backend.sharded import local
@@ -39,8 +39,11 @@ def check(live: Mapping[str, Any], saved: Mapping[str, Any], origin: Origin) -> 
 
 def restore(
     live: Mapping[str, Any], saved: Mapping[str, Any], origin: Origin, owners: Owners
-) -> None:
-    _plan(live, saved, origin, owners).apply()
+) -> list[str]:
+    """Returns the paths of state that an object was given, and did not keep."""
+    planner = _plan(live, saved, origin, owners)
+    planner.apply()
+    return planner.lost
 
 
 def _plan(
@@ -74,6 +77,7 @@ class _Planner:
     def __init__(self, owned: Owners, origin: Origin) -> None:
         self._owned, self._origin = owned, origin
         self.changes: list[tuple[str, Change]] = []
+        self.lost: list[str] = []
         self._filled: dict[tuple[object, ...], object] = dict(owned)
 
     def apply(self) -> None:
@@ -187,7 +191,15 @@ class _Planner:
                 return functools.partial(live.setstate, state)
             case "NumPy generator":
                 return functools.partial(setattr, live.bit_generator, "state", state)
-        return functools.partial(live.load_state_dict, state)
+        # An adapter's state settles only once its framework's loop is under way.
+        if type(live).__module__.startswith("reprieve"):
+            return functools.partial(live.load_state_dict, state)
+
+        def load() -> None:
+            if (lost := roundtrip.load(live, state)) is not None:
+                self.lost.append(path + lost)
+
+        return load
 
 
 def _is_dense(value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reprieve import console
+from reprieve import console, trial
 from reprieve.assembly import Backend
 from reprieve.backend import ddp, private, randomness, shield, store
 from reprieve.backend.data.seeding import derive
@@ -21,6 +21,7 @@ from reprieve.backend.state import TorchState
 from reprieve.console import log
 from reprieve.driver import Driver
 from reprieve.errors import ReprieveError
+from reprieve.findings import Finding
 from reprieve.settings import resolve
 
 
@@ -40,7 +41,8 @@ class Session:
         of them exited with anything but 0.
         """
         self._started_peers = started_peers
-        self.settings, self._overrides = resolve(settings, os.environ)
+        given, self._overrides = resolve(settings, os.environ)
+        self.settings = trial.divert(given, os.environ)
         self.progress = Progress()
         self.state = TorchState(state, {".progress": self.progress}, self.settings)
         self._borrowed: contextlib.ExitStack | None = None
@@ -112,6 +114,10 @@ class Session:
         loaded, progress = self.driver.loaded, self.progress
         if loaded is not None and self.state.differing is not None:
             self._resized(loaded.world_size, self.state.differing)
+        for path in self.state.not_kept:
+            problem = f"state {path!r} is not what was saved, right after it was loaded"
+            remedy = "have load_state_dict() restore all that state_dict() gives"
+            self.driver.attempt.warn(Finding("state", problem, remedy))
         saved = self.state.restored_random
         progress.finished = loaded is not None and loaded.finished
         if saved is None:

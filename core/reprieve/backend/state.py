@@ -67,6 +67,7 @@ class TorchState:
         self.per_rank = list(settings.per_rank)
         self.stage = Stage(overlaps=settings.overlap)
         self.differing: frozenset[str] | None = None  # as the restored `View` had it
+        self.not_kept: list[str] = []  # restored, and not there afterwards
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None
         self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
@@ -181,7 +182,7 @@ class TorchState:
         saved = decoder.decode_all(trees)
 
         def restore() -> None:
-            restoring.restore(self._state, saved, decoder.origin, owners)
+            self.not_kept = restoring.restore(self._state, saved, decoder.origin, owners)
             self.differing = view.differing
             self._restore_own(saved)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -15,24 +13,13 @@ from reprieve.checkpoints.folder import RunFolder, newest_first
 from reprieve.checkpoints.publishing import run_folder
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
-from reprieve.errors import ReprieveError, describe
+from reprieve.cli.common import explained, json_option, line
+from reprieve.cli.doctor import doctor
+from reprieve.cli.submit import submit
+from reprieve.errors import ReprieveError
 from reprieve.storage import places
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ReprieveError) as error:
-        raise click.ClickException(_printable(describe(error))) from None
-
-
-def _printable(text: str) -> str:
-    # A reason is somebody's text, and must not be able to drive the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def _open(text: str) -> RunFolder:
@@ -68,12 +55,16 @@ def main() -> None:
     console.attach()
 
 
+main.add_command(doctor)
+main.add_command(submit)
+
+
 @main.command()
 @click.argument("directory")
-@_json
+@json_option
 def status(directory: str, as_json: bool) -> None:
     """Show the state, checkpoints and history of the run in DIRECTORY."""
-    with _explained():
+    with explained():
         found = _status.gather(_open(directory))
     if not found["attempts"] and not found["checkpoints"]:
         raise click.BadParameter(
@@ -81,16 +72,12 @@ def status(directory: str, as_json: bool) -> None:
             param_hint="DIRECTORY",
         )
     lines = [json.dumps(found, indent=2)] if as_json else _status.render(found)
-    click.echo("\n".join(lines if as_json else map(_line, lines)))
-
-
-def _line(text: str) -> str:
-    return _printable(text).replace("\n", " ")
+    click.echo("\n".join(lines if as_json else map(line, lines)))
 
 
 @main.command()
 @click.argument("directory")
-@_json
+@json_option
 def verify(directory: str, as_json: bool) -> None:
     """Read every checkpoint in DIRECTORY, and compare it with its checksums.
 
@@ -98,12 +85,12 @@ def verify(directory: str, as_json: bool) -> None:
     is damaged.
     """
     results = []
-    with _explained():
+    with explained():
         folder, names = _checkpoints(directory)
         for result in filter(None, (_verify.check(folder, name) for name in names)):
             results.append(result)
             if not as_json:
-                click.echo(_line(_verify.render(result)))
+                click.echo(line(_verify.render(result)))
     if as_json:
         click.echo(json.dumps(results, indent=2))
     if not results or any(result["fault"] for result in results):
@@ -128,7 +115,7 @@ def export(directory: str, output: Path, key: str | None, force: bool) -> None:
         )
     if output.exists() and not force:
         raise click.BadParameter(f"{output} exists; add --force to replace it", param_hint="OUTPUT")
-    with _explained():
+    with explained():
         folder, names = _checkpoints(directory)
         from reprieve.backend.export import export
 

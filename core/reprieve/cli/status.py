@@ -65,7 +65,8 @@ def _attempt(number: int, events: list[Event]) -> dict[str, Any]:
         "saves": sum(event.kind == "save" for event in events),
         # An attempt that recorded no ending had no chance to.
         "outcome": detail("end", "outcome") or "killed",
-        "exit_code": detail("end", "exit_code"),
+        "exit_code": detail("requeue", "exit_code") or detail("end", "exit_code"),
+        "cause": detail("requeue", "cause"),
         "reason": detail("end", "reason") or detail("notice", "reason"),
         "steps_lost": detail("end", "steps_lost"),
         "requeued": detail("requeue", "done"),
@@ -74,6 +75,11 @@ def _attempt(number: int, events: list[Event]) -> dict[str, Any]:
             f"{event.kind.replace('_', ' ')} at step {event.step}: {event.details.get('reason')}"
             for event in events
             if event.kind in ("damaged", "save_failed", "inexact")
+        ],
+        "findings": [
+            f"{event.details.get('problem')}; {event.details.get('remedy')}"
+            for event in events
+            if event.kind == "finding"
         ],
     }
 
@@ -113,6 +119,8 @@ def render(status: dict[str, Any]) -> list[str]:
         if attempt["not_requeued"]:
             notes = [*notes, f"not requeued: {attempt['not_requeued']}"]
         lines += (f"      {note}" for note in notes)
+    if attempts and attempts[-1]["findings"]:
+        lines += ["", "To change", *(f"  {finding}" for finding in attempts[-1]["findings"])]
     return lines
 
 

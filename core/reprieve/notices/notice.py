@@ -39,8 +39,14 @@ class Notice:
     requeue: bool = attrs.field(default=True, converter=bool, kw_only=True)
 
 
+TIME_LIMIT = "time limit"  # the reason of the notice that a countdown gives
 # No kill follows a Ctrl-C, and the person who pressed it can press it again.
 CTRL_C = Notice("Ctrl-C", grace=math.inf, requeue=False)
+
+
+def kept_for_exit(grace: float) -> float:
+    """The part of a grace that is kept for the requeue and the exit."""
+    return min(5.0, grace / 4)
 
 
 def strongest(*notices: Notice | None) -> Notice | None:

@@ -16,7 +16,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from reprieve import threads
@@ -163,10 +163,10 @@ class Signals:
         for number in self._replaced():
             self._take(number)
 
-    def call_earlier_handlers(self) -> None:
+    def call_earlier_handlers(self, *, but: Collection[object] = ()) -> None:
         for number in list(self._seen):
             handler = self._earlier.get(number)
-            if callable(handler) and handler is not signal.default_int_handler:
+            if callable(handler) and handler not in (signal.default_int_handler, *but):
                 try:
                     self._forward(number)
                     handler(number, None)
@@ -175,22 +175,22 @@ class Signals:
                     name = signal.Signals(number).name
                     log.warning("the earlier handler of %s raised %s", name, describe(error))
 
-    def close(self, *, ignore_term: bool) -> None:
+    def close(self, *, ignore: Iterable[int]) -> None:
+        """The signals in `ignore` would kill the process while Python shuts down."""
         if self._reader is None:
             return
-        self._give_back(ignore_term=ignore_term)
+        self._give_back(ignore)
         os.set_blocking(self._write_fd, True)
         os.write(self._write_fd, b"\0")
         self._reader.join()
         self._close_pipe()
 
-    def _give_back(self, *, ignore_term: bool = False) -> None:
+    def _give_back(self, ignore: Iterable[int] = ()) -> None:
         global _active
         _active = None
         self._installed.clear()
-        if ignore_term:
-            # A requeue sends the job another SIGTERM, which would kill it while Python shuts down.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in ignore:
+            signal.signal(number, signal.SIG_IGN)
         for number, handler in self._earlier.items():
             if signal.getsignal(number) == self._record:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,101 +1,174 @@
-"""Slurm: who we are, why we were signalled, and how to come back.
+"""Slurm: who we are, how long we have, why we were signalled, and how to come back.
 
 A signal does not say whether it is a warning, a preemption or `scancel`, so the controller is
-asked. Each question is a call to it, so only one rank asks, and only at the start and at the end.
+asked. Each question is a call to it, so only one rank asks.
 """
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import functools
+import os
 import re
-import shutil
-import signal
-import subprocess
+import time
 from collections.abc import Mapping
 
-from reprieve import threads
-from reprieve.errors import ReprieveError, describe
+from reprieve import launchers
+from reprieve.errors import ReprieveError
+from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.schedulers.base import Scheduler
+from reprieve.launchers import KillTimer
+from reprieve.notices.notice import Notice
+from reprieve.schedulers import sbatch
+from reprieve.schedulers.base import CANCELLATION, PREEMPTION, TIMEOUT, Scheduler
+from reprieve.schedulers.commands import number, port_for, run, text
+from reprieve.schedulers.hostlist import expand_hosts
+from reprieve.settings import Settings
 
-_TIMEOUT_S = 10.0
-_MOST_HOSTS = 100_000
-_FIELDS = ("JobState", "Reason", "Requeue", "Restarts", "BatchFlag", "PreemptTime")
+_FIELDS = (
+    "JobState",
+    "Reason",
+    "Requeue",
+    "Restarts",
+    "BatchFlag",
+    "PreemptTime",
+    "RunTime",
+    "TimeLimit",
+)
+# How near the limit a signal is taken for the warning, if the lead that was asked for is unknown.
+_NEAR_S, _NEAR_SHARE = 900.0, 0.2
 
 
-def read_job(environ: Mapping[str, str]) -> Job | None:
-    def text(name: str) -> str | None:
-        return environ.get(f"SLURM_{name}", "").strip() or None
-
-    def number(name: str, default: int = 0) -> int:
-        value = text(name)
-        return int(value) if value and value.isdecimal() else default
-
-    if text("JOB_ID") is None:
+def find(environ: Mapping[str, str]) -> Slurm | None:
+    job_id = text(environ, "SLURM_JOB_ID")
+    if job_id is None:
         return None
-    return Job(
+    allocated = expand_hosts(text(environ, "SLURM_JOB_NODELIST") or "")
+    hosts = expand_hosts(text(environ, "SLURM_STEP_NODELIST") or "") or allocated
+    # A node's name in Slurm need not resolve. srun's address does, where srun runs on that node.
+    on_first = text(environ, "ENVIRONMENT") == "BATCH" and hosts[:1] == allocated[:1]
+    # Open MPI starts the first node's ranks outside any step.
+    by_srun = "OMPI_COMM_WORLD_RANK" not in environ
+    address = text(environ, "SLURM_LAUNCH_NODE_IPADDR") if on_first and by_srun else None
+    restarts = number(environ, "SLURM_RESTART_COUNT")
+    job = Job(
         scheduler="slurm",
-        job_id=text("JOB_ID"),
-        array_job_id=text("ARRAY_JOB_ID"),
-        array_task_id=text("ARRAY_TASK_ID"),
-        rank=number("PROCID"),
-        local_rank=number("LOCALID"),
+        job_id=job_id,
+        array_job_id=text(environ, "SLURM_ARRAY_JOB_ID"),
+        array_task_id=text(environ, "SLURM_ARRAY_TASK_ID"),
+        rank=number(environ, "SLURM_PROCID"),
+        local_rank=number(environ, "SLURM_LOCALID"),
         # The batch shell has SLURM_NTASKS too, but is one process.
-        world_size=number("STEP_NUM_TASKS", 1),
-        node=number("NODEID"),
-        hosts=expand_hosts(text("STEP_NODELIST") or text("JOB_NODELIST") or ""),
-        restart_count=number("RESTART_COUNT"),
+        world_size=number(environ, "SLURM_STEP_NUM_TASKS", default=1),
+        node=number(environ, "SLURM_NODEID"),
+        hosts=hosts,
+        restart_count=restarts,
+        address=address or (*hosts, "127.0.0.1")[0],
+        port=port_for(job_id, restarts, by_srun and text(environ, "SLURM_STEP_ID")),
     )
-
-
-def expand_hosts(hostlist: str) -> tuple[str, ...]:
-    """`r[0-1]n[01-02,09],login` as seven names. Leading zeros fix a number's width."""
-    problem = ReprieveError(f"Slurm's node list {hostlist[:80]!r} cannot be read")
-    hosts: list[str] = []
-    for group in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
-        choices = []
-        for index, piece in enumerate(re.split(r"\[([^\]]*)\]", group)):
-            options = [] if index % 2 else [piece]
-            for span in piece.split(",") if index % 2 else ():
-                match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", span)
-                if not match or int(match[2] or 0) - int(match[1]) > _MOST_HOSTS:
-                    raise problem
-                numbers = range(int(match[1]), int(match[2] or match[1]) + 1)
-                options += [str(number).zfill(len(match[1])) for number in numbers]
-            choices.append(options)
-        hosts += map("".join, itertools.islice(itertools.product(*choices), _MOST_HOSTS + 1))
-        if len(hosts) > _MOST_HOSTS:
-            raise problem
-    return tuple(hosts)
+    return Slurm(job, environ)
 
 
 class Slurm(Scheduler):
-    def __init__(self, job: Job) -> None:
-        self._restart_count = job.restart_count
+    def __init__(self, job: Job, environ: Mapping[str, str]) -> None:
+        super().__init__(job)
+        self._environ = environ
         # One task's job id is also the array's, and requeueing that would restart every task.
         in_array = job.array_job_id is not None and job.array_task_id is not None
         self._id = f"{job.array_job_id}_{job.array_task_id}" if in_array else str(job.job_id)
+        self._warning: sbatch.Warning | None = None
+        self._answers = True  # as at start-up
+        self._has_timed = False
 
-    def check(self) -> list[str]:
+    def time_left(self) -> float | None:
         try:
-            obstacle = self._obstacle(self._show())
-        except ReprieveError as error:
-            obstacle = str(error)
-        return [f"Slurm job {self._id} cannot requeue itself: {obstacle}"] if obstacle else []
+            left = _left(self._show())
+        except ReprieveError:
+            if self._has_timed:
+                raise  # the last answer stands
+            # A container may have no scontrol. This is fixed at launch, and new in Slurm 23.02.
+            end = number(self._environ, "SLURM_JOB_END_TIME")
+            return end - time.time() if end else None
+        self._has_timed = True
+        return left
 
-    def cancelled(self) -> str | None:
+    def kill_timer(self) -> KillTimer | None:
+        return self._kill_wait
+
+    @functools.cached_property
+    def _kill_wait(self) -> KillTimer | None:
+        with contextlib.suppress(ReprieveError):
+            config = run("scontrol", "show", "config") if self._answers else ""
+            if match := re.search(r"^KillWait\s*= (\d+)", config, re.MULTILINE):
+                remedy = "ask for a partition or QOS with a GraceTime, or save more often"
+                return KillTimer(launcher="Slurm", seconds=max(5, int(match[1])), remedy=remedy)
+        return None
+
+    def findings(self, settings: Settings) -> list[Finding]:
+        subject = f"Slurm job {self._id} cannot requeue itself"
+        try:
+            fields = self._show()
+        except ReprieveError as error:
+            self._answers = False
+            remedy = "make scontrol work here, or use `reprieve submit`, whose script requeues"
+            found = [Finding("requeue", f"{subject}: {error}", remedy)]
+            return found if settings.requeue else []
+        found = []
+        if settings.requeue and (obstacle := _obstacle(fields)):
+            found.append(Finding("requeue", f"{subject}: {obstacle[0]}", obstacle[1]))
+        if fields.get("BatchFlag") == "1":
+            found += self._signal_findings(settings, _duration(fields.get("TimeLimit")))
+        return found
+
+    def _signal_findings(self, settings: Settings, limit: float | None) -> list[Finding]:
+        script = None
+        with contextlib.suppress(ReprieveError, ValueError):
+            script = sbatch.read(run("scontrol", "write", "batch_script", self._id, "-"))
+            asked = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
+            self._warning = sbatch.warning(asked) if asked else None
+        torchrun = launchers.torchrun()
+        launched = os.getppid() if torchrun else os.getpid()
+        if text(self._environ, "SLURM_STEP_ID"):
+            place = sbatch.Place.STEP
+        elif number(self._environ, "SLURM_TASK_PID") == launched:
+            place = sbatch.Place.SHELL
+        else:
+            place = sbatch.Place.CHILD
+        # Slurm does not show what sbatch's command line asked for, which is all that --wrap has.
+        unknown = self._warning is None and (script is None or not script.options)
+        if unknown and place is not sbatch.Place.CHILD:
+            return []
+        return sbatch.check_warning(
+            self._warning,
+            place,
+            limit=limit,
+            signals=settings.signals,
+            torchrun=torchrun,
+            traps=script is not None and script.traps,
+        )
+
+    def cause(self, notice: Notice) -> str | None:
         try:
             fields = self._show()
         except ReprieveError:
             return None  # `requeue Incomplete` leaves a cancelled job alone in any case
-        if self._running(fields) or self._requeued(fields) or self._timed_out(fields):
-            return None
-        if fields.get("PreemptTime", "None") != "None":
-            return "the job was cancelled while being preempted, or its PreemptMode is CANCEL"
-        return "the job was cancelled"
+        preempted = fields.get("PreemptTime", "None") != "None"
+        if _timed_out(fields) and not preempted:
+            return TIMEOUT
+        if self._requeued(fields) or (preempted and (_running(fields) or _timed_out(fields))):
+            return PREEMPTION
+        if not _running(fields):
+            if preempted:
+                self.how_cancelled += " while being preempted, or its PreemptMode is CANCEL"
+            return CANCELLATION
+        left, limit = _left(fields), _duration(fields.get("TimeLimit")) or 0
+        near = max(_NEAR_S, limit * _NEAR_SHARE)
+        near = self._warning.lead + sbatch.EARLY_S if self._warning else near
+        warned = notice.reason.startswith("SIG") and left is not None and left <= near
+        return TIMEOUT if warned else None
 
-    @hookimpl
+    @hookimpl(trylast=True)
     def reprieve_requeue(self) -> bool:
         try:
             fields = self._show()
@@ -103,11 +176,11 @@ class Slurm(Scheduler):
             fields = {}
         if self._requeued(fields):
             return True
-        if obstacle := self._obstacle(fields):
-            raise ReprieveError(obstacle)
+        if obstacle := _obstacle(fields):
+            raise ReprieveError("; ".join(obstacle))
         # A plain requeue would revive a job that was cancelled a moment ago. `Incomplete` does
         # not, but it also passes over a job that has reached its time limit.
-        _scontrol("requeue", *(() if self._timed_out(fields) else ("Incomplete",)), self._id)
+        run("scontrol", "requeue", *(() if _timed_out(fields) else ("Incomplete",)), self._id)
         try:
             after = self._show()
         except ReprieveError:
@@ -120,7 +193,7 @@ class Slurm(Scheduler):
     def _show(self) -> dict[str, str]:
         found: dict[str, str] = {}
         # The job's name comes first and is the user's text, so start after it.
-        output = _scontrol("show", "job", self._id)
+        output = run("scontrol", "show", "job", self._id)
         start = re.search(r"^\s+JobState=", output, re.MULTILINE)
         for name, value in re.findall(
             r"(?<!\S)(\w+)=(\S*)", output[start.start() if start else 0 :]
@@ -130,46 +203,32 @@ class Slurm(Scheduler):
         return found
 
     def _requeued(self, fields: Mapping[str, str]) -> bool:
-        return int(fields.get("Restarts", 0)) > self._restart_count
-
-    @staticmethod
-    def _running(fields: Mapping[str, str]) -> bool:
-        return fields.get("JobState") not in ("COMPLETING", "CANCELLED", "PREEMPTED")
-
-    @staticmethod
-    def _timed_out(fields: Mapping[str, str]) -> bool:
-        return fields.get("Reason") == "TimeLimit" and fields.get("JobState") != "RUNNING"
-
-    @staticmethod
-    def _obstacle(fields: Mapping[str, str]) -> str | None:
-        if fields.get("BatchFlag") == "0":
-            return "it is interactive, and only jobs from sbatch can be requeued"
-        if fields.get("Requeue") == "0":
-            return "requeueing is turned off for it; submit it with --requeue"
-        return None
+        return int(fields.get("Restarts", 0)) > self.job.restart_count
 
 
-def _scontrol(*arguments: str) -> str:
-    if shutil.which("scontrol") is None:
-        raise ReprieveError(
-            "scontrol is not on PATH; add it, or have the batch script requeue on the exit status"
-        )
-    command = ["scontrol", *arguments]
-    try:
-        # Slurm signals every process of the step, and a requeue does so at once.
-        with threads.blocking([signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]):
-            result = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_TIMEOUT_S,
-                check=False,
-            )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ReprieveError(f"`{' '.join(command)}` failed: {describe(error)}") from None
-    if result.returncode:
-        said = " ".join((result.stderr or result.stdout).split())[:300]
-        raise ReprieveError(f"`{' '.join(command)}` failed: {said or result.returncode}")
-    return result.stdout
+def _duration(shown: str | None) -> float | None:
+    with contextlib.suppress(ValueError):
+        return sbatch.duration(shown or "")
+    return None
+
+
+def _left(fields: Mapping[str, str]) -> float | None:
+    """Not from EndTime, which is printed without its zone. RunTime leaves out suspensions."""
+    limit = _duration(fields.get("TimeLimit"))
+    return limit and limit - (_duration(fields.get("RunTime")) or 0) - 1
+
+
+def _running(fields: Mapping[str, str]) -> bool:
+    return fields.get("JobState") not in ("COMPLETING", "CANCELLED", "PREEMPTED")
+
+
+def _timed_out(fields: Mapping[str, str]) -> bool:
+    return fields.get("Reason") == "TimeLimit" and fields.get("JobState") != "RUNNING"
+
+
+def _obstacle(fields: Mapping[str, str]) -> tuple[str, str] | None:
+    if fields.get("BatchFlag") == "0":
+        return "it is interactive", "use sbatch for a job that is to come back"
+    if fields.get("Requeue") == "0":
+        return "requeueing is turned off for it", "submit it with --requeue"
+    return None

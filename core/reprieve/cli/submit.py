@@ -1,0 +1,207 @@
+"""`reprieve submit`: from a command line to a batch script or a manifest."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+import click
+
+from reprieve import units
+from reprieve.checks import script as script_checks
+from reprieve.cli.common import Read, WithCommand, explained, line
+from reprieve.schedulers import sbatch
+from reprieve.storage import places
+from reprieve.submission import kubernetes, slurm
+from reprieve.submission.request import Request, find_run, lead_for, name_for
+
+_EXAMPLE = "reprieve submit --nodes 2 --time 4h -- python train.py"
+
+
+class _Submit(WithCommand):
+    """Options are read as sbatch reads them. Those that are not this command's pass through."""
+
+    def own_arguments(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            options = sbatch.options(args)
+        except ValueError as error:
+            raise click.UsageError(f"{error}; put -- before the command: {_EXAMPLE}", ctx) from None
+        known = {name for param in self.get_params(ctx) for name in param.opts}
+        ctx.params["passed"] = [each for each in options if f"--{each[0]}" not in known]
+        own = [(f"--{name}", value) for name, value in options if f"--{name}" in known]
+        for name, value in own:
+            if value is None and name not in ("--print", "--help"):
+                raise click.UsageError(f"{name} needs a value", ctx)
+        return [name if value is None else f"{name}={value}" for name, value in own]
+
+
+def _limit(text: str) -> float:
+    text = units.tidy(text)
+    if re.fullmatch(r"\d+:\d+", text):
+        return units.seconds(text)  # which says that it is ambiguous
+    if re.fullmatch(r"[\d:-]+|(?i:unlimited|infinite)", text):
+        return sbatch.duration(text) or 0.0
+    if re.fullmatch(r"[\d.]+", text):
+        raise ValueError("give a unit, as in 1.5h")
+    return units.seconds(text)
+
+
+def _lead(text: str) -> int:
+    return units.whole(round(units.seconds(text)), 1, sbatch.MOST_LEAD_S)
+
+
+def _volume(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)", text.strip())
+    if match is None:
+        raise ValueError("write a claim's name and a path, as in checkpoints:/runs")
+    return match[2], match[1]
+
+
+@click.command(cls=_Submit, options_metavar="[OPTIONS] -- COMMAND...", epilog=f"\b\n{_EXAMPLE}")
+@click.option("--nodes", metavar="N", help="Nodes, or pods. [1]")
+@click.option("--gpus-per-node", "gpus", metavar="N", help="GPUs on each.")
+@click.option(
+    "--time",
+    "limit",
+    type=Read("duration", _limit),
+    help="Of each attempt: 4h, 04:00:00, or minutes.",
+)
+@click.option("--job-name", "name", metavar="NAME", help="[the script's name]")
+@click.option("--setup", multiple=True, metavar="LINE", help="Shell to run first. Repeatable.")
+@click.option("--retries", type=click.IntRange(0, 10**6), default=2, help="After a failure. [2]")
+@click.option(
+    "--lead",
+    type=Read("duration", _lead),
+    help="From the warning to the kill. [60s, or what the run needs]",
+)
+@click.option("--run", metavar="FOLDER", help="The run to take that from. [one in COMMAND]")
+@click.option("--print", "only_print", is_flag=True, help="Show the script, and submit nothing.")
+@click.option(
+    "--scheduler",
+    type=click.Choice(["slurm", "kubernetes"], case_sensitive=False),
+    default="slurm",
+    help="A manifest for Kubernetes is always printed. [slurm]",
+)
+@click.option("--image", metavar="IMAGE", help="Kubernetes: the container's image.")
+@click.option(
+    "--volume",
+    "volumes",
+    type=Read("claim:path", _volume),
+    multiple=True,
+    help="Kubernetes: a claim to mount. Repeatable.",
+)
+def submit(
+    *,
+    command: tuple[str, ...],
+    passed: list[sbatch.Option],
+    nodes: str | None,
+    gpus: str | None,
+    limit: float | None,
+    name: str | None,
+    setup: tuple[str, ...],
+    retries: int,
+    lead: int | None,
+    run: str | None,
+    only_print: bool,
+    scheduler: str,
+    image: str | None,
+    volumes: tuple[tuple[str, str], ...],
+) -> None:
+    """Submit COMMAND as a job that is warned before its limit, and comes back.
+
+    Any other option is sbatch's. COMMAND's arguments arrive as they are: no shell reads them.
+    """
+    if not command or not command[0] or command[0].startswith("-"):
+        raise click.UsageError(f"give the command after --, as in: {_EXAMPLE}")
+    if os.path.basename(command[0]) in ("srun", "sbatch"):
+        raise click.UsageError(f"leave {command[0]} out: the script has it. Try: {_EXAMPLE}")
+    asked = _warning_in(passed)
+    try:
+        place = find_run(command) if run is None else places.location(run)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--run") from None
+    with explained():
+        chosen_lead = asked.lead if asked else lead or lead_for(place)
+    request = Request(
+        command=command,
+        name=name or name_for(command),
+        nodes=nodes and nodes.strip(),
+        gpus=gpus and gpus.strip(),
+        limit=limit or None,
+        lead=max(1, chosen_lead),
+        setup=[part for lines in setup for part in re.split(r"\r\n|\r|\n", lines)],
+        retries=retries,
+    )
+    if scheduler.lower() == "kubernetes":
+        click.echo(_manifest(request, passed, image, dict(volumes)), nl=False)
+        return
+    if image or volumes:
+        raise click.UsageError("--image and --volume need --scheduler kubernetes")
+    if limit == 0:
+        passed = [("time", "UNLIMITED"), *passed]
+    text = _script(request, passed, insist=bool(asked or lead))
+    if only_print:
+        click.echo(text.encode(errors="surrogateescape"), nl=False)
+        return
+    if shutil.which("sbatch") is None:
+        raise click.ClickException("sbatch is not on PATH; use a login node, or --print")
+    raw = text.encode(errors="surrogateescape")
+    raise SystemExit(subprocess.run(["sbatch"], input=raw, check=False).returncode)
+
+
+def _warning_in(passed: Sequence[sbatch.Option]) -> sbatch.Warning | None:
+    given = dict(passed).get("signal")
+    try:
+        return None if given is None else sbatch.warning(given)
+    except ValueError as error:
+        raise click.BadParameter(f"{given!r}: {error}", param_hint="--signal") from None
+
+
+def _note(text: str) -> None:
+    click.echo(f"reprieve: {line(text)}", err=True)
+
+
+def _script(request: Request, passed: Sequence[sbatch.Option], *, insist: bool) -> str:
+    own = [("job-name", request.name), ("nodes", request.nodes), ("gpus-per-node", request.gpus)]
+    for name, value in [*own, *passed]:
+        if name == "wrap":
+            raise click.UsageError(f"give the command after -- and not in --wrap: {_EXAMPLE}")
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not (value or "").isprintable():
+            raise click.UsageError(line(f"--{name} must be an option with one line of text"))
+    warn = insist or request.limit is None or sbatch.is_worthwhile(request.lead, request.limit)
+    if not warn:
+        _note("the limit is too short for a warning signal, so the guard will watch the clock")
+    text = slurm.script(request, passed, warn=warn)
+    for finding in script_checks.check(text):
+        if finding.check != "script" and (warn or finding.check != "signal"):
+            _note(f"warning: {finding}")
+    return text
+
+
+def _manifest(
+    request: Request, passed: Sequence[sbatch.Option], image: str | None, volumes: dict[str, str]
+) -> str:
+    if passed:
+        raise click.UsageError(line(f"--{passed[0][0]} is not an option for Kubernetes"))
+    if not image or len(image.split()) != 1:
+        raise click.UsageError("give the container's image, as in --image example.com/train:1")
+    for flag, value in (("--nodes", request.nodes), ("--gpus-per-node", request.gpus)):
+        if value is not None and not re.fullmatch(r"[1-9]\d{0,4}", value, re.ASCII):
+            raise click.BadParameter(f"{value!r}: give a number from 1 to 99999", param_hint=flag)
+    # With its index, it is a pod's host name.
+    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,55}[a-z0-9])?", request.name):
+        raise click.BadParameter(
+            f"{request.name!r}: use up to 57 small letters, digits and dashes, and a letter first",
+            param_hint="--job-name",
+        )
+    if not volumes:
+        _note("there is no --volume, so the run's folder has to be in an object store")
+    if request.launcher:
+        _note(
+            f"{request.launcher} exits with 1 after a preemption, so those of an evicted pod's "
+            "peers count against --retries"
+        )
+    return kubernetes.manifest(request, image.strip(), volumes)

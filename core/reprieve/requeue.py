@@ -1,0 +1,57 @@
+"""After a stop: whether another attempt is wanted, and the request for one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from reprieve.attempt import Attempt
+from reprieve.errors import describe
+from reprieve.journal import Event
+from reprieve.notices import clouds
+from reprieve.notices.notice import Notice
+from reprieve.schedulers import caps
+from reprieve.schedulers.base import CANCELLATION
+
+# Names a file for the script that `reprieve submit` wrote. torchrun hides the exit status from it.
+VERDICT_VARIABLE = "_REPRIEVE_VERDICT"
+
+
+def ask(
+    attempt: Attempt, notice: Notice, events: Sequence[Event]
+) -> tuple[str | None, bool, str | None]:
+    """Returns the stop's cause, whether another attempt will come, and why not."""
+    cause, why = _refusal(attempt, notice, events)
+    if path := os.environ.get(VERDICT_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(path).write_text("stop" if why else "again")
+    if why:
+        return cause, False, why
+    try:
+        done = attempt.plugins.hook.reprieve_requeue(job=attempt.job, notice=notice)
+    except Exception as error:
+        return cause, False, describe(error)
+    return cause, bool(done), None if done else "the requeue backend declined"
+
+
+def _refusal(
+    attempt: Attempt, notice: Notice, events: Sequence[Event]
+) -> tuple[str | None, str | None]:
+    settings, scheduler = attempt.settings, attempt.scheduler
+    if not notice.requeue:
+        return None, f"{notice.reason} asks for no further attempt"
+    if not settings.requeue:
+        return None, "requeue is turned off"
+    if not attempt.plugins.hook.reprieve_requeue.get_hookimpls():
+        missing = "requeue backend" if attempt.job.scheduler else "scheduler"
+        return None, f"there is no {missing}; run the same command to resume"
+    cause = scheduler.verdict(notice)
+    if cause == CANCELLATION:
+        return cause, scheduler.how_cancelled
+    # A job may be started again and again on a machine that is about to go. That will pass.
+    stalled = (
+        None if clouds.sent(notice) else caps.stalled(events, attempt.saved_step or 0, settings)
+    )
+    return cause, caps.exceeded(events, cause, settings) or stalled

@@ -1,0 +1,94 @@
+"""LSF: the limit from `bjobs`, and `brequeue`."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Mapping
+
+from reprieve.errors import ReprieveError
+from reprieve.findings import Finding
+from reprieve.hooks import hookimpl
+from reprieve.job import Job
+from reprieve.launchers import KillTimer
+from reprieve.notices.notice import Notice
+from reprieve.schedulers.base import CANCELLATION, TIMEOUT, Scheduler
+from reprieve.schedulers.commands import number, port_for, run, text
+from reprieve.settings import Settings
+
+# How near the limit a signal is taken for the warning of `bsub -wt`.
+_NEAR_S = 900.0
+
+
+def find(environ: Mapping[str, str]) -> LSF | None:
+    job_id = text(environ, "LSB_JOBID")
+    if job_id is None:
+        return None
+    index = number(environ, "LSB_JOBINDEX")  # 0 outside an array
+    # Each host is followed by its number of slots.
+    hosts = tuple(dict.fromkeys((text(environ, "LSB_MCPU_HOSTS") or "").split()[::2]))
+    job = Job(
+        scheduler="lsf",
+        job_id=job_id,
+        array_job_id=job_id if index else None,
+        array_task_id=str(index) if index else None,
+        hosts=hosts,
+        address=(*hosts, "127.0.0.1")[0],
+        port=port_for(job_id, index),
+    )
+    return LSF(job, interactive=text(environ, "LSB_INTERACTIVE") == "Y")
+
+
+class LSF(Scheduler):
+    how_cancelled = "LSF is ending the job, as it does for bkill"
+
+    def __init__(self, job: Job, *, interactive: bool) -> None:
+        super().__init__(job)
+        self._interactive = interactive
+        # The bare id would be the whole array.
+        self._id = f"{job.job_id}[{job.array_task_id}]" if job.array_task_id else str(job.job_id)
+        # USR2 comes at the run limit. Termination starts with INT, which is no Ctrl-C here.
+        self.signals = (signal.SIGUSR2,) if interactive else (signal.SIGUSR2, signal.SIGINT)
+
+    def time_left(self) -> float | None:
+        # L marks a run limit; E is only an estimate, and X a limit that has been passed.
+        shown = run("bjobs", "-noheader", "-o", "time_left", self._id)
+        match = re.match(r"\s*(-?)(\d+):(\d+)\s+([LX])", shown)
+        if match is None:
+            return None
+        minutes = 0 if match[1] or match[4] == "X" else int(match[2]) * 60 + int(match[3])
+        return max(0, minutes - 1) * 60.0  # it may have been rounded up
+
+    def kill_timer(self) -> KillTimer:
+        remedy = "ask for a longer JOB_TERMINATE_INTERVAL, or save more often"
+        return KillTimer(launcher="LSF", seconds=20, remedy=remedy)
+
+    def cause(self, notice: Notice) -> str | None:
+        if not notice.reason.startswith("SIG"):
+            return None
+        try:
+            left = self.time_left()
+        except ReprieveError:
+            left = None
+        # A job shows as running until it is dead, and brequeue would undo a bkill.
+        if notice.reason in ("SIGINT", "SIGTERM"):
+            return TIMEOUT if left == 0 else CANCELLATION
+        return TIMEOUT if left is not None and left <= _NEAR_S else None
+
+    def findings(self, settings: Settings) -> list[Finding]:
+        subject = f"LSF job {self._id} cannot requeue itself"
+        try:
+            self.time_left()
+        except ReprieveError as error:
+            remedy = f"make bjobs and brequeue work here, or use bsub -Q {settings.exit_code}"
+            return [Finding("requeue", f"{subject} or see its limit: {error}", remedy)]
+        if self._interactive and settings.requeue:
+            return [Finding("requeue", f"{subject}: it is interactive", "submit it without -I")]
+        return []
+
+    @hookimpl(trylast=True)
+    def reprieve_requeue(self) -> bool:
+        if self._interactive:
+            raise ReprieveError("the job is interactive")
+        run("brequeue", self._id)
+        return True

@@ -1,0 +1,124 @@
+"""An attempt's polled sources of notices, and what becomes of the long ones."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from reprieve import launchers
+from reprieve.attempt import Attempt
+from reprieve.checks import fit
+from reprieve.console import log
+from reprieve.hooks import hookimpl
+from reprieve.notices import clouds
+from reprieve.notices.countdown import Countdown
+from reprieve.notices.files import RequestFiles
+from reprieve.notices.notice import Notice
+from reprieve.notices.polling import Pollers
+from reprieve.notices.timer import SaveTimer
+from reprieve.schedulers.base import Scheduler
+from reprieve.store import StoreLost
+from reprieve.units import show_seconds
+
+# Each question is a call to a controller that serves the whole cluster.
+_RAREST_ASK_S, _MOST_FREQUENT_ASK_S = 60.0, 3.0
+
+
+class _Limit:
+    """For rank 0: keeps the countdown in step with a limit that may be changed."""
+
+    def __init__(self, scheduler: Scheduler, countdown: Countdown) -> None:
+        self._scheduler, self._countdown = scheduler, countdown
+        self._asked = -math.inf
+        self._pause = 0.0
+
+    @hookimpl
+    def reprieve_poll_notice(self) -> None:
+        if time.monotonic() - self._asked < self._pause:
+            return
+        self._asked, self._pause = time.monotonic(), _RAREST_ASK_S
+        left, timer = self._scheduler.time_left(), self._scheduler.kill_timer()
+        self._countdown.set_limit("scheduler", left, timer.seconds if timer else 0.0)
+        # More often towards the end, when an extension is most likely and matters most.
+        half = self._countdown.time_to_train() / 2
+        self._pause = min(_RAREST_ASK_S, max(_MOST_FREQUENT_ASK_S, half))
+
+
+class Sources:
+    """`point` gives the count of safe points, or 0 before the first step."""
+
+    def __init__(
+        self, attempt: Attempt, notify: Callable[[Notice], None], point: Callable[[], int]
+    ) -> None:
+        self._attempt, self._notify, self._point = attempt, notify, point
+        self._pollers = Pollers(self._hear)
+        self._heard: collections.Counter[str] = collections.Counter()
+        self._stopped = self._asked_for_timing = self._warned = False
+
+    def start(self) -> None:
+        attempt, settings, plugins = self._attempt, self._attempt.settings, self._attempt.plugins
+        self._countdown = Countdown(attempt.pace, settings.grace)
+        if settings.time_limit is not None:
+            self._countdown.set_limit("setting", settings.time_limit - launchers.process_age())
+        plugins.add(self)
+        if attempt.first_on_node and (cloud := clouds.watch(settings, os.environ, self._withdraw)):
+            plugins.add(cloud)
+        if attempt.job.rank == 0:
+            self._timers = [launchers.kill_timer(), attempt.scheduler.kill_timer()]
+            plugins.add(RequestFiles(attempt.folder.storage))
+            if attempt.job.scheduler is not None:
+                plugins.add(_Limit(attempt.scheduler, self._countdown))
+            every = settings.save_every
+            if isinstance(every, timedelta):
+                plugins.add(SaveTimer(every.total_seconds))
+            elif every == "auto":
+                plugins.add(SaveTimer(lambda: attempt.pace.interval))
+        self._pollers.start(plugins.callers("reprieve_poll_notice"))
+
+    @hookimpl
+    def reprieve_poll_notice(self) -> None:
+        self._attempt.pace.look(self._point())
+        if not self._stopped and (notice := self._countdown.due()):
+            self._stopped = True
+            self._notify(notice)
+        elif self._attempt.job.rank == 0 and self._point():
+            self._check_fit()
+
+    def _check_fit(self) -> None:
+        attempt, pace, settings = self._attempt, self._attempt.pace, self._attempt.settings
+        # A save that may not fit is timed now, and not when a notice depends on it.
+        in_doubt = not pace.has_timed_a_save and pace.save > settings.grace / 2
+        if in_doubt and settings.save_every is not None and not self._asked_for_timing:
+            self._asked_for_timing = True
+            self._notify(Notice("to time a save", stop=False))
+        if not self._warned and (finding := fit.check(pace, settings.grace, self._timers)):
+            self._warned = True
+            attempt.warn(finding)
+
+    def _hear(self, notice: Notice) -> None:
+        attempt, repeat = self._attempt, self._countdown.holds(notice)
+        if not self._countdown.postpone(notice):
+            self._notify(notice)
+        elif not repeat:
+            self._heard[notice.reason] += 1
+            with contextlib.suppress(StoreLost):
+                # Every node may have it, and one save serves them all.
+                if attempt.peers.is_first(f"long/{self._heard[notice.reason]}/{notice.reason}"):
+                    left = show_seconds(notice.grace or 0)
+                    log.info("%s in %s: saving now, and again before then", notice.reason, left)
+                    attempt.journal.record(
+                        "deadline", attempt.steps, reason=notice.reason, grace=notice.grace
+                    )
+                    self._notify(Notice(notice.reason, stop=False))
+
+    def _withdraw(self, reason: str) -> None:
+        if self._countdown.withdraw(reason):
+            log.info("%s has been called off", reason)
+
+    def close(self) -> None:
+        self._pollers.close()

@@ -1,0 +1,1 @@
+"""What `reprieve submit` writes. Private: see `reprieve.__all__`."""

@@ -200,8 +200,11 @@ def test_only_a_good_reply_calls_an_event_off(server, watch):
     notice = source.look()
     server.replies[served.EVENTS] = 500
     assert (source.look(), withdrawn) == (notice, [])
+    server.replies[served.EVENTS] = scheduled(("Redeploy", 90_000))
+    later = source.look()
+    assert withdrawn == [notice.reason]
     server.replies[served.EVENTS] = quiet
-    assert (source.look(), withdrawn) == (None, [notice.reason])
+    assert (source.look(), withdrawn) == (None, [notice.reason, later.reason])
 
 
 def on_two_nodes(directory, **settings):

@@ -72,6 +72,18 @@ def test_a_limit_that_has_passed_still_gets_a_save(clock):
     assert counter.due().grace == 14
 
 
+def test_a_suspension_stops_the_schedulers_clock_and_no_other(clock):
+    watched = Pace(History(), clock)
+    counter = Countdown(watched, 30, clock)
+    counter.set_limit("scheduler", 100, pauses=True)
+    counter.set_limit("setting", 2000)
+    clock.now += 1000
+    watched.look(0)
+    assert counter.time_to_train() == 94
+    counter.set_limit("scheduler", None)
+    assert counter.time_to_train() == 994
+
+
 def test_which_notices_are_long(clock):
     counter = counting(clock)
     for notice in (Notice("a"), Notice("b", grace=120), Notice("c", grace=3600, requeue=False)):
@@ -155,17 +167,18 @@ def slow_second_step(run):
     time.sleep(3.2 if run.steps == 1 else 0.01)
 
 
-def until_warned(directory):
+def until_warned(directory, save_every):
     def each(run):
         slow_second_step(run)
-        if findings(directory):
+        if run.steps > 1 and findings(directory):
             (directory / "STOP").touch()
 
-    count(directory, 10**9, each=each, grace=1)
+    count(directory, 10**9, each=each, grace=1, save_every=save_every)
 
 
-def test_a_step_that_does_not_fit_is_reported_once_and_remembered(launch, folder):
-    job = launch(until_warned, folder).expect(75)
+@pytest.mark.parametrize("save_every", [None, 1])
+def test_a_step_that_does_not_fit_is_reported_once_and_remembered(launch, folder, save_every):
+    job = launch(until_warned, folder, save_every).expect(75)
     assert job.output.count("but grace is 1 s") == 1
     assert History.of(events(folder)).longest_step >= 2
 

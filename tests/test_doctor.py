@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from harness import ROOT, findings
 from reprieve.checks import script, storage
 from reprieve.cli import main
+from reprieve_torch import guard
 from timing import remember
 from training import count
 
@@ -24,6 +26,7 @@ HEAD = "#!/bin/bash\n#SBATCH --requeue --open-mode=append\n#SBATCH --time=04:00:
 SIGNAL = "#SBATCH --signal=USR1@120\n"
 TERM = "#SBATCH --signal=TERM@120\n"
 SRUN = "srun python train.py\n"
+TRAP = HEAD + "#SBATCH --signal=B:USR1\ntrap "
 GOOD = HEAD + SIGNAL + SRUN
 
 
@@ -51,6 +54,15 @@ def doctor(*arguments):
         (HEAD + SIGNAL + "##SBATCH --no-requeue\n# SBATCH --no-requeue\n" + SRUN, ""),
         (HEAD + SIGNAL + 'CMD="python train.py"\nsrun \\\n  --label \\\n  $CMD # go\n', ""),
         (HEAD + SIGNAL + "module load python\npython -V\n" + SRUN + "python plot.py\n", ""),
+        (HEAD + SIGNAL + "source venv/bin/activate && " + SRUN, ""),
+        (HEAD + SIGNAL + "srun bash <<END\npython train.py\nEND\n", ""),
+        (HEAD + SIGNAL + "python prepare.py; rsync train.py $D/\nsrun ./run.sh\n", ""),
+        (HEAD + SIGNAL + 'go() { srun "$@"; }\ngo python train.py  # don\'t use torchrun\n', ""),
+        (HEAD + SIGNAL + 'S=(srun -l)\nif true; then "${S[@]}" $PYTHON -m a.b; fi\n', ""),
+        (GOOD + "sbatch <<END\n#!/bin/sh\n#SBATCH -t1\npython train.py\nEND\n", ""),
+        (HEAD + SIGNAL + "#SBATCH hetjob\n" + SRUN, ""),
+        (HEAD + SIGNAL + "srun python check.py\npython train.py\n", "srun"),
+        (HEAD + SIGNAL + "#SBATCH --nodes=$N --ntasks_per_node=1\n" + SRUN, "script script"),
         (GOOD.replace("\n", "\r\n"), "script"),
         ("\ufeff" + GOOD, "script"),
         (GOOD.removeprefix("#!/bin/bash\n"), "script"),
@@ -68,11 +80,26 @@ def doctor(*arguments):
         (HEAD + SIGNAL + "exec python train.py\n", "signal"),
         (HEAD + "#SBATCH --signal=B:USR1@120\nexec python train.py\n", ""),
         (HEAD + "#SBATCH --signal=B:USR1@120\n" + SRUN, "signal"),
-        (HEAD + "#SBATCH --signal=B:USR1\ntrap 'kill -USR1 $p' USR1\npython t.py & p=$!\n", ""),
+        (TRAP + "'kill -USR1 $p; wait $p' USR1\npython t.py & p=$!\nwait $p\n", ""),
+        (TRAP + "'kill -USR1 $p' USR1\npython t.py & p=$!\nwait $p\n", "signal"),
+        (TRAP + "'scontrol requeue 1' USR1\npython t.py &\nwait\n", "srun"),
+        (TRAP + "'kill $p' EXIT TERM\npython t.py &\nwait\n", "srun"),
+        (TRAP + "'kill -USR1 $p' USR1\n" + SRUN, "signal"),
         (
-            HEAD + "#SBATCH --signal=B:USR1\ntrap 'kill $p' USR1\nsrun python t.py & p=$!\n",
+            TRAP.replace("trap", 'f() {\n kill "$p"\n wait\n}\ntrap') + "f 10\nsrun t &\nwait",
             "signal",
         ),
+        (HEAD + SIGNAL + "trap 'kill $MONITOR' EXIT\n" + SRUN, ""),
+        (HEAD + SIGNAL + "trap 'scontrol requeue $SLURM_JOB_ID' TERM\n" + SRUN, "requeue"),
+        (HEAD + SIGNAL + 'srun bash -c "source env; python train.py; echo done"\n', "shell"),
+        (
+            HEAD
+            + SIGNAL
+            + 'srun apptainer exec a.sif bash -c "\nsource env\nexec python t.py\n"\n',
+            "",
+        ),
+        (HEAD + "#SBATCH --signal=USR1@10\n" + SRUN, "timer"),
+        (HEAD + TERM + "srun accelerate launch --num_processes 1 t.py\n", "timer"),
         (HEAD + "#SBATCH --signal=XCPU\n" + SRUN, "signal"),
         (HEAD + "#SBATCH --signal=XCPU\nexport REPRIEVE_SIGNALS=TERM,XCPU\n" + SRUN, ""),
         (HEAD + SIGNAL + "srun torchrun train.py\n", "torchrun"),
@@ -87,12 +114,22 @@ def doctor(*arguments):
         (HEAD + "#SBATCH --no-requeue\n" + SIGNAL + SRUN, "requeue"),
         (GOOD.replace("append", "truncate"), "log"),
         (HEAD + SIGNAL + "OUT=runs/$(date +%s)\nsrun python train.py $OUT\n", "path"),
-        (HEAD + SIGNAL + "srun python train.py runs/$SLURM_JOB_ID >log-$(date +%s)\n", ""),
+        (HEAD + SIGNAL + "srun python train.py runs/$SLURM_JOB_ID >>log-$(date +%s)\n", ""),
         (HEAD + TERM + "srun torchrun --rdzv-id $RANDOM train.py\n", ""),
         (HEAD + SIGNAL + "srun python train.py --output-dir $TMPDIR/x\n", "storage"),
         (HEAD + SIGNAL + "srun python train.py /tmp/runs/a\n", "storage"),
         (HEAD + SIGNAL + "srun python train.py --data $TMPDIR/x --out ~/tmp/runs\n", ""),
+        (HEAD + SIGNAL + "srun python t.py --data_root $TMPDIR/a --run_name a-$(date +%F)\n", ""),
+        (HEAD + SIGNAL + "cd $SLURM_TMPDIR\nsrun python train.py runs/x\n", "storage"),
+        (HEAD + SIGNAL + "T=$(date +%s); readonly O=runs/$T\nsrun python t.py $O\n", "path"),
+        (HEAD + SIGNAL + 'A=(\n --save /c/$(date +%s)\n)\nsrun python t.py "${A[@]}"\n', "path"),
+        (HEAD + SIGNAL + "export REPRIEVE_REQUEUE=0\n" + SRUN, "requeue"),
+        (HEAD + SIGNAL + "srun python train.py > train.log 2>&1\n", "log"),
         # Do the ranks match?
+        (HEAD + TERM + "#SBATCH -N2\nsrun torchrun --nproc_per_node 4 t.py\n", "ranks"),
+        (HEAD + TERM + "#SBATCH -N2 -n8\nsrun torchrun --nnodes 2 t.py\n", "ranks"),
+        (HEAD + TERM + "#SBATCH -N2 -n8\nsrun -N2 -n2 torchrun --nnodes 2 t.py\n", ""),
+        (HEAD + SIGNAL + "srun python t.py fit --trainer.devices 4\n", "ranks"),
         (HEAD + "#SBATCH -N2 --signal=B:USR1\nexec python train.py\n", "ranks"),
         (HEAD + TERM + "#SBATCH -N 2\nsrun torchrun --standalone t.py\n", "ranks"),
         (HEAD + TERM + "#SBATCH -N 2\nsrun torchrun --nnodes=4 t.py\n", "ranks"),
@@ -237,7 +274,7 @@ class Average:
         self.state = {name: value + 1 for name, value in self.state.items()}
 
     def state_dict(self):
-        return dict(self.state)
+        return self.state | {"now": time.time_ns()}
 
     def load_state_dict(self, state):
         self.state |= {name: state.pop(name) for name in list(state) if name != self.forgets}
@@ -263,6 +300,28 @@ def test_state_that_does_not_come_back_is_named_on_resume(launch, folder, forget
     assert (f"'average/{forgets}'" in said, said.count("\n")) == (bool(forgets), bool(forgets))
 
 
+class Configured(torch.utils.data.Dataset):
+    config = {"offset": 0}  # noqa: RUF012
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.config["offset"] + index
+
+
+def loading(directory):
+    loader = StatefulDataLoader(Configured(), num_workers=1, multiprocessing_context="fork")
+    with guard(directory, {"loader": loader, "config": Configured.config}):
+        first = next(iter(loader)).item()
+        Configured.config["offset"] = 100
+    return first
+
+
+def test_the_check_starts_no_worker_before_all_state_is_back(launch, folder):
+    assert [launch(loading, folder).value for _ in range(2)] == [0, 101]
+
+
 def trying(tmp_path, monkeypatch, code, *options):
     monkeypatch.chdir(tmp_path)
     found = doctor(*options, "--", sys.executable, "-c", code)
@@ -279,6 +338,11 @@ def test_a_sound_command_passes_and_its_folder_is_left_alone(mounted, tmp_path, 
 def test_a_command_that_loses_its_state_and_its_folder(mounted, tmp_path, monkeypatch):
     code = "import time, test_doctor; test_doctor.averaging(f'runs/{time.time()}', 'count')"
     assert trying(tmp_path, monkeypatch, code)[0] == ["state", "path"]
+
+
+def test_a_folder_that_is_named_by_the_day(mounted, tmp_path, monkeypatch):
+    code = "import time, training; training.count(time.strftime('runs/%Y-%m-%d'))"
+    assert trying(tmp_path, monkeypatch, code)[0] == ["path"]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_an_exit_status_that_ends_the_workload_is_named(launch, folder, env, sai
 
 @pytest.fixture
 def lsf(command):
-    def lsf(left="3:59 L", **variables):
+    def lsf(left="240.0/host 60 second(s)", **variables):
         command("bjobs", f'echo "$@" >asked; echo "{left}"')
         found = command("brequeue", 'echo "$@" >>calls')
         return found | {"LSB_JOBID": "9", "LSB_JOBINDEX": "2"} | variables
@@ -102,11 +102,11 @@ def lsf(command):
 @pytest.mark.parametrize(
     ("left", "name", "cause"),
     [
-        ("3:59 L", "USR1", "preemption"),
-        ("-", "USR1", "preemption"),
-        ("0:05 L", "USR1", "timeout"),
-        ("3:59 L", "INT", "cancellation"),
-        ("3:59 L", "TERM", "cancellation"),
+        ("240.0/host 60 second(s)", "USR1", "preemption"),
+        ("- 60 second(s)", "USR1", "preemption"),
+        ("04:00:00 03:55:00", "USR1", "timeout"),
+        ("240.0/host 60 second(s)", "INT", "cancellation"),
+        ("240.0/host 60 second(s)", "TERM", "cancellation"),
     ],
 )
 def test_lsf_requeues_its_own_element_unless_it_is_killed(
@@ -116,11 +116,16 @@ def test_lsf_requeues_its_own_element_unless_it_is_killed(
     assert (causes(folder), checkpoints(folder)) == ([cause], ["step-00000002"])
     calls = (tmp_path / "calls").read_text() if (tmp_path / "calls").exists() else ""
     assert calls == ("" if cause == "cancellation" else "9[2]\n")
-    assert (tmp_path / "asked").read_text() == "-noheader -o time_left 9[2]\n"
+    assert (tmp_path / "asked").read_text() == "-noheader -o runtimelimit run_time 9[2]\n"
+
+
+def test_a_bkill_that_comes_during_a_stop_is_not_undone(launch, folder, lsf):
+    launch(count, folder, env=lsf(), simulate="USR2@2, INT@2").expect(75)
+    assert causes(folder) == ["cancellation"]
 
 
 def test_lsfs_limit_needs_no_signal(launch, folder, lsf):
-    launch(count, folder, 10**9, each=unhurried, env=lsf("0:01 L")).expect(75)
+    launch(count, folder, 10**9, each=unhurried, env=lsf("1.0 58 second(s)")).expect(75)
     assert (causes(folder), requeued(folder)) == (["timeout"], [True])
 
 
@@ -142,7 +147,7 @@ def pbs(command, tmp_path):
             f"    stime = {time.ctime(time.time() - 600)}\n"
         )
         command("qstat", "cat shown")
-        found = command("qsub", 'echo "$OLDPWD" "$@" >>calls')
+        found = command("qsub", 'echo "$OLDPWD" "$@" $RANK $MASTER_ADDR >>calls')
         ids = {"PBS_JOBID": "4711.head", "PBS_NODEFILE": str(tmp_path / "nodes")}
         return found | ids | {"PBS_O_WORKDIR": str(tmp_path)} | more
 

@@ -82,6 +82,7 @@ def slurm(tmp_path):
                 if [ $1 = requeue ]; then echo "$@" >>$home/calls; {requeue}; exit; fi
                 if [ $1 = write ]; then cat $home/script; exit; fi
                 if [ $2 = config ]; then echo "KillWait     = ${{KILL_WAIT:-30}} sec"; exit; fi
+                if [ $2 = partition ]; then echo "PartitionName=p $3"; exit; fi
                 echo "JobId=100 JobName=a Requeue=0 JobState=CANCELLED"
                 echo "   {fields} Requeue=1 BatchFlag=1 Restarts=$(ls $home | grep -c requeued)"
             """)
@@ -218,9 +219,19 @@ def test_a_starting_guard_reads_the_batch_script(
     assert findings(folder).keys() - {"storage"} == {tripped} - {None}
 
 
-@pytest.mark.parametrize(("kill_wait", "tripped"), [("30", True), ("300", False)])
-def test_the_shortest_kill_timer_is_the_one_that_counts(launch, folder, slurm, kill_wait, tripped):
+@pytest.mark.parametrize(
+    ("kill_wait", "partition", "tripped"),
+    [
+        ("30", "GraceTime=0", True),
+        ("300", "GraceTime=0", False),
+        ("30", "GraceTime=90", False),
+        ("30", "PreemptMode=OFF", False),
+    ],
+)
+def test_the_shortest_kill_timer_is_the_one_that_counts(
+    launch, folder, slurm, kill_wait, partition, tripped
+):
     remember(folder, longest_step=40, seconds=5)
-    env = slurm(KILL_WAIT=kill_wait)
+    env = slurm(KILL_WAIT=kill_wait, SLURM_JOB_PARTITION=partition)
     launch(count, folder, env=env, grace=120, each=after_a_look).expect(0)
     assert ("Slurm kills the job 30 s after SIGTERM" in findings(folder).get("fit", "")) == tripped

@@ -227,13 +227,16 @@ def test_a_submitted_torchrun_job_is_warned_and_not_retried_after_a_stop(cluster
     assert findings(folder).keys() == {"storage"}
 
 
-def test_python_in_the_batch_shell_is_told_so_unless_it_is_the_shell(cluster, tmp_path):
+def test_a_shell_in_the_warnings_way_is_named(cluster, tmp_path):
     jobs = {}
-    for name, start in (("child", ""), ("shell", "exec")):
+    starts = {"child": "{}", "shell": "exec {}", "wrapped": 'srun sh -c "{}; true"'}
+    for name, start in starts.items():
         (tmp_path / f"{name}.go").touch()
-        lines = ["#!/bin/bash", "#SBATCH -t60 --signal=B:USR1", f"{start} python {SCRIPT} {name}"]
+        signal = f"--signal={'B:' * (name != 'wrapped')}USR1"
+        lines = ["#!/bin/bash", f"#SBATCH -t60 {signal}", start.format(f"python {SCRIPT} {name}")]
         (tmp_path / f"{name}.sbatch").write_text("\n".join(lines))
         jobs[name] = cluster.submit(f"{name}.sbatch", cwd=tmp_path)
-    assert [cluster.end_of(job)["JobState"] for job in jobs.values()] == ["COMPLETED"] * 2
+    assert [cluster.end_of(job)["JobState"] for job in jobs.values()] == ["COMPLETED"] * 3
+    assert findings(tmp_path / "wrapped").keys() == {"shell", "storage"}
     assert findings(tmp_path / "child").keys() == {"srun", "storage"}
     assert findings(tmp_path / "shell").keys() == {"storage"}

@@ -45,6 +45,7 @@ class Attempt:
     steps: int = 0
     saved_step: int | None = None  # of the newest checkpoint, once that is known
     pace: Pace = attrs.field(factory=lambda: Pace(History()))
+    heard: set[str] = attrs.field(factory=set)  # the reasons of all stop notices
     nodes: int = 1
     first_on_node: bool = True
 

@@ -197,6 +197,7 @@ class Driver:
 
     def _act(self, notice: Notice, kind: str) -> None:
         life, saves = self._life, self.saves
+        self.attempt.pace.look(self._point * self._stepped)  # the save is no part of the step
         if notice.stop:
             life.hear_stop(notice)
             self._board.await_report()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 import re
 import time
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import attrs
 
@@ -39,6 +41,30 @@ def ancestors() -> list[int]:
         while found[-1] > 1:
             found.append(int(_stat(found[-1])[1]))
     return [pid for pid in found if pid]
+
+
+def _masks(pid: int, kinds: str) -> int:
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        masks = re.findall(rf"^Sig(?:{kinds}):\s*(\w+)", status, re.MULTILINE)
+        return functools.reduce(operator.or_, (int(mask, 16) for mask in masks), 0)
+    return 0
+
+
+def ignores(pid: int, number: int) -> bool:
+    return bool(_masks(pid, "Ign") >> (number - 1) & 1)
+
+
+def would_die_of(number: int) -> str | None:
+    """The name of a process between Slurm and this one that the signal would kill, if any."""
+    frail = None
+    for pid in ancestors():
+        name = PurePath(command_of(pid).partition("\0")[0]).name
+        if name.startswith("slurmstepd"):
+            return frail
+        if not _masks(pid, "Ign|Cgt|Blk") >> (number - 1) & 1:
+            frail = name
+    return None
 
 
 def process_age() -> float:

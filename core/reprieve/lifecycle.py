@@ -61,6 +61,7 @@ class Lifecycle:
         """Take a stop notice in. `if_new` is called, under the lock, unless it is a repeat."""
         grace = self._attempt.settings.grace if notice.grace is None else notice.grace
         deadline = time.monotonic() + grace
+        self._attempt.heard.add(notice.reason)
         with self._changed:
             if self.ending or self._closed:
                 return

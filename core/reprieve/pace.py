@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -65,24 +66,28 @@ class Pace:
         self._saves, self._holds = list(history.saves), list(history.holds)
         self.own_longest_step = 0.0  # in this attempt
         self.bytes = 0  # of a checkpoint, as seen at start-up
+        self.suspended = 0.0  # for how long, in all
+        self._lock = threading.Lock()
         self._point = 0
         self._began = self._since = self._looked = clock()
         self._cpu = time.process_time()
 
     def look(self, point: int) -> None:
-        """Sample the count of safe points, so that a step itself never reads the clock.
+        """Sample the count of safe points, so that a quiet step never reads the clock.
 
         The count is 0 until the first step is over: that one compiles and warms up.
         """
-        now, cpu = self._clock(), time.process_time()
-        away = now - self._looked
-        if away > _SUSPENDED_S and cpu - self._cpu < away / 10:
-            self._since += away
-        if point != self._point:
-            if self._point and self._looked > self._since:
-                self.own_longest_step = max(self.own_longest_step, round(now - self._since, 1))
-            self._point, self._since = point, now
-        self._looked, self._cpu = now, cpu
+        with self._lock:
+            now, cpu = self._clock(), time.process_time()
+            away = now - self._looked
+            if away > _SUSPENDED_S and cpu - self._cpu < away / 10:
+                self._since += away
+                self.suspended += away
+            if point > self._point:
+                if self._point and self._looked > self._since:
+                    self.own_longest_step = max(self.own_longest_step, round(now - self._since, 1))
+                self._point, self._since = point, now
+            self._looked, self._cpu = now, cpu
 
     def restart_step(self) -> None:
         """The time since the last safe point went into a save."""

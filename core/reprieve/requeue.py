@@ -47,7 +47,9 @@ def _refusal(
     if not attempt.plugins.hook.reprieve_requeue.get_hookimpls():
         missing = "requeue backend" if attempt.job.scheduler else "scheduler"
         return None, f"there is no {missing}; run the same command to resume"
-    cause = scheduler.verdict(notice)
+    # A job may be cancelled while it is stopping for another reason.
+    fatal = [Notice(name) for name in scheduler.fatal if name in attempt.heard]
+    cause = scheduler.verdict(fatal[0] if fatal else notice)
     if cause == CANCELLATION:
         return cause, scheduler.how_cancelled
     # A job may be started again and again on a machine that is about to go. That will pass.

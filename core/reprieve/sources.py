@@ -32,8 +32,10 @@ _RAREST_ASK_S, _MOST_FREQUENT_ASK_S = 60.0, 3.0
 class _Limit:
     """For rank 0: keeps the countdown in step with a limit that may be changed."""
 
-    def __init__(self, scheduler: Scheduler, countdown: Countdown) -> None:
-        self._scheduler, self._countdown = scheduler, countdown
+    def __init__(
+        self, scheduler: Scheduler, countdown: Countdown, look: Callable[[], None]
+    ) -> None:
+        self._scheduler, self._countdown, self._look = scheduler, countdown, look
         self._asked = -math.inf
         self._pause = 0.0
 
@@ -42,8 +44,9 @@ class _Limit:
         if time.monotonic() - self._asked < self._pause:
             return
         self._asked, self._pause = time.monotonic(), _RAREST_ASK_S
-        left, timer = self._scheduler.time_left(), self._scheduler.kill_timer()
-        self._countdown.set_limit("scheduler", left, timer.seconds if timer else 0.0)
+        self._look()  # a suspension that has just ended must not be added to the new answer
+        left = self._scheduler.time_left()
+        self._countdown.set_limit("scheduler", left, self._scheduler.overtime(), pauses=True)
         # More often towards the end, when an extension is most likely and matters most.
         half = self._countdown.time_to_train() / 2
         self._pause = min(_RAREST_ASK_S, max(_MOST_FREQUENT_ASK_S, half))
@@ -72,7 +75,7 @@ class Sources:
             self._timers = [launchers.kill_timer(), attempt.scheduler.kill_timer()]
             plugins.add(RequestFiles(attempt.folder.storage))
             if attempt.job.scheduler is not None:
-                plugins.add(_Limit(attempt.scheduler, self._countdown))
+                plugins.add(_Limit(attempt.scheduler, self._countdown, self._look))
             every = settings.save_every
             if isinstance(every, timedelta):
                 plugins.add(SaveTimer(every.total_seconds))
@@ -80,9 +83,12 @@ class Sources:
                 plugins.add(SaveTimer(lambda: attempt.pace.interval))
         self._pollers.start(plugins.callers("reprieve_poll_notice"))
 
+    def _look(self) -> None:
+        self._attempt.pace.look(self._point())
+
     @hookimpl
     def reprieve_poll_notice(self) -> None:
-        self._attempt.pace.look(self._point())
+        self._look()
         if not self._stopped and (notice := self._countdown.due()):
             self._stopped = True
             self._notify(notice)

@@ -43,7 +43,7 @@ def restore(
     """Returns the paths of state that an object was given, and did not keep."""
     planner = _plan(live, saved, origin, owners)
     planner.apply()
-    return planner.lost
+    return [path + lost for path, check in planner.checks.items() if (lost := check()) is not None]
 
 
 def _plan(
@@ -77,7 +77,7 @@ class _Planner:
     def __init__(self, owned: Owners, origin: Origin) -> None:
         self._owned, self._origin = owned, origin
         self.changes: list[tuple[str, Change]] = []
-        self.lost: list[str] = []
+        self.checks: dict[str, Callable[[], str | None]] = {}
         self._filled: dict[tuple[object, ...], object] = dict(owned)
 
     def apply(self) -> None:
@@ -196,8 +196,7 @@ class _Planner:
             return functools.partial(live.load_state_dict, state)
 
         def load() -> None:
-            if (lost := roundtrip.load(live, state)) is not None:
-                self.lost.append(path + lost)
+            self.checks[path] = roundtrip.load(live, state)
 
         return load
 

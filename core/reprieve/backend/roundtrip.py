@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,22 @@ from reprieve.backend.snapshots import fingerprint
 from reprieve.checkpoints.tree import DEEPEST
 
 
-def load(live: Any, state: Any) -> str | None:
-    """Load `state` into `live`. Returns the path of a part that did not come back, if any."""
-    before = dict(_outline(state))  # first: loading may take the dict apart
+def load(live: Any, state: Any) -> Callable[[], str | None]:
+    """Load `state` into `live`. Returns a check that gives the path of a part that it lost.
+
+    The check must wait until all is restored: a loader's `state_dict` may start its workers.
+    """
+    saved = dict(_outline(state))  # first: loading may take the dict apart
     live.load_state_dict(state)
-    after = dict(_outline(live.state_dict()))
-    return next((path for path, mark in before.items() if after.get(path) != mark), None)
+
+    def check() -> str | None:
+        now = dict(_outline(live.state_dict()))
+        lost = [path for path, mark in saved.items() if now.get(path) != mark]
+        # What changes by itself, such as the time, has not been lost.
+        again = dict(_outline(live.state_dict())) if lost else {}
+        return next((path for path in lost if again.get(path) == now.get(path)), None)
+
+    return check
 
 
 def _outline(value: Any, path: str = "") -> Iterator[tuple[str, str]]:

@@ -25,6 +25,10 @@ from reprieve.findings import Finding
 from reprieve.settings import resolve
 
 
+def _union(lists: list[list[str]]) -> list[str]:
+    return sorted({item for items in lists for item in items})
+
+
 class Session:
     driver: Driver
 
@@ -114,9 +118,10 @@ class Session:
         loaded, progress = self.driver.loaded, self.progress
         if loaded is not None and self.state.differing is not None:
             self._resized(loaded.world_size, self.state.differing)
-        for path in self.state.not_kept:
+        peers = self.driver.attempt.peers
+        for path in peers.together(lambda: self.state.not_kept, _union):
             problem = f"state {path!r} is not what was saved, right after it was loaded"
-            remedy = "have load_state_dict() restore all that state_dict() gives"
+            remedy = "have load_state_dict() restore it, unless it does so on first use"
             self.driver.attempt.warn(Finding("state", problem, remedy))
         saved = self.state.restored_random
         progress.finished = loaded is not None and loaded.finished

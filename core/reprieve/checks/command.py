@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -53,6 +55,9 @@ def check(
     if asked[0] != asked[1]:
         problem = f"the run's folder was {asked[0]} and then {asked[1]}, so a resume finds nothing"
         found.append(Finding("path", problem, "give a path that does not depend on the time"))
+    elif re.search(time.strftime("%Y.?%m.?%d"), asked[0]) and not os.path.exists(asked[0]):
+        problem = f"{asked[0]} has today's date in it, so a resume tomorrow may find nothing"
+        found.append(Finding("path", problem, "give a path that does not depend on the date"))
     size = folder.last_size(events)
     return found + folder.check(attrs.evolve(settings, directory=asked[0]), size, say)
 

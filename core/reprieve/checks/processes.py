@@ -6,11 +6,10 @@ import os
 from pathlib import PurePath
 
 from reprieve import launchers
+from reprieve.checks.shell import SHELLS
 from reprieve.findings import Finding
 from reprieve.job import Job
 from reprieve.units import show_seconds
-
-_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
 
 
 def check_timer(grace: float) -> list[Finding]:
@@ -32,7 +31,7 @@ def check_init() -> list[Finding]:
     program, *arguments = launchers.command_of(1).split("\0")
     name = PurePath(program).name
     # A shell with nothing to run is a prompt, and whoever sits at it has Ctrl-C.
-    if name not in _SHELLS or not any(word and word[0] != "-" for word in arguments):
+    if name not in SHELLS or not any(word and word[0] != "-" for word in arguments):
         return []
     problem = f"{name} is the container's first process, and passes no SIGTERM on"
     return [Finding("shell", problem, "start the command with `exec`, or give it with no shell")]

@@ -18,7 +18,7 @@ from reprieve.findings import Finding
 from reprieve.schedulers.detect import detect
 from reprieve.settings import resolve
 
-_MOST_SCRIPT_BYTES = 1 << 20
+_MOST_SCRIPT_BYTES = 1 << 17
 _SCRIPTS = (".sbatch", ".sh", ".slurm", ".sl", ".job", ".batch", ".bash", ".py", ".yaml", ".yml")
 
 
@@ -68,7 +68,7 @@ def doctor(
         settings = attrs.evolve(settings, grace=grace or settings.grace)
         for target in targets:
             if _is_script(target):
-                found += script.check(_read(Path(target)))
+                found += script.check(_read(Path(target)), settings.grace)
                 say(f"read {target}")
             else:
                 found += folder.check(attrs.evolve(settings, directory=target), size, say)

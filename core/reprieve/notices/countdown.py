@@ -20,6 +20,8 @@ class _Deadline:
     reason: str
     at: float
     overtime: float = 0.0  # from then to the kill
+    # For a clock that stops while the job is suspended: how long it had been, when this was set.
+    suspended: float | None = None
 
 
 class Countdown:
@@ -32,10 +34,13 @@ class Countdown:
         self._began = clock()
         self._deadlines: dict[str, _Deadline] = {}
 
-    def set_limit(self, whose: str, left: float | None, overtime: float = 0.0) -> None:
+    def set_limit(
+        self, whose: str, left: float | None, overtime: float = 0.0, *, pauses: bool = False
+    ) -> None:
         """A time limit. It replaces the last one from `whose`; None lifts it."""
         at = math.inf if left is None else self._clock() + left
-        self._deadlines[f"limit/{whose}"] = _Deadline(TIME_LIMIT, at, overtime)
+        suspended = self._pace.suspended if pauses else None
+        self._deadlines[f"limit/{whose}"] = _Deadline(TIME_LIMIT, at, overtime, suspended)
 
     def holds(self, notice: Notice) -> bool:
         return f"notice/{notice.reason}" in self._deadlines
@@ -56,7 +61,12 @@ class Countdown:
         return self._deadlines.pop(f"notice/{reason}", None) is not None
 
     def _first(self) -> _Deadline:
-        deadlines = list(self._deadlines.values())
+        deadlines = [
+            each
+            if each.suspended is None
+            else attrs.evolve(each, at=each.at + self._pace.suspended - each.suspended)
+            for each in list(self._deadlines.values())
+        ]
         return min(deadlines, key=lambda each: each.at, default=_Deadline("", math.inf))
 
     def time_to_train(self) -> float:

@@ -22,6 +22,7 @@ class Scheduler:
 
     how_cancelled = "the job was cancelled"
     signals: tuple[signal.Signals, ...] = ()  # notices here, whatever the setting says
+    fatal: tuple[str, ...] = ()  # the signals with which it ends a job, by name
     handlers: tuple[Any, ...] = ()  # signal handlers whose work this object takes over
 
     def __init__(self, job: Job) -> None:
@@ -43,6 +44,10 @@ class Scheduler:
 
     def kill_timer(self) -> KillTimer | None:
         return None
+
+    def overtime(self) -> float:
+        """From the limit to the kill."""
+        return 0.0
 
     def exit_code(self, usual: int, *, again: bool) -> int:
         """After a stop. `again`: another attempt is to come."""

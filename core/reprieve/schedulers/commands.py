@@ -15,7 +15,7 @@ _TIMEOUT_S = 10.0
 _NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(*command: str, cwd: str | None = None) -> str:
+def run(*command: str, cwd: str | None = None, env: Mapping[str, str] | None = None) -> str:
     if shutil.which(command[0]) is None:
         raise ReprieveError(f"{command[0]} is not on PATH")
     # A submission's arguments may hold somebody's secret.
@@ -26,6 +26,7 @@ def run(*command: str, cwd: str | None = None) -> str:
             result = subprocess.run(
                 command,
                 cwd=cwd,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

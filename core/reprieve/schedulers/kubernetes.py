@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Mapping
 
+from reprieve import launchers
 from reprieve.errors import ReprieveError
 from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
@@ -56,14 +57,11 @@ class Kubernetes(Scheduler):
         if settings.requeue and settings.exit_code == 0:
             problem = "exit_code is 0, so Kubernetes will take a preempted run for a finished one"
             return [Finding("requeue", problem, "leave it at 75")]
-        if settings.requeue and self._workload == "PyTorchJob" and settings.exit_code < 128:
-            problem = (
-                f"a PyTorchJob with restartPolicy ExitCode fails for good on exit status "
-                f"{settings.exit_code}"
-            )
-            return [
-                Finding("requeue", problem, "set REPRIEVE_EXIT_CODE=143, which suits any policy")
-            ]
+        code = 1 if launchers.torchrun() else settings.exit_code
+        if settings.requeue and self._workload == "PyTorchJob" and code < 128:
+            problem = f"under restartPolicy ExitCode, a PyTorchJob fails for good on status {code}"
+            remedy = "set REPRIEVE_EXIT_CODE=143" + ", and leave torchrun out" * (code == 1)
+            return [Finding("requeue", problem, remedy)]
         return []
 
     @hookimpl(trylast=True)

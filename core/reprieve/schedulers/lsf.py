@@ -41,6 +41,7 @@ def find(environ: Mapping[str, str]) -> LSF | None:
 
 class LSF(Scheduler):
     how_cancelled = "LSF is ending the job, as it does for bkill"
+    fatal = ("SIGINT", "SIGTERM")
 
     def __init__(self, job: Job, *, interactive: bool) -> None:
         super().__init__(job)
@@ -51,13 +52,10 @@ class LSF(Scheduler):
         self.signals = (signal.SIGUSR2,) if interactive else (signal.SIGUSR2, signal.SIGINT)
 
     def time_left(self) -> float | None:
-        # L marks a run limit; E is only an estimate, and X a limit that has been passed.
-        shown = run("bjobs", "-noheader", "-o", "time_left", self._id)
-        match = re.match(r"\s*(-?)(\d+):(\d+)\s+([LX])", shown)
-        if match is None:
-            return None
-        minutes = 0 if match[1] or match[4] == "X" else int(match[2]) * 60 + int(match[3])
-        return max(0, minutes - 1) * 60.0  # it may have been rounded up
+        # Not its time_left, which is in whole minutes, and counts to an estimate if there is one.
+        shown = run("bjobs", "-noheader", "-o", "runtimelimit run_time", self._id)
+        match = re.match(r"\s*(\d[\d.:]*)\S*\s+(\d[\d:]*)", shown)
+        return _seconds(match[1], 60) - _seconds(match[2], 1) if match else None
 
     def kill_timer(self) -> KillTimer:
         remedy = "ask for a longer JOB_TERMINATE_INTERVAL, or save more often"
@@ -71,8 +69,8 @@ class LSF(Scheduler):
         except ReprieveError:
             left = None
         # A job shows as running until it is dead, and brequeue would undo a bkill.
-        if notice.reason in ("SIGINT", "SIGTERM"):
-            return TIMEOUT if left == 0 else CANCELLATION
+        if notice.reason in self.fatal:
+            return TIMEOUT if left is not None and left <= 0 else CANCELLATION
         return TIMEOUT if left is not None and left <= _NEAR_S else None
 
     def findings(self, settings: Settings) -> list[Finding]:
@@ -80,7 +78,7 @@ class LSF(Scheduler):
         try:
             self.time_left()
         except ReprieveError as error:
-            remedy = f"make bjobs and brequeue work here, or use bsub -Q {settings.exit_code}"
+            remedy = "make bjobs and brequeue work here, or set time_limit"
             return [Finding("requeue", f"{subject} or see its limit: {error}", remedy)]
         if self._interactive and settings.requeue:
             return [Finding("requeue", f"{subject}: it is interactive", "submit it without -I")]
@@ -92,3 +90,10 @@ class LSF(Scheduler):
             raise ReprieveError("the job is interactive")
         run("brequeue", self._id)
         return True
+
+
+def _seconds(shown: str, unit: float) -> float:
+    """A site may have bjobs print HH:MM:SS."""
+    if ":" not in shown:
+        return float(shown) * unit
+    return sum(float(field) * 60.0**i for i, field in enumerate(reversed(shown.split(":"))))

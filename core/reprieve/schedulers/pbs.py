@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -21,6 +22,10 @@ from reprieve.settings import Settings
 
 # The server hears of the time used only every two minutes or so.
 _STALE_S = 130.0
+_PLACE = re.compile(
+    r"(\w+_)?(RANK|WORLD_SIZE)$|MASTER_|OMPI_|PMIX?_|PALS_|MPI_LOCAL|TORCHELASTIC_|_REPRIEVE_"
+    r"|CUDA_VISIBLE_DEVICES$"
+)
 
 
 def find(environ: Mapping[str, str], directory: str) -> PBS | None:
@@ -45,6 +50,7 @@ def find(environ: Mapping[str, str], directory: str) -> PBS | None:
 
 class PBS(Scheduler):
     how_cancelled = "PBS is ending the job, as it does for qdel"
+    fatal = ("SIGTERM",)
 
     def __init__(self, job: Job, environ: Mapping[str, str], directory: str) -> None:
         super().__init__(job)
@@ -120,7 +126,9 @@ class PBS(Scheduler):
     @hookimpl(trylast=True)
     def reprieve_requeue(self) -> bool:
         after = f"depend=afterany:{self._id}"
-        run("qsub", "-W", after, *self._arguments(), cwd=self._submitted_in)
+        # With -V, every rank of the successor would inherit this rank's place in this job.
+        env = {name: value for name, value in os.environ.items() if not _PLACE.match(name)}
+        run("qsub", "-W", after, *self._arguments(), cwd=self._submitted_in, env=env)
         return True
 
 

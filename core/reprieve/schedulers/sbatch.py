@@ -29,7 +29,7 @@ _SHORT: dict[str, str] = dict(
 )
 _SWITCHES = "HhkOQsvW"
 # sbatch takes any unambiguous start of a name. These are the ones read here, and their neighbours.
-_LONG = re.findall(
+KNOWN = re.findall(
     r"\S+",
     "gpus gpus-per-node gpus-per-task gres gres-flags job-name no-kill no-requeue nodefile "
     "nodelist nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node open-mode output "
@@ -47,7 +47,7 @@ def options(words: Sequence[str]) -> list[Option]:
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            longer = [known for known in _LONG if known.startswith(name)]
+            longer = [known for known in KNOWN if known.startswith(name)]
             found.append((longer[0] if len(longer) == 1 else name, value if equals else None))
             open_ended = not equals
         elif re.match(r"-[A-Za-z]", word):
@@ -94,21 +94,19 @@ def _words(text: str) -> Iterable[str]:
 class Script:
     options: dict[str, str | None]
     unread: list[tuple[int, str]]  # a line that was meant as a directive, and why it is none
-    body: list[str]  # the commands, one on each line
-
-    @property
-    def traps(self) -> bool:
-        """Whether it catches a signal, and so may pass it on."""
-        return any(re.search(r"(?<!\w)trap\s.*(USR|TERM|\b1[025]\b)", line) for line in self.body)
 
 
 def read(text: str) -> Script:
     found: dict[str, str | None] = {}
     unread = []
-    body: list[str] = []
+    begun, document = False, None
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         bare = line.strip()
-        if line.startswith("#SBATCH") and not body:
+        if document:  # another script, which this one writes
+            document = None if bare == document else document
+        elif bare in ("#SBATCH hetjob", "#SBATCH packjob"):
+            continue
+        elif line.startswith("#SBATCH") and not begun:
             try:
                 for name, value in options(list(_words(line[7:]))):
                     found.pop(
@@ -125,10 +123,9 @@ def read(text: str) -> Script:
         elif re.match(r"#sbatch\s+-", bare, re.IGNORECASE):
             unread.append((number, "is ignored, as SBATCH is not in capitals"))
         elif bare and not bare.startswith("#"):
-            if body and body[-1].endswith("\\"):
-                bare = f"{body.pop()[:-1]} {bare}"
-            body.append(bare)
-    return Script(options=found, unread=unread, body=body)
+            opens = re.search(r"""(?<!<)<<-? ?["']?([A-Za-z_]\w*)""", bare)
+            begun, document = True, opens and opens[1]
+    return Script(options=found, unread=unread)
 
 
 def duration(text: str) -> float | None:

@@ -94,16 +94,28 @@ class Slurm(Scheduler):
         return left
 
     def kill_timer(self) -> KillTimer | None:
+        partition = self._ask("partition", text(self._environ, "SLURM_JOB_PARTITION") or "")
+        if not self._kill_wait or "PreemptMode=OFF" in partition:
+            return None
+        grace_time = re.search(r"\bGraceTime=(\d+)", partition)
+        return KillTimer(
+            launcher="in a preemption, Slurm",
+            seconds=self._kill_wait + (int(grace_time[1]) if grace_time else 0),
+            remedy="unless its QOS adds a GraceTime, find a partition with one, or save more often",
+        )
+
+    def overtime(self) -> float:
         return self._kill_wait
 
     @functools.cached_property
-    def _kill_wait(self) -> KillTimer | None:
+    def _kill_wait(self) -> float:
+        match = re.search(r"^KillWait\s*= (\d+)", self._ask("config"), re.MULTILINE)
+        return max(5, int(match[1])) if match else 0
+
+    def _ask(self, *about: str) -> str:
         with contextlib.suppress(ReprieveError):
-            config = run("scontrol", "show", "config") if self._answers else ""
-            if match := re.search(r"^KillWait\s*= (\d+)", config, re.MULTILINE):
-                remedy = "ask for a partition or QOS with a GraceTime, or save more often"
-                return KillTimer(launcher="Slurm", seconds=max(5, int(match[1])), remedy=remedy)
-        return None
+            return run("scontrol", "show", *about) if self._answers and all(about) else ""
+        return ""
 
     def findings(self, settings: Settings) -> list[Finding]:
         subject = f"Slurm job {self._id} cannot requeue itself"
@@ -122,9 +134,10 @@ class Slurm(Scheduler):
         return found
 
     def _signal_findings(self, settings: Settings, limit: float | None) -> list[Finding]:
-        script = None
+        script, source = None, ""
         with contextlib.suppress(ReprieveError, ValueError):
-            script = sbatch.read(run("scontrol", "write", "batch_script", self._id, "-"))
+            source = run("scontrol", "write", "batch_script", self._id, "-")
+            script = sbatch.read(source)
             asked = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
             self._warning = sbatch.warning(asked) if asked else None
         torchrun = launchers.torchrun()
@@ -139,13 +152,20 @@ class Slurm(Scheduler):
         unknown = self._warning is None and (script is None or not script.options)
         if unknown and place is not sbatch.Place.CHILD:
             return []
-        return sbatch.check_warning(
-            self._warning,
+        asked, found = self._warning, []
+        to_step = asked and not asked.to_shell and place is sbatch.Place.STEP
+        frail = launchers.would_die_of(asked.signal) if asked and to_step else None
+        if asked and frail and not torchrun:
+            problem = f"{frail}, between srun and this process, dies of {asked.signal.name}"
+            found.append(Finding("shell", problem, "have it exec Python, or ignore that signal"))
+        return found + sbatch.check_warning(
+            asked,
             place,
             limit=limit,
             signals=settings.signals,
-            torchrun=torchrun,
-            traps=script is not None and script.traps,
+            torchrun=None if asked and launchers.ignores(os.getppid(), asked.signal) else torchrun,
+            # `reprieve doctor` can say whether the trap is right.
+            traps=re.search(r"^\s*trap ", source, re.MULTILINE) is not None,
         )
 
     def cause(self, notice: Notice) -> str | None:

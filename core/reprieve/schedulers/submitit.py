@@ -83,6 +83,9 @@ class Submitit(Scheduler):
     def kill_timer(self) -> KillTimer | None:
         return self._under.kill_timer()
 
+    def overtime(self) -> float:
+        return self._under.overtime()
+
     def exit_code(self, usual: int, *, again: bool) -> int:
         return self._under.exit_code(usual, again=again)
 

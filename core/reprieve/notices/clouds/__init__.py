@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -66,7 +67,7 @@ class Watch:
     def __init__(self, cloud: AWS | GCP | Azure, url: str, withdraw: Callable[[str], None]) -> None:
         self._cloud, self._url, self._withdraw = cloud, url, withdraw
         self._last: Notice | None = None
-        self._announced: set[str] = set()
+        self._announced: dict[str, float] = {}
         self._next_look = 0.0
         self._failures = 0
         self._warned = False
@@ -85,13 +86,16 @@ class Watch:
             self._complain(error)
             return self._last  # silence calls nothing off
         self._failures = 0
-        if found is None:
-            while self._announced:
-                self._withdraw(self._announced.pop())
-        else:
-            self._announced.add(found.reason)
-            if found.grace is not None:
-                found = attrs.evolve(found, grace=max(_LEAST_GRACE_S, round(found.grace)))
+        if found is not None and found.grace is not None:
+            found = attrs.evolve(found, grace=max(_LEAST_GRACE_S, round(found.grace)))
+        at = math.inf if found is None or not found.stop else time.monotonic() + (found.grace or 0)
+        # A cloud reports its most urgent event, so any that was more urgent still has vanished.
+        for reason, due in list(self._announced.items()):
+            if due < at and reason != (found and found.reason):
+                del self._announced[reason]
+                self._withdraw(reason)
+        if found is not None and found.stop:
+            self._announced[found.reason] = at
         self._last = found
         return found
 

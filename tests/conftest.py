@@ -1,5 +1,6 @@
 import itertools
 import os
+import textwrap
 from pathlib import Path
 
 import hypothesis
@@ -8,6 +9,7 @@ import torch
 
 import s3_server
 import slurm_cluster
+import supervised
 from harness import Job, events
 from reprieve.notices import clouds
 from training import trace
@@ -139,3 +141,20 @@ def same_as_alone(launch, tmp_path):
         return check
 
     return prepare
+
+
+@pytest.fixture
+def run(launch, tmp_path):
+    """`run(*words, env=None)` starts `reprieve run` in the test's folder."""
+    return lambda *words, env=None: launch(supervised.reprieve_run, tmp_path, *words, env=env)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """`script(code)` writes a script, and returns its name."""
+
+    def script(code, name="script.py"):
+        (tmp_path / name).write_text(textwrap.dedent(code))
+        return name
+
+    return script

@@ -64,8 +64,7 @@ def test_the_script_is_one_that_the_doctor_passes():
         ("--time=2-12", {"time": "2-12:00:00"}),
         ("--time=610s", {"time": "00:11:00"}),
         ("--time=0", {"time": "UNLIMITED"}),
-        ("--gpus-per-node a100:4", {"ntasks-per-node": "4"}),
-        ("--gres=gpu:8 -J 'my run'", {"ntasks-per-node": "8", "job-name": "my run"}),
+        ("--gres=gpu:8 -J 'my run'", {"gres": "gpu:8", "job-name": "my run"}),
         ("-n 3", {"ntasks": "3", "ntasks-per-node": "absent"}),
         ("--lead 5m", {"signal": "USR1@300"}),
         ("--signal USR2@200 --no-requeue", {"signal": "USR2@200", "requeue": "absent"}),
@@ -77,11 +76,50 @@ def test_options_as_people_type_them(options, expected):
     assert {name: found.get(name, "absent") for name in expected} == expected
 
 
-def test_torchrun_gets_a_signal_that_it_survives_and_the_time_to_use_it():
-    result = submit("-N2 --gpus-per-node 4 --lead 90", "torchrun", "--nproc-per-node=4", "t.py")
-    found = sbatch.read(result.stdout).options
-    assert (found["signal"], found["ntasks-per-node"], result.stderr) == ("TERM@90", "1", "")
-    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=90" in result.stdout
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        ("python3 -u t.py --lr 1", "python3 -m reprieve run --retries=2 t.py --lr 1"),
+        ("python -m a.b", "python -m reprieve run --retries=2 -m a.b"),
+        ("/v/bin/torchrun --tee 3 t.py", "/v/bin/reprieve run --retries=2 --tee 3 t.py"),
+        ("python -m torch.distributed.run t.py", "python -m reprieve run --retries=2 t.py"),
+        ("reprieve run --step-timeout 9 t.py", "reprieve run --retries=2 --step-timeout 9 t.py"),
+        (
+            "apptainer exec --nv a.sif torchrun t.py",
+            """bash -c 'trap "" USR1; exec apptainer exec --nv a.sif torchrun t.py'""",
+        ),
+    ],
+)
+@pytest.mark.parametrize("gpus", ["--gpus-per-node 4", "--gres=gpu:4", "-G 8"])
+def test_one_launcher_on_each_node_starts_a_rank_for_each_gpu(command, line, gpus):
+    result = submit(f"-N2 {gpus}", *command.split())
+    assert (sbatch.read(result.stdout).options["ntasks-per-node"], result.stderr) == ("1", "")
+    assert f"--kill-on-bad-exit=1 {line}\n" in result.stdout
+    assert "export PET_NPROC_PER_NODE=4\n" in result.stdout
+
+
+def test_other_commands_run_once_for_each_gpu():
+    assert directives("--gres=gpu:8", "bash", "train.sh")["ntasks-per-node"] == "8"
+    assert "exec env A=1 python t.py" in submit("", "A=1", "python", "t.py").stdout
+    assert "reprieve run" not in submit("--ntasks-per-node=4").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "said"),
+    [
+        ("", ["python train.py"], "without quotes"),
+        ("", ["mpirun", "python", "t.py"], "leave mpirun out"),
+        ("-N2", ["accelerate", "launch", "t.py"], "start the script with python"),
+        (KUBERNETES, ["conda", "run", "torchrun", "t.py"], "put what comes before in --setup"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(options, command, said):
+    assert said in submit(options, *command, code=2).stderr
+
+
+def test_a_wrapper_shell_outlives_the_warning(attempt):
+    done, _ = attempt(submit("", "sh", "-c", "kill -USR1 $$; echo alive").stdout)
+    assert done.stdout == "alive\n"
 
 
 def test_the_lead_grows_with_the_runs_saves(folder):
@@ -101,6 +139,7 @@ def test_the_lead_grows_with_the_runs_saves(folder):
         ("--time", "needs a value"),
         ("--lead 2d", "65535"),
         ("--signal USR1@soon", "as in USR1@120"),
+        ("--signal USR1 --lead 5m", "not both"),
         ("--retries -1", "--retries"),
         ("--wrap true", "not in --wrap"),
         (["--comment", "a\nrm -r x"], "one line of text"),
@@ -189,7 +228,9 @@ def test_a_guard_without_scontrol_leaves_word(launch, folder, tmp_path, requeue,
 
 
 def test_a_set_up_line_that_fails_ends_the_job(attempt):
-    done, calls = attempt(submit(["--setup", "echo one\r\n(exit 4)"], "echo", "trained").stdout)
+    done, calls = attempt(
+        submit(["--setup", "echo one\r\n(exit 4) && true"], "echo", "trained").stdout
+    )
     assert (done.stdout, done.returncode, calls) == ("one\n", 4, [])
 
 
@@ -202,7 +243,9 @@ def manifest(options="", *command):
 
 
 def test_the_manifest_is_an_indexed_job_that_outlives_evictions():
-    service, job, container = manifest("--nodes 4 --gpus-per-node 1 --time 4h --lead 2m")
+    service, job, container = manifest(
+        "--nodes 4 --gpus-per-node 8 --time 4h --lead 2m --mem 32G -c8"
+    )
     pod = job["template"]["spec"]
     assert (job["completionMode"], job["completions"], job["parallelism"]) == ("Indexed", 4, 4)
     assert (pod["terminationGracePeriodSeconds"], job["backoffLimit"]) == (120, 8)
@@ -214,7 +257,9 @@ def test_the_manifest_is_an_indexed_job_that_outlives_evictions():
     assert (env["REPRIEVE_GRACE"], env["REPRIEVE_TIME_LIMIT"]) == ("120", "14400")
     given = {"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
     found, _ = detect(env | given)
-    assert (found.rank, found.world_size) == (3, 4)
+    assert (found.node, env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == (3, "4", "8")
+    assert container["command"][:4] == ["python", "-m", "reprieve", "run"]
+    assert container["resources"]["requests"] == {"memory": "32Gi", "cpu": "8"}
     assert (
         found.address == f"train-0.{service['metadata']['name']}" == f"train-0.{pod['subdomain']}"
     )

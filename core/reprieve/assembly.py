@@ -29,6 +29,8 @@ class Backend:
     connect: Callable[[], Store]  # a new connection to the ranks' store
     count_collectives: Callable[[], int]
     may_be_in_collective: Callable[[], bool]  # the training thread, right now
+    waits_for_peers: Callable[[], bool]  # the same, as far as it shows for certain
+    on_gpu: Callable[[], bool]
     writers: Sequence[CheckpointWriter]  # the built-in ones
     engine_of: Callable[[CheckpointWriter], Engine]
 

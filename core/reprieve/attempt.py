@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from reprieve import journal
+from reprieve.beacon import Beacon
 from reprieve.checkpoints.folder import WORK, RunFolder
 from reprieve.checkpoints.owner import Owner, read_claim
 from reprieve.console import log
@@ -46,6 +47,7 @@ class Attempt:
     saved_step: int | None = None  # of the newest checkpoint, once that is known
     pace: Pace = attrs.field(factory=lambda: Pace(History()))
     heard: set[str] = attrs.field(factory=set)  # the reasons of all stop notices
+    beacon: Beacon = attrs.field(factory=Beacon)
     nodes: int = 1
     first_on_node: bool = True
 
@@ -74,6 +76,9 @@ class Attempt:
         self.pace = Pace(History(**past))
         firsts = self.peers.together(self._check_folder, _first_on_each_node)
         self.nodes, self.first_on_node = len(firsts), self.job.rank in firsts
+        run = {name: getattr(self.settings, name) for name in ("keep", "requeue")}
+        run |= {"directory": str(self.settings.directory), "attempt": self.journal.attempt}
+        self.beacon.tell(run=run | {"longest": past["longest"], "hung_at": past["hung_at"]})
         return list(simulated)
 
     def _take_folder(self, on_loss: Callable[[str], None]) -> tuple[int, list[str], dict[str, Any]]:

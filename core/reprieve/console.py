@@ -30,6 +30,11 @@ class _UnlessConfigured(logging.Handler):
             sys.stderr.flush()
 
 
+def printable(text: str) -> str:
+    # A reason is somebody's text, and must not be able to drive the terminal.
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
 def attach() -> None:
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)

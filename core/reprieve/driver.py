@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import attrs
 
 from reprieve import assembly, launchers, threads, uneven
+from reprieve.beacon import STEPS
 from reprieve.checkpoints.loading import Loaded, Loader
 from reprieve.checkpoints.subject import Subject
 from reprieve.console import log
@@ -22,11 +23,12 @@ from reprieve.ending import exit_now
 from reprieve.errors import Preempted, ReprieveError, describe, exit_status
 from reprieve.hooks import Agreement, require
 from reprieve.lifecycle import Lifecycle
-from reprieve.machine import Input, State
+from reprieve.machine import Input, Outcome, State
 from reprieve.notices.notice import Notice, strongest
 from reprieve.notices.signals import Signals
 from reprieve.notices.simulation import Simulator
 from reprieve.peers import PeerLost
+from reprieve.pulse import Pulse
 from reprieve.saves import Saves
 from reprieve.settings import Settings
 from reprieve.sources import Sources
@@ -62,7 +64,9 @@ class Driver:
         self._backend, self._subject = backend, subject
         self._life = Lifecycle(self.attempt, self._attend)
         self._board = Switchboard(self.attempt, self._life, self._position)
-        self._sources = Sources(attempt, self._board.notify, lambda: self._point * self._stepped)
+        self._sources = Sources(attempt, self._board.notify, self._steady_point)
+        self._cells = attempt.beacon.cells
+        self.pulse = Pulse(attempt, backend, self._steady_point, self._board.notify)
         self._agreement: Agreement | None = None
         self._saves: Saves | None = None
         self._carried: Notice | None = None  # agreed on at a safe point that could not be used
@@ -78,6 +82,10 @@ class Driver:
         assert self._saves is not None
         return self._saves
 
+    def _steady_point(self) -> int:
+        """The count of safe points, or 0 until the first step is over."""
+        return self._point * self._stepped
+
     def _attend(self) -> None:
         self._attention = True
 
@@ -85,6 +93,7 @@ class Driver:
         """Arm, run `prepare`, and restore. Signals come first: a notice may come while loading."""
         attempt, peers = self.attempt, self.attempt.peers
         self.signals.install()
+        self.pulse.start()
         peers.meet()
         peers.listen(self._board.hear)
         peers.together(self._choose_plugins, lambda _: None)
@@ -96,6 +105,7 @@ class Driver:
         prepare()
         self._resume()
         self.saves.prepare(self.loaded)
+        self.saves.offer_snapshots(on_gpu=self._backend.on_gpu())
         self._sources.start()
 
         self.signals.tend()
@@ -130,7 +140,8 @@ class Driver:
             line = f"starting a new run in {attempt.settings.directory}"
             attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
             return
-        attempt.steps = attempt.saved_step = loaded.step
+        self._cells[STEPS] = attempt.steps = attempt.saved_step = loaded.step
+        self.pulse.update()
         what = "the run has already finished; restored" if loaded.finished else "resumed from"
         attempt.report(
             "start",
@@ -147,7 +158,7 @@ class Driver:
     def step(self, save: bool = False) -> None:
         """The safe point after an optimizer step. Every line here is paid on every step."""
         attempt = self.attempt
-        attempt.steps = steps = attempt.steps + 1
+        self._cells[STEPS] = attempt.steps = steps = attempt.steps + 1
         if save or self._attention or steps == self._due:
             self._long_step(save)
             return
@@ -167,7 +178,7 @@ class Driver:
             self.saves.join()  # so that a rehearsal resumes from the same step every time
         self._simulator.raise_due(steps, self.attempt.journal)
         ahead = [step for step in self._simulator.steps if step > steps]
-        wanted = _ASKED if save else None
+        wanted, self.pulse.saved_at = (_ASKED, steps) if save else (None, -1)
         if isinstance(every, int):
             ahead.append(steps + every - steps % every)
             wanted = wanted or (None if steps % every else _PERIODIC)
@@ -196,8 +207,13 @@ class Driver:
             self._give_in(PeerLost(self._life.trouble or "the run has ended"))
 
     def _act(self, notice: Notice, kind: str) -> None:
+        self.attempt.pace.look(self._steady_point())  # the save is no part of the step
+        self.pulse.saves(True)
+        self._carry_out(notice, kind)
+        self.pulse.saves(False)
+
+    def _carry_out(self, notice: Notice, kind: str) -> None:
         life, saves = self._life, self.saves
-        self.attempt.pace.look(self._point * self._stepped)  # the save is no part of the step
         if notice.stop:
             life.hear_stop(notice)
             self._board.await_report()
@@ -259,11 +275,13 @@ class Driver:
             peers.post(news, once=f"waiting/{peers.turn}")
 
         self.saves.join(self._life.save_by)
+        self.pulse.saves(False)  # a rank that does not come has hung in its step
         problem, usable_by_all, stop = peers.together(
             lambda: (attrs.asdict(self._position()), usable, self._own_stop()),
             decide,
             if_slow=ask_after_them,
         )
+        self.pulse.saves(True)
         if problem:
             raise PeerLost(problem)
         return usable_by_all, Notice(**stop) if stop else None
@@ -298,6 +316,7 @@ class Driver:
         self._check_alive()
         self._point += 1
         self._life.feed(Input.END)
+        self.pulse.saves(True)
         self._gather("end", usable=True)
         if self.loaded and self.loaded.finished and self._point == 1:
             self._life.feed(Input.COMMIT)
@@ -337,13 +356,14 @@ class Driver:
         try:
             self._sources.close()
             if self._saves is not None:
-                self._saves.close()
+                self._saves.close(all_saved=ending is not None and ending.why is None)
             if self._agreement is not None:
                 threads.within(linger_s + 1, self._agreement.close)
             threads.within(linger_s + 1, attempt.close)
             threads.within(2 * linger_s + 1, lambda: attempt.peers.close(linger_s))
         finally:
             self._life.close()
+            self.pulse.close(finished=ending is not None and ending.outcome is Outcome.FINISHED)
             # A requeue sends SIGTERM at once, and a scheduler's own signal may be on its way.
             late = list(attempt.scheduler.signals) if ending and ending.stopped else []
             self.signals.close(ignore=late + [signal.SIGTERM] * self._life.requeued)

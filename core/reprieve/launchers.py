@@ -12,6 +12,8 @@ from pathlib import Path, PurePath
 
 import attrs
 
+from reprieve.beacon import Launcher
+
 _IMPORTED = time.monotonic()
 
 
@@ -55,6 +57,16 @@ def ignores(pid: int, number: int) -> bool:
     return bool(_masks(pid, "Ign") >> (number - 1) & 1)
 
 
+def catches(pid: int, number: int) -> bool:
+    return bool(_masks(pid, "Cgt") >> (number - 1) & 1)
+
+
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(OSError, IndexError):
+        return _stat(pid)[0] in "Tt"
+    return False
+
+
 def would_die_of(number: int) -> str | None:
     """The name of a process between Slurm and this one that the signal would kill, if any."""
     frail = None
@@ -78,10 +90,15 @@ def process_age() -> float:
 
 def torchrun() -> str | None:
     """Its command, if torchrun is the launcher. `accelerate launch` uses it for several ranks."""
-    return (command_of(os.getppid()) or "torchrun") if "TORCHELASTIC_RUN_ID" in os.environ else None
+    if "TORCHELASTIC_RUN_ID" not in os.environ or Launcher.current():
+        return None
+    return command_of(os.getppid()) or "torchrun"
 
 
 def kill_timer() -> KillTimer | None:
+    if (own := Launcher.current()) and own.kill_after:
+        remedy = "drop --shutdown-timeout and TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+        return KillTimer(launcher="reprieve run", seconds=own.kill_after, remedy=remedy)
     if command := torchrun():
         flag = re.search(r"\0--shutdown[-_]timeout[\0=](\d+)\0", command)
         variables = ("PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")

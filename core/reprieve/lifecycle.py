@@ -77,6 +77,9 @@ class Lifecycle:
             if deadline < self.machine.deadline:
                 self._margin = kept_for_exit(grace)
             self._move(Input.STOP, deadline)
+            assert stop is not None
+            left = grace if grace < math.inf else None
+            self._attempt.beacon.tell(stop=stop.reason, stop_grace=left, wants_requeue=stop.requeue)
             if if_new is not None:
                 if_new(notice)
         self._observe()
@@ -109,6 +112,9 @@ class Lifecycle:
                 self.ending = Ending.of(outcome, notice or self.stop, why, code, status)
             ending = self.ending
         if mine:
+            tell, secondary = self._attempt.beacon.tell, self.trouble is not None
+            facts = {"outcome": ending.outcome.value, "why": why, "exit_code": ending.exit_code}
+            tell(**facts, secondary=secondary, at=time.time())
             try:
                 left = (self.machine.deadline - time.monotonic()) / 2
                 patience = _UNWIND_S if self.trouble else self._attempt.settings.grace
@@ -116,6 +122,8 @@ class Lifecycle:
                 # A notice may come with no time at all. The requeue is still worth a try.
                 deadline = max(self.machine.deadline, time.monotonic() + 1)
                 self.requeued, self.ending = conclude(self._attempt, ending, deadline)
+                if ending.stopped and self._attempt.journal.attempt:
+                    tell(requeued=self.requeued, exit_code=self.ending.exit_code)
                 if why is None:
                     self._observe()
                 else:

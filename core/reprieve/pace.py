@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -19,6 +19,7 @@ _GUESSED_BYTES_PER_S, _GUESSED_GROWTH = 200e6, 3
 # Agreement, the requeue, Python's exit, and the second between two looks at the clock.
 _SLACK_S = 6.0
 _SUSPENDED_S = 3.0
+_PHASES = ("startup", "step", "save", "evaluation")
 # A run is taken to have failed once in the hour before it began.
 _PRIOR_S = 3600.0
 _FIRST_SAVE_S, _LEAST_INTERVAL_S, _LEAST_INTERVAL_IN_SAVES = 60.0, 10.0, 10
@@ -38,6 +39,9 @@ class History:
     holds: Sequence[float] = ()  # what periodic saves cost the training thread
     ran: float = 0.0
     failures: int = 0  # attempts that ended with no chance to save
+    # For `reprieve run`: the longest time that it has seen in each phase, and the last hang's step.
+    longest: Mapping[str, float] = attrs.field(factory=dict)
+    hung_at: int = -1
 
     @classmethod
     def of(cls, events: Sequence[Event]) -> History:
@@ -49,7 +53,12 @@ class History:
         recent = [event for own in started[-_REMEMBERED:] for event in own]
         saves = [event for event in events if event.kind == "save"]
         clean = ("finished", "preempted")
+        limits = [event for event in events if event.kind == "limits"][-1:]
         return cls(
+            longest={
+                name: max(found) for name in _PHASES if (found := _numbers(limits, f"{name}_s"))
+            },
+            hung_at=max((event.step for event in events if event.kind == "hang"), default=-1),
             longest_step=max(_numbers(recent, "longest_step"), default=0.0),
             saves=_numbers(saves, "seconds")[-_REMEMBERED:],
             holds=_numbers(saves, "held")[-_REMEMBERED:],

@@ -24,9 +24,7 @@ def ask(
 ) -> tuple[str | None, bool, str | None]:
     """Returns the stop's cause, whether another attempt will come, and why not."""
     cause, why = _refusal(attempt, notice, events)
-    if path := os.environ.get(VERDICT_VARIABLE):
-        with contextlib.suppress(OSError):
-            Path(path).write_text("stop" if why else "again")
+    leave_word(again=why is None)
     if why:
         return cause, False, why
     try:
@@ -34,6 +32,13 @@ def ask(
     except Exception as error:
         return cause, False, describe(error)
     return cause, bool(done), None if done else "the requeue backend declined"
+
+
+def leave_word(*, again: bool | None) -> None:
+    """None takes it back."""
+    if path := os.environ.get(VERDICT_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(path).write_text({True: "again", False: "stop", None: ""}[again])
 
 
 def _refusal(

@@ -14,7 +14,9 @@ from reprieve.checkpoints.saving import Saver, no_room
 from reprieve.checkpoints.subject import Engine, Snapshot, Spoiled, Subject
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
-from reprieve.notices.notice import Notice
+from reprieve.hooks import hookimpl
+from reprieve.notices.notice import Notice, is_snapshot
+from reprieve.shelving import Shelving
 from reprieve.units import show_bytes, show_seconds
 
 # How much longer than the last a save is expected to take, at most.
@@ -34,6 +36,8 @@ class Saves:
             confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
         )
         self._thread: threading.Thread | None = None
+        self._shelving: Shelving | None = None
+        self._shelved = 0  # the step of the last snapshot
         self._began = self._usual_s = 0.0  # of the save in flight; what the last one took
         self._let_go = math.inf  # when the training thread went on from the save in flight
 
@@ -61,6 +65,26 @@ class Saves:
                     )
 
         attempt.peers.share(check_room)
+
+    def offer_snapshots(self, *, on_gpu: bool) -> None:
+        """Under `reprieve run`, if every rank's launcher has a place for them."""
+        attempt, launcher = self._attempt, self._attempt.beacon.launcher
+        if not attempt.peers.together(lambda: bool(launcher and launcher.slots), all):
+            return
+        if not self.engine.streams:
+            if attempt.job.rank == 0:
+                log.info("snapshots are off, as they need the default writer")
+            return
+        self._shelving = Shelving(attempt, self._saver, on_gpu=on_gpu)
+        if attempt.job.rank == 0:
+            attempt.plugins.add(self)
+
+    @hookimpl
+    def reprieve_poll_notice(self) -> Notice | None:
+        # During another save, asking for a snapshot would hold training until that one is done.
+        busy = self._thread is not None and self._thread.is_alive()
+        trained = self._attempt.steps > max(self._attempt.saved_step or 0, self._shelved)
+        return self._shelving.due() if self._shelving and trained and not busy else None
 
     def _capture(self, *, background: bool) -> Snapshot | Exception:
         try:
@@ -96,7 +120,15 @@ class Saves:
             except Exception as error:
                 self.report_failure(step, error)
 
-        self._thread = threads.start("save", save)
+        def shelve() -> None:
+            assert self._shelving is not None
+            self._shelving.take(snapshot, step)
+            whole, self._shelved = time.monotonic() - began, step
+            self._shelving.charge(min(whole, self._let_go - began), whole)
+
+        self._thread = threads.start(
+            "save", shelve if self._shelving and is_snapshot(notice) else save
+        )
         if not isinstance(snapshot, Exception):
             snapshot.settle(for_certain=for_certain)
         self._let_go = time.monotonic()
@@ -164,9 +196,11 @@ class Saves:
         if self._thread is not None and self._thread.is_alive():
             self._saver.given_up = True
 
-    def close(self) -> None:
+    def close(self, *, all_saved: bool) -> None:
         """A thread that is inside torch while Python shuts down aborts the process."""
         self._saver.given_up = True
         self._saver.peers.give_up("the run has ended")
         if self._thread is not None:
             self._thread.join(2)
+        if self._shelving is not None and not (self._thread and self._thread.is_alive()):
+            self._shelving.close(needed=not all_saved)

@@ -66,8 +66,13 @@ class Sources:
     def start(self) -> None:
         attempt, settings, plugins = self._attempt, self._attempt.settings, self._attempt.plugins
         self._countdown = Countdown(attempt.pace, settings.grace)
+        launcher = attempt.beacon.launcher
         if settings.time_limit is not None:
-            self._countdown.set_limit("setting", settings.time_limit - launchers.process_age())
+            # A worker that is started again does not get the time again.
+            age = time.monotonic() - launcher.began if launcher else launchers.process_age()
+            self._countdown.set_limit("setting", settings.time_limit - age)
+        if launcher and launcher.deadline is not None:
+            self._countdown.set_limit("launcher", launcher.deadline - time.monotonic())
         plugins.add(self)
         if attempt.first_on_node and (cloud := clouds.watch(settings, os.environ, self._withdraw)):
             plugins.add(cloud)

@@ -16,6 +16,7 @@ from reprieve.assembly import Backend
 from reprieve.backend import ddp, private, randomness, shield, store
 from reprieve.backend.data.seeding import derive
 from reprieve.backend.files import engines
+from reprieve.backend.objects import unwrap
 from reprieve.backend.progress import Progress
 from reprieve.backend.state import TorchState
 from reprieve.console import log
@@ -49,6 +50,7 @@ class Session:
         self.settings = trial.divert(given, os.environ)
         self.progress = Progress()
         self.state = TorchState(state, {".progress": self.progress}, self.settings)
+        self._in_training: list[torch.nn.Module] = []
         self._borrowed: contextlib.ExitStack | None = None
 
     def open(self) -> None:
@@ -67,11 +69,14 @@ class Session:
             may_be_in_collective=functools.partial(
                 store.may_be_in_collective, threading.get_ident()
             ),
+            waits_for_peers=functools.partial(store.waits_in_torch, threading.get_ident()),
+            on_gpu=torch.cuda.is_initialized,
             writers=engines.built_in(),
             engine_of=functools.partial(engines.engine_of, shown=rank == 0),
         )
         driver = self.driver = Driver(self.settings, backend, self.state)
         driver.after_first_step = self._after_first_step
+        driver.pulse.is_evaluating = self._is_evaluating
         driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
         borrowed.callback(self.state.stage.close)
@@ -142,6 +147,8 @@ class Session:
     def _after_first_step(self) -> None:
         """Optimizer state and a stream's state exist only now. They too must fail early."""
         self.state.capture()
+        modules = (each for each in self.state.live_objects() if isinstance(each, torch.nn.Module))
+        self._in_training = [module for module in map(unwrap, modules) if module.training]
         if self.progress.finished and self.progress.rank == 0:
             log.info("the run had finished, and is now being trained further")
         if self.driver.attempt.job.world_size > 2 and not self.state.wrappers:
@@ -149,6 +156,11 @@ class Session:
                 self._inexact(
                     wrapper, "the model was wrapped in DDP inside the guard, not before it"
                 )
+
+    def _is_evaluating(self) -> bool:
+        """Or between two passes over the data, which may take as long."""
+        between = self.progress.idle_since == self.progress.steps
+        return between or not all(module.training for module in self._in_training)
 
     def _inexact(self, wrapper: Any, why: str) -> None:
         if wrapper.process_group.size() > 2:

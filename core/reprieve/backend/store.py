@@ -34,11 +34,13 @@ def may_be_in_collective(thread: int) -> bool:
     """
     with contextlib.suppress(Exception):
         if dist.get_backend() == "gloo":
-            module = sys._current_frames()[thread].f_globals["__name__"]
-            return bool(
-                module.startswith(("torch.distributed", "torch.autograd", "torch.nn.parallel"))
-            )
+            return waits_in_torch(thread)
     return True
+
+
+def waits_in_torch(thread: int) -> bool:
+    module = sys._current_frames()[thread].f_globals["__name__"]
+    return bool(module.startswith(("torch.distributed", "torch.autograd", "torch.nn.parallel")))
 
 
 def connector() -> Callable[[], Store]:

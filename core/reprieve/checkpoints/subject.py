@@ -92,6 +92,10 @@ class Engine(Protocol):
     def background(self) -> bool:
         """Whether it can write while training goes on."""
 
+    @property
+    def streams(self) -> bool:
+        """Whether it writes through the storage alone, with no folder of its own."""
+
     def write(self, order: Order) -> Files: ...
 
     def finish(self, storage: Storage, folder: str, files: list[Files], state: View) -> Files:

@@ -1,4 +1,4 @@
-"""The `reprieve` command. Only `export` imports torch, so the rest start at once."""
+"""The `reprieve` command. Only `export` and `run` import torch, so the rest start at once."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
 from reprieve.cli.common import explained, json_option, line
 from reprieve.cli.doctor import doctor
+from reprieve.cli.run import run
 from reprieve.cli.submit import submit
 from reprieve.errors import ReprieveError
 from reprieve.storage import places
@@ -56,6 +57,7 @@ def main() -> None:
 
 
 main.add_command(doctor)
+main.add_command(run)
 main.add_command(submit)
 
 

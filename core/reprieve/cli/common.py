@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from reprieve.console import printable
 from reprieve.errors import ReprieveError, SettingError, describe
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
@@ -20,11 +21,6 @@ def explained() -> Iterator[None]:
     except (OSError, ReprieveError) as error:
         kind = click.UsageError if isinstance(error, SettingError) else click.ClickException
         raise kind(printable(describe(error))) from None
-
-
-def printable(text: str) -> str:
-    # A reason is somebody's text, and must not be able to drive the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def line(text: str) -> str:

@@ -74,7 +74,7 @@ def _attempt(number: int, events: list[Event]) -> dict[str, Any]:
         "warnings": [
             f"{event.kind.replace('_', ' ')} at step {event.step}: {event.details.get('reason')}"
             for event in events
-            if event.kind in ("damaged", "save_failed", "inexact")
+            if event.kind in ("damaged", "save_failed", "inexact", "crash", "hang", "straggler")
         ],
         "findings": [
             f"{event.details.get('problem')}; {event.details.get('remedy')}"

@@ -12,6 +12,7 @@ import click
 
 from reprieve import units
 from reprieve.checks import script as script_checks
+from reprieve.checks.training import launcher_in
 from reprieve.cli.common import Read, WithCommand, explained, line
 from reprieve.schedulers import sbatch
 from reprieve.storage import places
@@ -114,11 +115,10 @@ def submit(
 
     Any other option is sbatch's. COMMAND's arguments arrive as they are: no shell reads them.
     """
-    if not command or not command[0] or command[0].startswith("-"):
-        raise click.UsageError(f"give the command after --, as in: {_EXAMPLE}")
-    if os.path.basename(command[0]) in ("srun", "sbatch"):
-        raise click.UsageError(f"leave {command[0]} out: the script has it. Try: {_EXAMPLE}")
+    command = _checked(command, nodes)
     asked = _warning_in(passed)
+    if asked and lead:
+        raise click.UsageError("give --lead or --signal, and not both")
     try:
         place = find_run(command) if run is None else places.location(run)
     except ValueError as error:
@@ -132,7 +132,7 @@ def submit(
         gpus=gpus and gpus.strip(),
         limit=limit or None,
         lead=max(1, chosen_lead),
-        setup=[part for lines in setup for part in re.split(r"\r\n|\r|\n", lines)],
+        setup=[re.sub(r"\r\n?", "\n", code) for code in setup],
         retries=retries,
     )
     if scheduler.lower() == "kubernetes":
@@ -142,14 +142,38 @@ def submit(
         raise click.UsageError("--image and --volume need --scheduler kubernetes")
     if limit == 0:
         passed = [("time", "UNLIMITED"), *passed]
-    text = _script(request, passed, insist=bool(asked or lead))
+    warn = bool(asked or lead) or not limit or sbatch.is_worthwhile(request.lead, limit)
+    text = _script(request, passed, warn=warn)
     if only_print:
         click.echo(text.encode(errors="surrogateescape"), nl=False)
         return
     if shutil.which("sbatch") is None:
         raise click.ClickException("sbatch is not on PATH; use a login node, or --print")
     raw = text.encode(errors="surrogateescape")
-    raise SystemExit(subprocess.run(["sbatch"], input=raw, check=False).returncode)
+    # Again on the command line, since SBATCH_ variables win over a script's directives.
+    chosen = slurm.options(request, passed, warn=warn)
+    flags = [f"--{name}" + ("" if value is None else f"={value}") for name, value in chosen]
+    raise SystemExit(subprocess.run(["sbatch", *flags], input=raw, check=False).returncode)
+
+
+def _checked(command: tuple[str, ...], nodes: str | None) -> tuple[str, ...]:
+    if not command or not command[0] or command[0].startswith("-"):
+        raise click.UsageError(f"give the command after --, as in: {_EXAMPLE}")
+    if os.path.basename(command[0]) in ("srun", "sbatch", "mpirun", "mpiexec"):
+        raise click.UsageError(
+            f"leave {command[0]} out, as the script starts the ranks: {_EXAMPLE}"
+        )
+    if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
+        raise click.UsageError(f"give the command without quotes around it: {_EXAMPLE}")
+    launcher = launcher_in(" ".join(command))
+    if launcher in ("accelerate", "deepspeed") and nodes not in (None, "1"):
+        raise click.UsageError(
+            f"{launcher}'s launcher cannot be told where its nodes are; start the script with "
+            "python, which gives it the same variables"
+        )
+    if any("$SLURM_" in word or "${SLURM_" in word for word in command) and "-c" not in command:
+        _note("warning: no shell reads the arguments, so $SLURM_ stays as it is; use reprieve.Job")
+    return ("env", *command) if re.match(r"\w+=", command[0]) else command
 
 
 def _warning_in(passed: Sequence[sbatch.Option]) -> sbatch.Warning | None:
@@ -164,14 +188,13 @@ def _note(text: str) -> None:
     click.echo(f"reprieve: {line(text)}", err=True)
 
 
-def _script(request: Request, passed: Sequence[sbatch.Option], *, insist: bool) -> str:
+def _script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
     own = [("job-name", request.name), ("nodes", request.nodes), ("gpus-per-node", request.gpus)]
     for name, value in [*own, *passed]:
         if name == "wrap":
             raise click.UsageError(f"give the command after -- and not in --wrap: {_EXAMPLE}")
         if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not (value or "").isprintable():
             raise click.UsageError(line(f"--{name} must be an option with one line of text"))
-    warn = insist or request.limit is None or sbatch.is_worthwhile(request.lead, request.limit)
     if not warn:
         _note("the limit is too short for a warning signal, so the guard will watch the clock")
     text = slurm.script(request, passed, warn=warn)
@@ -184,8 +207,21 @@ def _script(request: Request, passed: Sequence[sbatch.Option], *, insist: bool) 
 def _manifest(
     request: Request, passed: Sequence[sbatch.Option], image: str | None, volumes: dict[str, str]
 ) -> str:
-    if passed:
-        raise click.UsageError(line(f"--{passed[0][0]} is not an option for Kubernetes"))
+    requests: dict[str, str] = {}
+    for name, value in passed:
+        amount = re.fullmatch(r"([1-9]\d{0,8})([KMGT]?)B?", (value or "").strip().upper())
+        if name not in ("mem", "cpus-per-task"):
+            raise click.UsageError(line(f"--{name} is not an option for Kubernetes"))
+        if amount is None or (name != "mem" and amount[2]):
+            raise click.UsageError(f"give --{name} as sbatch takes it, such as --mem 32G -c 8")
+        requests |= (
+            {"memory": f"{amount[1]}{amount[2] or 'M'}i"} if name == "mem" else {"cpu": amount[1]}
+        )
+    if not request.supervised() and (request.launcher or request.gpus not in (None, "1")):
+        raise click.UsageError(
+            "a pod's ranks need `reprieve run`, which passes on their exit status; start the "
+            "command with python or torchrun, and put what comes before in --setup"
+        )
     if not image or len(image.split()) != 1:
         raise click.UsageError("give the container's image, as in --image example.com/train:1")
     for flag, value in (("--nodes", request.nodes), ("--gpus-per-node", request.gpus)):
@@ -199,9 +235,4 @@ def _manifest(
         )
     if not volumes:
         _note("there is no --volume, so the run's folder has to be in an object store")
-    if request.launcher:
-        _note(
-            f"{request.launcher} exits with 1 after a preemption, so those of an evicted pod's "
-            "peers count against --retries"
-        )
-    return kubernetes.manifest(request, image.strip(), volumes)
+    return kubernetes.manifest(request, image.strip(), volumes, requests)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from datetime import timedelta
 
 import attrs
@@ -44,12 +45,24 @@ TIME_LIMIT = "time limit"  # the reason of the notice that a countdown gives
 CTRL_C = Notice("Ctrl-C", grace=math.inf, requeue=False)
 
 
+# From `reprieve run`, which starts the workers again by itself. It watches for hangs meanwhile.
+REGROUP = Notice("more nodes have come", grace=3600, requeue=False)
+SNAPSHOT = "snapshot"  # how the reason of a request for one starts
+
+
+def is_snapshot(notice: Notice) -> bool:
+    return not notice.stop and re.fullmatch(rf"{SNAPSHOT} \d+", notice.reason) is not None
+
+
 def kept_for_exit(grace: float) -> float:
     """The part of a grace that is kept for the requeue and the exit."""
     return min(5.0, grace / 4)
 
 
 def strongest(*notices: Notice | None) -> Notice | None:
-    """A stop beats a save, and a person's stop beats a platform's. Otherwise the first wins."""
+    """A stop beats a save, and that a snapshot. A person's stop beats a platform's.
+
+    Otherwise the first wins.
+    """
     given = [notice for notice in notices if notice is not None]
-    return max(given, key=lambda notice: (notice.stop, not notice.requeue), default=None)
+    return max(given, key=lambda n: (n.stop, not n.requeue, not is_snapshot(n)), default=None)

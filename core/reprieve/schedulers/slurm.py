@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping
 
 from reprieve import launchers
+from reprieve.beacon import Launcher
 from reprieve.errors import ReprieveError
 from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
@@ -138,10 +139,11 @@ class Slurm(Scheduler):
         with contextlib.suppress(ReprieveError, ValueError):
             source = run("scontrol", "write", "batch_script", self._id, "-")
             script = sbatch.read(source)
-            asked = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
-            self._warning = sbatch.warning(asked) if asked else None
+            given = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
+            self._warning = sbatch.warning(given) if given else None
         torchrun = launchers.torchrun()
-        launched = os.getppid() if torchrun else os.getpid()
+        own = Launcher.current()
+        launched = own.pid if own else os.getppid() if torchrun else os.getpid()
         if text(self._environ, "SLURM_STEP_ID"):
             place = sbatch.Place.STEP
         elif number(self._environ, "SLURM_TASK_PID") == launched:

@@ -8,12 +8,14 @@ from typing import Any
 import yaml
 
 from reprieve.schedulers.kubernetes import STAY_STOPPED
-from reprieve.submission.request import Request
+from reprieve.submission.request import Request, setting_up
 
 _CONTAINER, _PORT, _PREEMPTED = "train", 29500, 75
 
 
-def manifest(request: Request, image: str, volumes: Mapping[str, str]) -> str:
+def manifest(
+    request: Request, image: str, volumes: Mapping[str, str], requests: Mapping[str, str]
+) -> str:
     """`volumes` maps each path in the container to the claim that is mounted there."""
     name, nodes = request.name, int(request.nodes or 1)
     mounts = [{"name": f"volume-{i}", "mountPath": path} for i, path in enumerate(volumes)]
@@ -29,8 +31,9 @@ def manifest(request: Request, image: str, volumes: Mapping[str, str]) -> str:
         "env": _variables(request, nodes),
         "volumeMounts": [*mounts, {"name": "shm", "mountPath": "/dev/shm"}],
     }
-    if request.gpus:
-        container["resources"] = {"limits": {"nvidia.com/gpu": int(request.gpus)}}
+    limits = {"nvidia.com/gpu": int(request.gpus)} if request.gpus else {}
+    resources = {"requests": dict(requests), "limits": limits}
+    container["resources"] = {kind: amounts for kind, amounts in resources.items() if amounts}
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": request.lead,
@@ -90,11 +93,11 @@ def _on_exit(action: str, code: int) -> dict[str, Any]:
 
 
 def _command(request: Request) -> list[str]:
+    command = request.supervised() or list(request.command)
     if not request.setup:
-        return list(request.command)
+        return command
     # Without exec, the shell would be the first process, and would keep SIGTERM to itself.
-    lines = ["set -e", *request.setup, 'exec "$@"']
-    return ["bash", "-c", "\n".join(lines), "bash", *request.command]
+    return ["bash", "-c", "\n".join([*setting_up(request), 'exec "$@"']), "bash", *command]
 
 
 def _variables(request: Request, nodes: int) -> list[dict[str, Any]]:
@@ -103,8 +106,8 @@ def _variables(request: Request, nodes: int) -> list[dict[str, Any]]:
         values["REPRIEVE_TIME_LIMIT"] = f"{request.limit:.0f}"
     first = f"{request.name}-0.{request.name}"
     rank = "RANK"
-    if request.launcher:
-        values |= {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": request.lead, "PET_NNODES": nodes}
+    if request.supervised():
+        values |= {"PET_NNODES": nodes, "PET_NPROC_PER_NODE": request.gpus or 1}
         values |= {"PET_MASTER_ADDR": first, "PET_MASTER_PORT": _PORT}
         rank = "PET_NODE_RANK"
     else:

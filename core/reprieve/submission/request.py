@@ -11,11 +11,10 @@ from pathlib import Path, PurePath
 import attrs
 
 from reprieve import journal
+from reprieve.checks.training import launcher_in
 from reprieve.pace import History, Pace
 from reprieve.schedulers.sbatch import DEFAULT_LEAD_S, MOST_LEAD_S
 from reprieve.storage.places import storage_at
-
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
 @attrs.frozen(kw_only=True)
@@ -26,21 +25,35 @@ class Request:
     gpus: str | None  # on each node, as in "4" or "a100:4"
     limit: float | None  # in seconds
     lead: int
-    setup: Sequence[str]  # lines of shell
+    setup: Sequence[str]  # pieces of shell
     retries: int
 
     @property
     def launcher(self) -> str | None:
         """The program in the command that starts several ranks on a node."""
-        words = [PurePath(word).name for word in self.command[:4]]
-        if any(word in _TORCHRUN for word in words):
-            return "torchrun"
-        return "accelerate" if "accelerate" in words and "launch" in words else None
+        return launcher_in(" ".join(self.command))
+
+    def supervised(self) -> list[str] | None:
+        """The command under `reprieve run`, if it is one that can be put there."""
+        program, *rest = self.command
+        name, retries = PurePath(program).name, f"--retries={self.retries}"
+        beside = program.removesuffix(name) + "reprieve"
+        if name == "torchrun" or (name == "reprieve" and rest[:1] == ["run"]):
+            return [beside, "run", retries, *rest[name == "reprieve" :]]
+        rest = rest[rest[:1] == ["-u"] :]
+        if not re.fullmatch(r"python[\d.]*", name) or not rest:
+            return None
+        if rest[:2] == ["-m", "torch.distributed.run"]:
+            rest = rest[2:]
+        elif self.launcher or (rest[0].startswith("-") and rest[0] != "-m"):
+            return None
+        return [program, "-m", "reprieve", "run", retries, *rest]
 
 
 def name_for(command: Sequence[str]) -> str:
     script = next((word for word in command if word.endswith(".py")), command[0])
-    return re.sub(r"[^a-z0-9]+", "-", PurePath(script).stem.lower())[:40].strip("-") or "train"
+    name = re.sub(r"[^a-z0-9]+", "-", PurePath(script).stem.lower())[:40].strip("-")
+    return name if name[:1].isalpha() else f"job-{name}".strip("-")
 
 
 def find_run(command: Iterable[str]) -> Path | None:
@@ -58,6 +71,12 @@ def find_run(command: Iterable[str]) -> Path | None:
 def lead_for(run: Path | str | None) -> int:
     events = journal.read(storage_at(run)) if run else []
     return min(MOST_LEAD_S, max(DEFAULT_LEAD_S, math.ceil(Pace(History.of(events)).margin)))
+
+
+def setting_up(request: Request) -> list[str]:
+    """`set -e` alone would let the first part of `a && b` fail."""
+    checked = [line for code in request.setup for line in (code, "(exit $?)")]
+    return ["set -e", *checked, "set +e"] if checked else []
 
 
 def quoted(word: str) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from reprieve.requeue import VERDICT_VARIABLE
 from reprieve.schedulers import sbatch
-from reprieve.submission.request import Request, quoted
+from reprieve.submission.request import Request, quoted, setting_up
 
 _BEFORE = f"""\
 job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
@@ -24,7 +24,7 @@ export PET_RDZV_ENDPOINT=$(hostname):$((20000 + SLURM_JOB_ID % 10000))
 _AFTER = """\
 status=$?
 
-# A guard requeues the job itself. It also leaves word, for when it cannot reach scontrol.
+# The guard or the launcher requeues the job itself, and leaves word in case it cannot.
 word=$(cat "$verdict" 2>/dev/null)
 rm -f "$verdict"
 count=$(( $(cat "$failures" 2>/dev/null) + 1 ))
@@ -49,41 +49,65 @@ def clock(seconds: float) -> str:
     return f"{hours // 24}-" * (hours >= 24) + f"{hours % 24:02d}:{minutes:02d}:00"
 
 
-def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
+def options(
+    request: Request, passed: Sequence[sbatch.Option], *, warn: bool
+) -> list[sbatch.Option]:
     """`passed` are the user's other options. They win over the ones that are chosen here."""
     given = dict(passed)
     chosen: dict[str, str | None] = {"job-name": request.name}
     for name, value in (("nodes", request.nodes), ("gpus-per-node", request.gpus)):
         if value is not None:
             chosen[name] = value
-    if not any(name.startswith("ntasks") for name in given):
-        # One rank for each GPU, unless a launcher starts the ranks.
-        gpus = sbatch.count(chosen, "gpus-per-node") or sbatch.count(given, "gres")
-        chosen["ntasks-per-node"] = str(1 if request.launcher else gpus or 1)
+    if not _sets_tasks(given):
+        launched = request.launcher or request.supervised()
+        chosen["ntasks-per-node"] = str(1 if launched else _gpus(chosen | given) or 1)
     if request.limit is not None:
         chosen["time"] = clock(request.limit)
     if warn:
-        # torchrun dies of USR1.
-        chosen["signal"] = f"{'TERM' if request.launcher else 'USR1'}@{request.lead}"
+        chosen["signal"] = f"USR1@{request.lead}"
     if "no-requeue" not in given:
         chosen["requeue"] = None
     chosen["open-mode"] = "append"
-    options = [*((name, value) for name, value in chosen.items() if name not in given), *passed]
+    return [*((name, value) for name, value in chosen.items() if name not in given), *passed]
 
-    lines = ["#!/bin/bash", *(sbatch.directive(name, value) for name, value in options), ""]
+
+def _sets_tasks(given: Mapping[str, str | None]) -> bool:
+    return any(name.startswith("ntasks") for name in given)
+
+
+def _gpus(given: Mapping[str, str | None]) -> int | None:
+    """On each node."""
+    spread = (sbatch.count(given, "gpus") or 0) // (sbatch.count(given, "nodes") or 1)
+    each = (sbatch.count(given, name) for name in ("gpus-per-node", "gres", "gpus-per-task"))
+    return next(filter(None, [*each, spread]), None)
+
+
+def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
+    chosen = options(request, passed, warn=warn)
+    given = dict(chosen)
+    lines = ["#!/bin/bash", *(sbatch.directive(name, value) for name, value in chosen), ""]
     if warn:
         lines.append(f"export REPRIEVE_GRACE=${{REPRIEVE_GRACE:-{request.lead}}}")
-        if request.launcher:
-            lines.append(f"export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={request.lead}")
     if given.get("cpus-per-task"):
         lines.append("export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some srun versions need it")
+    # Whoever asks for tasks means each of them to be a rank.
+    supervised = (
+        None if _sets_tasks(dict(passed)) and not request.launcher else request.supervised()
+    )
+    if (supervised or request.launcher) and (gpus := _gpus(given)):
+        lines.append(f"export PET_NPROC_PER_NODE={gpus}")
+    if request.launcher and not supervised and warn:
+        lines.append(f"export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={request.lead}")
     lines.append(_BEFORE)
-    if request.launcher == "torchrun" and request.nodes not in (None, "1"):
+    if request.launcher == "torchrun" and not supervised and request.nodes not in (None, "1"):
         lines.append(_RENDEZVOUS)
-    if request.setup:
-        lines += ["set -e", *request.setup, "set +e", ""]
-    command = " ".join(map(quoted, request.command))
-    if ":" in request.command:  # srun would take it for the start of another job step
-        command = f"bash -c {quoted(f'exec {command}')}"
+    lines += setting_up(request)
+    command = " ".join(map(quoted, supervised or request.command))
+    # Every process of the step is warned, and a shell or a launcher on the way would die of it.
+    shield = not supervised and given.get("signal") and sbatch.warning(given["signal"] or "")
+    if shield and shield.signal.name.startswith("SIGUSR"):
+        command = "bash -c " + quoted(f'trap "" {shield.signal.name[3:]}; exec {command}')
+    elif ":" in request.command:  # srun would take it for the start of another job step
+        command = "bash -c " + quoted(f"exec {command}")
     lines.append(f"srun --export=ALL --kill-on-bad-exit=1 {command}")
     return "\n".join([*lines, _AFTER.format(retries=request.retries)])

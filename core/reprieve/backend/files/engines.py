@@ -62,6 +62,7 @@ class _Streaming:
     shown: bool
     name: str = SafetensorsWriter.name
     background: bool = True
+    streams: bool = True
 
     def write(self, order: Order) -> Files:
         return writing.write(order)
@@ -77,6 +78,7 @@ class _Streaming:
 class _Staged:
     writer: CheckpointWriter
     shown: bool
+    streams: bool = False
 
     @property
     def name(self) -> str:

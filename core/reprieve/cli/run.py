@@ -1,0 +1,47 @@
+"""`reprieve run`. Its options are torchrun's, so they are read by torch's own parser."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+
+import click
+
+from reprieve.cli.common import explained
+from reprieve.ending import exit_now
+from reprieve.hooks import Plugins
+from reprieve.schedulers.detect import detect
+from reprieve.settings import resolve
+from reprieve.supervisor.inbox import Inbox
+
+_ALWAYS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+class _Untouched(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["words"] = args
+        return []
+
+
+@click.command(cls=_Untouched)
+def run(words: list[str]) -> None:
+    """Launch a script's ranks in torchrun's place, and keep them going."""
+    # Before torch is imported: that takes seconds, and a notice may come in them.
+    inbox = Inbox()
+    inbox.take(signal.Signals[name] for name in _ALWAYS)
+    with explained():
+        settings, _ = resolve({"directory": "."}, os.environ)
+        inbox.take(settings.signals)
+        gc.disable()
+        from reprieve.supervisor import launcher, options
+
+        gc.freeze()
+        gc.enable()
+        plugins = Plugins(())
+        job, scheduler = detect(plugins=plugins)
+        arguments = options.parse(words, job)
+        inbox.take(arguments.signals)
+        code = launcher.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
+    # A thread may still be inside a call to a store that will never answer.
+    exit_now(code)

@@ -1,0 +1,80 @@
+"""Keeps `reprieve run` told of what the training thread is doing, at no cost to a step."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from reprieve import beacon, threads
+from reprieve.assembly import Backend
+from reprieve.attempt import Attempt
+from reprieve.beacon import Phase
+from reprieve.notices.notice import REGROUP, Notice
+
+INTERVAL_S = 0.1
+
+
+class Pulse:
+    """`point` gives the count of safe points, or 0 until the first step is over."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        backend: Backend,
+        point: Callable[[], int],
+        notify: Callable[[Notice], None],
+    ) -> None:
+        self._attempt, self._backend, self._cells = attempt, backend, attempt.beacon.cells
+        self._point, self._notify = point, notify
+        self.is_evaluating: Callable[[], bool] = lambda: False
+        self.saved_at = -1  # the step that asked for a save, as one does before an evaluation
+        self._saving = False
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        attempt = self._attempt
+        if attempt.beacon.launcher is not None:
+            attempt.beacon.arm(signals=list(attempt.settings.signals), grace=attempt.settings.grace)
+            self._cells[beacon.STEPS] = 0
+            self.update()
+            self._thread = threads.start("pulse", self._beat)
+
+    def saves(self, saving: bool) -> None:
+        self._saving = saving
+        self.update()
+
+    def update(self) -> None:
+        """Also for the training thread, where the phase changes: it may then hold the GIL."""
+        if self._attempt.beacon.launcher is None:
+            return
+        steps, point, cells = self._attempt.steps, self._point(), self._cells
+        if self._saving or not point:
+            phase = Phase.SAVE if self._saving else Phase.STARTUP
+        else:
+            evaluating = self.saved_at == steps or self.is_evaluating()
+            phase = Phase.EVALUATION if evaluating else Phase.STEP
+        cells[beacon.PHASE], cells[beacon.POINT], cells[beacon.PHASE_AT] = phase, point, steps
+
+    def _beat(self) -> None:
+        cells = self._cells
+        while not self._closing.wait(INTERVAL_S):
+            with contextlib.suppress(Exception):
+                self.update()
+                cells[beacon.COLLECTIVES] = self._backend.count_collectives()
+                stepping = cells[beacon.PHASE] == Phase.STEP
+                cells[beacon.BUSY] += stepping and not self._backend.waits_for_peers()
+            cells[beacon.PULSE] += 1
+            if cells[beacon.REGROUP]:
+                cells[beacon.REGROUP] = 0
+                threads.start("regroup", lambda: self._notify(REGROUP))
+
+    def close(self, *, finished: bool) -> None:
+        self._closing.set()
+        if self._thread is not None:
+            self._thread.join()
+        # A script may catch a failure and start over, but must not take for ever to do either.
+        self._cells[beacon.PHASE] = Phase.OUTSIDE if finished else Phase.STARTUP
+        self._cells[beacon.PHASE_AT] = self._cells[beacon.STEPS]
+        self._attempt.beacon.tell(closed=True)

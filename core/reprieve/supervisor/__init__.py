@@ -1,0 +1,1 @@
+"""`reprieve run`. Private: see `reprieve.__all__`."""

@@ -1,0 +1,75 @@
+"""What node 0's launcher adds to the run's journal, and what every launcher says of a failure."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from reprieve import journal, threads
+from reprieve.console import log, printable
+from reprieve.hooks import Plugins
+from reprieve.storage.base import Storage
+from reprieve.storage.places import location, storage_at
+from reprieve.supervisor.verdicts import Verdict, show_ranks
+
+_PATIENCE_S = 5.0
+
+
+class Chronicle:
+    """It writes nothing until rank 0's guard has said where the run is."""
+
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
+        self.run: Mapping[str, Any] = {}
+        self._longest: dict[str, float] = {}
+
+    def _storage(self) -> Storage:
+        return storage_at(location(self.run["directory"]))
+
+    def report(self, kind: str, step: int, **details: Any) -> None:
+        def write() -> None:
+            book = journal.Journal(
+                self._storage(),
+                lambda event: self._plugins.observe("reprieve_on_event", event=event),
+            )
+            book.attempt = self.run["attempt"]
+            book.record(kind, step, **details)
+
+        if self.run:
+            threads.within(_PATIENCE_S, write)
+
+    def count(self, kind: str) -> int | None:
+        events = threads.within(_PATIENCE_S, lambda: journal.read(self._storage()))
+        return None if events is None else sum(event.kind == kind for event in events)
+
+    def note_limits(self, longest: Mapping[str, float], step: int) -> None:
+        """Whenever one has grown by enough to matter, since a launcher may be killed too."""
+        known = self._longest
+        if self.run and any(
+            n not in known or s > max(known[n] * 1.5, 10) for n, s in longest.items()
+        ):
+            self._longest = dict(longest)
+            details = {f"{name}_s": seconds for name, seconds in longest.items()}
+            threads.start("limits", lambda: self.report("limits", step, **details))
+
+    def note_failure(self, verdict: Verdict) -> None:
+        about = {"reason": verdict.why, "rank": verdict.rank}
+        if verdict.hang:
+            self.report("hang", verdict.step, **about, stacks=verdict.stacks)
+        else:
+            self.report("crash", verdict.step, **about, exit_code=verdict.code, log=verdict.log)
+
+
+def show_failure(verdict: Verdict, outlook: str) -> None:
+    log.warning("%s; %s", printable(verdict.why), outlook)
+    lines = []
+    for ranks, stack in reversed(verdict.stacks):  # the one to blame last
+        lines += [f"--- {show_ranks(ranks)}, most recent call first", *(stack or ["no stack"])]
+    if verdict.tail:
+        lines += [f"--- the end of {verdict.log}", *verdict.tail]
+    try:
+        sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
+        sys.stderr.flush()
+    except OSError:
+        pass

@@ -1,0 +1,302 @@
+"""Guarded jobs under `reprieve run`: notices, crashes, hangs and snapshots."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import training
+import with_accelerate
+import with_lightning
+import with_transformers
+from harness import (
+    checkpoints,
+    events,
+    findings,
+    finish_saving,
+    requeued,
+    results,
+    wait_for,
+    waiting,
+)
+from reprieve import Job, Notice, beacon
+from reprieve.beacon import Phase
+from reprieve.checkpoints import shelf
+from reprieve.pace import History
+from reprieve.shelving import Shelving
+from reprieve.supervisor import hangs
+from reprieve.supervisor.rescue import Rescue
+from supervised import all_go, family, job, reasons, reprieve_run
+
+_NEW_MOUNTS = 0x20000
+TWO = "--nproc-per-node=2"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "module",
+    [training, with_lightning, with_accelerate, with_transformers],
+    ids=lambda module: module.__name__,
+)
+def test_a_kill_a_freeze_and_a_notice_leave_the_bits_alone(run, launch, folder, tmp_path, module):
+    faults = [("kill", 1, 4), ("freeze", 0, 3), ("wait", 0, 3)]
+    options = {"devices": 2} if module is with_lightning else {}
+    words = job(folder, *faults, job=module.__name__, save_every=1, **options)
+    launcher = run(TWO, "--step-timeout=10", "--max-restarts=9", *words)
+    wait_for(Path(f"{folder}.waiting-0").exists, "the third attempt", 500)
+    members = family(launcher)
+    launcher.signal(signal.SIGUSR1)
+    launcher.expect(75)
+    all_go(members)
+    assert reasons(folder, "crash") == ["rank 1 was killed by SIGKILL"]
+    assert "rank 0, which has been stopped" in reasons(folder, "hang")[-1]
+    assert events(folder, "end")[-1].details["outcome"] == "preempted"
+    assert not findings(folder)
+    expected = launch(module.train, tmp_path / "alone", ranks=2).values
+    assert launch(module.train, folder, ranks=2).values == expected
+
+
+def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, folder, tmp_path):
+    faults = [("sleep", 1, 3), ("gil", 2, 3), ("deadlock", 0, 3), ("raise", 2, 3)]
+    flags = ["--nproc-per-node=3", "--step-timeout=5", "--eval-timeout=5", "--max-restarts=9"]
+    launcher = run(*flags, *job(folder, *faults, save_every=1, epochs=5))
+    wait_for(lambda: launcher.codes != [None], "the launcher", 280)
+    launcher.expect(0)
+    blamed = [(event.details["rank"], event.details["reason"]) for event in events(folder, "hang")]
+    assert [rank for rank, _ in blamed] == [1, 2, 0]
+    assert "holds the GIL" in blamed[1][1]
+    (first, stack), *others = events(folder, "hang")[0].details["stacks"]
+    assert (first, "supervised.py" in stack[0]) == ([1], True)
+    assert sorted(rank for ranks, _ in others for rank in ranks) == [0, 2]
+    assert all("/torch/" in own[0] and "supervised.py" in own[-1] for _, own in others)
+    assert reasons(folder, "crash") == ["rank 2 failed with status 1: ValueError: a bad batch"]
+    assert all(line in launcher.output for line in [*stack, "raise ValueError"])
+    alone = launch(training.train, tmp_path / "alone", ranks=3, epochs=5)
+    assert results(folder, 3) == alone.values
+    assert History.of(events(folder)).longest.keys() >= {"startup"}
+
+
+SLOW = """
+import os, signal, time, torch
+from reprieve_torch import guard
+
+class Slow:
+    def state_dict(self):
+        time.sleep(self.seconds)
+        self.seconds = 0
+        return {}
+    def load_state_dict(self, state): pass
+
+slow, model = Slow(), torch.nn.Linear(1, 1)
+slow.seconds = 0
+with guard("run", {"slow": slow, "model": model}, save_every=2) as run:
+    while run.steps < 9:
+        if run.steps == 1:
+            slow.seconds = 4
+        if run.steps == 4:
+            model.eval()
+            time.sleep(4)
+            model.train()
+        if run.steps == 6:
+            open("suspend", "w").close()
+            while not os.path.exists("resumed"):
+                time.sleep(0.01)
+        run.step()
+time.sleep(4)
+"""
+
+
+def test_a_save_an_evaluation_and_a_suspension_are_no_hang(run, script, tmp_path):
+    launcher = run("--step-timeout=3", "--snapshot-share=off", script(SLOW))
+    wait_for((tmp_path / "suspend").exists)
+    members = [launcher.processes[0].pid, *family(launcher)]
+    for pid in members:
+        os.kill(pid, signal.SIGSTOP)
+    (tmp_path / "resumed").touch()
+    time.sleep(4)  # the suspension itself
+    for pid in reversed(members):
+        os.kill(pid, signal.SIGCONT)
+    launcher.expect(0)
+    assert len(events(tmp_path / "run", "attempt")) == 1
+
+
+def test_start_up_has_a_limit_only_where_there_is_a_guard(run, script):
+    flags = ["--startup-timeout=0.5", "--max-restarts=0"]
+    run(*flags, script("import time; time.sleep(1.5)")).expect(0)
+    launcher = run(*flags, script("import reprieve_torch, time; time.sleep(1000)")).expect(124)
+    assert "--startup-timeout" in launcher.output
+    assert launcher.output.endswith('script.py", line 1 in <module>\n')
+
+
+def test_limits_are_learned_and_doubted_after_a_hang():
+    limits = hangs.Limits(dict.fromkeys(Phase) | {Phase.SAVE: 20})
+    assert [limits.of(phase, 0) for phase in (Phase.STARTUP, Phase.STEP)] == [1800, 300]
+    for phase, seconds in ((Phase.STEP, 2), (Phase.SAVE, 100), (Phase.EVALUATION, 1000)):
+        limits.learn(phase, seconds)
+    assert [limits.of(Phase.STEP, step) for step in (10, 500)] == [300, 60]
+    assert (limits.of(Phase.SAVE, 500), limits.of(Phase.EVALUATION, 500)) == (20, 5000)
+    limits.remember({"step": 30}, hung_at=600)
+    assert [limits.of(Phase.STEP, step) for step in (600, 601)] == [300, 150]
+
+
+def test_a_rank_that_waits_for_anothers_evaluation_has_its_limit():
+    watch = hangs.Watch(hangs.Limits(dict.fromkeys(Phase)), 0)
+    both = {Phase.STEP, Phase.EVALUATION}
+    looks = [(0, both), (3000, both), (3001, {Phase.STEP}), (3300, {Phase.STEP})]
+    assert not any(watch.overdue(now, "the same", 1, phases) for now, phases in looks)
+    assert watch.overdue(3302, "the same", 1, {Phase.STEP}) == (Phase.STEP, 300)
+
+
+def test_a_crash_that_repeats_with_no_progress_stops_early(run, script, tmp_path):
+    code = "from training import count; count('run', each=lambda run: 1 / (3 - run.steps))"
+    launcher = run(script(code)).expect(1)
+    assert len(events(tmp_path / "run", "attempt")) == 2
+    assert "twice with no progress" in launcher.output
+    assert launcher.output.endswith("ZeroDivisionError: division by zero\n")
+
+
+def test_retries_of_the_job_are_counted_in_the_journal(run, folder, command, tmp_path):
+    env = command("bjobs", "true") | command("brequeue", "echo >>calls") | {"LSB_JOBID": "1"}
+    words = job(folder, ("exit", 0, 2), ("exit", 0, 2), job="count")
+    for _ in range(2):
+        run("--max-restarts=0", "--retries=1", *words, env=env).expect(7)
+    assert ((tmp_path / "calls").read_text(), len(events(folder, "retry"))) == ("\n", 1)
+
+
+def test_a_wrapped_guard_gets_the_whole_grace_and_the_wrapper_lives(run, folder, tmp_path):
+    words = job(folder, ("wait", 0, 3), job="count", grace=120)
+    wrapper = ["--no-python", "sh", "-c", '"$@"; status=$?; touch wrapper; exit $status', "sh"]
+    launcher = run(
+        *wrapper, sys.executable, *words, env={"LSB_JOBID": "1", "PATH": "/bin:/usr/bin"}
+    )
+    waiting(folder)
+    launcher.signal(signal.SIGHUP)  # which this guard does not take
+    launcher.expect(75)
+    assert events(folder, "notice")[0].details == {"reason": "SIGTERM", "rank": 0, "grace": 120}
+    assert ((tmp_path / "wrapper").exists(), requeued(folder)) == (True, [False])
+
+
+def test_the_time_limit_is_the_guards_too_and_uses_no_restart(run, folder):
+    words = job(folder, job="count", steps=10**9, pause=0.01, exit_code=99)
+    run("--time-limit=40", *words, env={"REPRIEVE_TIME_LIMIT": "1"}).expect(99)
+    assert [event.details["outcome"] for event in events(folder, "end")] == ["preempted"]
+
+
+def with_snapshots(folder, *faults, **options):
+    words = job(folder, *faults, job="count", pause=0.01, save_every=None, **options)
+    return "--snapshot-share=100%", *words
+
+
+def test_a_crash_goes_back_only_to_the_last_snapshot(run, folder):
+    before = set(os.listdir(shelf.HOME))
+    faults = [("kill", 0, "snapshot"), ("exit", 0, "snapshot")]
+    run(TWO, "--max-restarts=1", *with_snapshots(folder, *faults, steps=10**9)).expect(7)
+    first, second = (event.step for event in events(folder, "save"))
+    assert reasons(folder, "save") == ["snapshot", "snapshot"]
+    assert 0 < first == events(folder, "start")[1].step < second
+    assert checkpoints(folder) == [f"step-{first:08d}", f"step-{second:08d}"]
+    assert not [name for name in set(os.listdir(shelf.HOME)) - before if "tmp" in name]
+
+
+def test_a_resume_from_a_snapshot_is_exact(run, launch, folder, tmp_path):
+    words = job(folder, ("kill", 0, "snapshot"), epochs=25, pause=0.04, save_every=None)
+    run("--nproc-per-node=3", "--snapshot-share=100%", *words).expect(0)
+    assert reasons(folder, "save") == ["snapshot", "finished"]
+    assert results(folder, 3) == launch(training.train, tmp_path / "a", ranks=3, epochs=25).values
+
+
+class Alone:
+    def exchange(self, value, decide):
+        return decide([value])
+
+
+def shelving(folder, slots):
+    """Three snapshots. Returns what the slots hold after the second, and after the third."""
+    Path(f"{folder}.beacon").write_bytes(bytes(beacon.PAGE))
+    told = {"pid": 0, "share": 1, "began": 0, "deadline": None, "kill_after": None}
+    paths = {"beacon": f"{folder}.beacon", "stacks": os.devnull, "slots": list(map(str, slots))}
+    os.environ[beacon.VARIABLE] = json.dumps(told | paths)
+    Shelving.due = lambda self: None
+    held = []
+
+    def each(run):
+        finish_saving()
+        held.append([slot.read_bytes() for slot in slots])
+        run._driver._board.notify(Notice("snapshot 1", stop=False))
+
+    training.count(folder, 4, each=each, save_every=None)
+    return held[2:]
+
+
+def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_path):
+    slots = [tmp_path / "a", tmp_path / "b"]
+    for slot in slots:
+        slot.touch()
+    (old, second), (new, unchanged) = launch(shelving, folder, slots).value
+    assert unchanged == second
+
+    def rescued(number, data):
+        place = tmp_path / f"rescued-{number}"
+        place.mkdir()
+        slots[0].write_bytes(data)
+        slots[1].write_bytes(second)
+        with slots[0].open() as a, slots[1].open() as b:
+            run = {"directory": str(place), "keep": 3}
+            Rescue([a.fileno(), b.fileno()], run, Job(), lambda *_, **__: None).carry_out(Alone())
+        assert not list(place.glob(".work*"))
+        return checkpoints(place)
+
+    assert rescued("whole", new) == ["step-00000003"]
+    for cut in range(0, new.index(b'"step"'), 499):
+        assert rescued(cut, new[:cut] + old[cut:]) == ["step-00000002"]
+    assert rescued("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []
+
+
+def small_shared_memory(directory, *words):
+    private = "mount --make-rprivate / && mount -t tmpfs -o size=40k tmpfs /dev/shm"
+    if ctypes.CDLL(None).unshare(_NEW_MOUNTS) or os.system(private):
+        return
+    reprieve_run(directory, *words)
+
+
+def test_too_little_shared_memory_turns_snapshots_off(launch, folder, tmp_path):
+    launcher = launch(small_shared_memory, tmp_path, *with_snapshots(folder, steps=10**9))
+    wait_for(lambda: "snapshots are off" in launcher.output or launcher.codes != [None])
+    if launcher.codes == [0]:
+        pytest.skip("no right to mount")
+    launcher.signal(signal.SIGTERM)
+    assert "of /dev/shm to be free" in launcher.expect(75).output
+
+
+DAWDLES = """
+import os, time, torch, torch.distributed as dist
+from harness import events
+from training import count
+
+def each(run):
+    time.sleep(0.1 * (dist.get_rank() == 1))
+    dist.all_reduce(torch.zeros(1))
+
+dist.init_process_group("gloo")
+count("run", 10**9, each=each)
+"""
+
+
+def test_a_rank_that_is_steadily_slower_is_named(run, script, tmp_path):
+    launcher = run(TWO, script(DAWDLES))
+    found = wait_for(lambda: events(tmp_path / "run", "straggler"), pause_s=0.5)
+    launcher.signal(signal.SIGTERM)
+    launcher.expect(75)
+    assert [event.details["rank"] for event in found] == [1]
+
+
+def test_a_rank_that_is_slow_now_and_then_is_not():
+    watch, busy = hangs.Stragglers(), [0, 0]
+    for window in range(40):
+        busy = [busy[0] + 20, busy[1] + (45 if window % 4 else 22)]
+        assert not watch.look({rank: (window * 50, busy[rank]) for rank in (0, 1)})

@@ -72,6 +72,7 @@ FAULTS = {
     "freeze": lambda _: signal.raise_signal(signal.SIGSTOP),
     "gil": lambda _: ctypes.PyDLL(None).sleep(1000),
     "deadlock": lambda _: dist.barrier(OTHER[0]),
+    "kill launcher": lambda _: os.kill(Launcher.current().pid, signal.SIGKILL),
     "wait": wait,
 }
 OTHER = []
@@ -91,10 +92,15 @@ def main(directory, options):
             dist.all_reduce(torch.zeros(1))
         for number, (what, rank, at) in enumerate(faults):
             done = Path(f"{directory}.fault-{number}")
-            if done.exists():
+            # Each set of workers has a port of its own, and meets at most one fault.
+            if done.exists() and done.read_text() not in ("", os.environ["MASTER_PORT"]):
                 continue
-            if rank == training.rank() and (has_snapshot() if at == "snapshot" else at == batch):
-                done.touch()
+            if (
+                rank == training.rank()
+                and not done.exists()
+                and (has_snapshot() if at == "snapshot" else at == batch)
+            ):
+                done.write_text(os.environ["MASTER_PORT"])
                 FAULTS[what](directory)
             break
 

@@ -34,6 +34,8 @@ def nodes(launch, tmp_path):
     if subprocess.run("unshare --net ip link add type veth", shell=True).returncode:
         pytest.skip("no right to make a network namespace, or no `ip`")
 
+    held = []
+
     def nodes(*words, elastic=False):
         started = []
         for number in (0, 1):
@@ -44,12 +46,16 @@ def nodes(launch, tmp_path):
             started.append(launch(on_a_node, tmp_path, number, *place, *words))
             wait_for((tmp_path / f"node-{number}").exists)
         a, b = (node.processes[0].pid for node in started)
+        # A namespace would go with its last process, and take the cable along.
+        held.extend(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) for pid in (a, b))
         cable = f"ip link add name cable netns {a} type veth peer name cable netns {b}"
         subprocess.run(cable.split(), check=True)
         (tmp_path / "cable").touch()
         return started
 
-    return nodes
+    yield nodes
+    for namespace in held:
+        os.close(namespace)
 
 
 def is_whole(folder):

@@ -7,8 +7,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+import supervised
 import timing
 import training
 import with_lightning
@@ -215,16 +217,34 @@ def test_a_submitted_job_is_retried_and_gets_its_arguments_unchanged(cluster, tm
     assert not list(tmp_path.glob(".reprieve-*"))
 
 
-def test_a_submitted_torchrun_job_is_warned_and_not_retried_after_a_stop(cluster, folder):
-    del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [*torchrun, ROOT / "tests/timing.py", folder, "for ever"]
-    options = ["--parsable", "--time=1h", "--lead=10m"]
-    job = cluster.run("reprieve", "submit", *options, "--", *command, cwd=folder.parent)
+def test_a_submitted_job_is_not_retried_after_a_stop(cluster, folder):
+    command = ["torchrun", "--nproc-per-node=2", ROOT / "tests/timing.py", folder, "for ever"]
+    cluster.environ["SBATCH_TIMELIMIT"] = "1"
+    job = cluster.run("reprieve", "submit", "--parsable", "-t1h", "--", *command, cwd=folder.parent)
     wait_for(lambda: events(folder, "start"), "the first attempt")
     (folder / "STOP").touch()
-    assert cluster.end_of(job)["Restarts"] == "0"
+    ended = cluster.end_of(job)
+    assert (ended["Restarts"], ended["ExitCode"], ended["TimeLimit"]) == ("0", "75:0", "01:00:00")
     assert findings(folder).keys() == {"storage"}
+
+
+def test_two_launchers_meet_a_crash_a_hang_their_own_death_and_the_warning(
+    cluster, folder, launch, tmp_path
+):
+    del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
+    faults = [("kill", 1, 4), ("sleep", 0, 3), ("kill launcher", 1, 3), ("wait", 0, 3)]
+    words = supervised.job(folder, *faults, save_every=1)
+    run = ["reprieve", "run", "--step-timeout=10", "--eval-timeout=10", "--max-restarts=9", *words]
+    job = cluster.run("reprieve", "submit", "--parsable", "-N2", "-t1h", "--", *run, cwd=tmp_path)
+    wait_for(Path(f"{folder}.waiting-0").exists, "the fourth attempt", 300)
+    cluster.run("scancel", "--signal=USR1", job)
+    ended = cluster.end_of(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2")
+    assert [event.details["rank"] for event in events(folder, "hang")][-1] == 0
+    assert results(folder, 2) == launch(training.train, tmp_path / "alone", ranks=2).values
+    assert not [
+        p for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or ())
+    ]
 
 
 def test_a_shell_in_the_warnings_way_is_named(cluster, tmp_path):

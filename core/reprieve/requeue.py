@@ -11,7 +11,7 @@ from reprieve.attempt import Attempt
 from reprieve.errors import describe
 from reprieve.journal import Event
 from reprieve.notices import clouds
-from reprieve.notices.notice import Notice
+from reprieve.notices.notice import REGROUP, Notice
 from reprieve.schedulers import caps
 from reprieve.schedulers.base import CANCELLATION
 
@@ -45,6 +45,8 @@ def _refusal(
     attempt: Attempt, notice: Notice, events: Sequence[Event]
 ) -> tuple[str | None, str | None]:
     settings, scheduler = attempt.settings, attempt.scheduler
+    if notice == REGROUP:
+        return None, "the launcher starts the workers again"
     if not notice.requeue:
         return None, f"{notice.reason} asks for no further attempt"
     if not settings.requeue:

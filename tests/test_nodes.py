@@ -64,7 +64,7 @@ def is_whole(folder):
 
 def test_a_killed_and_a_hung_rank_restart_both_nodes(nodes, launch, folder, tmp_path):
     faults = [("kill", 0, "snapshot"), ("sleep", 1, 3), ("raise", 1, 4)]
-    words = job(folder, *faults, epochs=25, pause=0.04, save_every=None)
+    words = job(folder, *faults, epochs=25, pause=0.04)
     flags = ["--step-timeout=8", "--eval-timeout=8", "--snapshot-share=100%", "--max-restarts=9"]
     both = nodes(*flags, *words)
     assert [node.wait().codes for node in both] == [[0], [0]], both[0].output + both[1].output

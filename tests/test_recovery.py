@@ -27,9 +27,11 @@ from harness import (
 from reprieve import Job, Notice, beacon
 from reprieve.beacon import Phase
 from reprieve.checkpoints import shelf
+from reprieve.hooks import Plugins
 from reprieve.pace import History
 from reprieve.shelving import Shelving
 from reprieve.supervisor import hangs
+from reprieve.supervisor.chronicle import Chronicle
 from reprieve.supervisor.rescue import Rescue
 from supervised import all_go, family, job, reasons, reprieve_run
 
@@ -139,9 +141,22 @@ def test_limits_are_learned_and_doubted_after_a_hang():
     for phase, seconds in ((Phase.STEP, 2), (Phase.SAVE, 100), (Phase.EVALUATION, 1000)):
         limits.learn(phase, seconds)
     assert [limits.of(Phase.STEP, step) for step in (10, 500)] == [300, 60]
+    limits.learn(Phase.STARTUP, 5)
+    assert limits.of(Phase.STARTUP, 0) == 600
     assert (limits.of(Phase.SAVE, 500), limits.of(Phase.EVALUATION, 500)) == (20, 5000)
     limits.remember({"step": 30}, hung_at=600)
     assert [limits.of(Phase.STEP, step) for step in (600, 601)] == [300, 150]
+    assert limits.of(Phase.STARTUP, 5000) == 1800
+
+
+def test_only_real_saves_and_evaluations_shorten_their_limits():
+    limits = hangs.Limits(dict.fromkeys(Phase))
+    watch = hangs.Watch(limits, 0)
+    for now, phase in enumerate([Phase.EVALUATION, Phase.SAVE, Phase.STEP]):
+        watch.overdue(now, now, 500, {phase})
+    watch.rest()
+    watch.overdue(7200, 0, 0, {Phase.STARTUP})
+    assert limits.longest == {"startup": 0}
 
 
 def test_a_rank_that_waits_for_anothers_evaluation_has_its_limit():
@@ -187,8 +202,70 @@ def test_the_time_limit_is_the_guards_too_and_uses_no_restart(run, folder):
     assert [event.details["outcome"] for event in events(folder, "end")] == ["preempted"]
 
 
+TWO_GUARDS = """
+import os, signal, time
+from harness import events, wait_for
+from reprieve.beacon import Launcher
+from training import count
+
+class Slow:
+    def state_dict(self):
+        if self.armed:
+            self.armed = False
+            os.kill(Launcher.current().pid, signal.SIGUSR1)
+            wait_for(lambda: events("first", "notice"))
+        return {}
+    def load_state_dict(self, state): pass
+
+slow = Slow()
+slow.armed = False
+count("first", 3, state={"slow": slow}, each=lambda run: setattr(slow, "armed", run.steps == 2))
+count("second", 10**9, each=lambda run: time.sleep(0.01))
+"""
+
+
+def test_a_notice_that_one_guard_outruns_reaches_the_next(run, script, tmp_path):
+    run(script(TWO_GUARDS)).expect(75)
+    assert [e.details["outcome"] for e in events(tmp_path / "second", "end")] == ["preempted"]
+
+
+def test_a_save_after_a_notice_is_no_hang(run, script, tmp_path):
+    code = """
+        import time
+        from training import count
+
+        class Slow:
+            seconds = 0
+            def state_dict(self):
+                return time.sleep(self.seconds)
+            def load_state_dict(self, state): pass
+
+        slow = Slow()
+        each = lambda run: setattr(slow, "seconds", run.steps)
+        count("run", state={"slow": slow}, each=each, simulate="TERM@4")
+    """
+    run("--save-timeout=1", "--step-timeout=off", "--snapshot-share=off", script(code)).expect(75)
+    assert checkpoints(tmp_path / "run") == ["step-00000004"]
+
+
+def test_the_launchers_own_requeues_have_the_guards_caps(run, script, command, tmp_path):
+    env = command("bjobs", "true") | command("brequeue", "true") | {"LSB_JOBID": "1"}
+    code = """
+        import os, signal, time
+        from reprieve.beacon import Launcher
+        from training import count
+
+        count("run", max_requeues=1)
+        os.kill(Launcher.current().pid, signal.SIGUSR1)
+        time.sleep(1000)
+    """
+    for _ in range(2):
+        run(script(code), env=env).expect(75)
+    assert requeued(tmp_path / "run") == [True, False]
+
+
 def with_snapshots(folder, *faults, **options):
-    words = job(folder, *faults, job="count", pause=0.01, save_every=None, **options)
+    words = job(folder, *faults, job="count", pause=0.01, **options)
     return "--snapshot-share=100%", *words
 
 
@@ -199,20 +276,15 @@ def test_a_crash_goes_back_only_to_the_last_snapshot(run, folder):
     first, second = (event.step for event in events(folder, "save"))
     assert reasons(folder, "save") == ["snapshot", "snapshot"]
     assert 0 < first == events(folder, "start")[1].step < second
-    assert checkpoints(folder) == [f"step-{first:08d}", f"step-{second:08d}"]
+    assert checkpoints(folder) == [f"step-{second:08d}"]
     assert not [name for name in set(os.listdir(shelf.HOME)) - before if "tmp" in name]
 
 
 def test_a_resume_from_a_snapshot_is_exact(run, launch, folder, tmp_path):
-    words = job(folder, ("kill", 0, "snapshot"), epochs=25, pause=0.04, save_every=None)
+    words = job(folder, ("kill", 0, "snapshot"), epochs=25, pause=0.04)
     run("--nproc-per-node=3", "--snapshot-share=100%", *words).expect(0)
     assert reasons(folder, "save") == ["snapshot", "finished"]
     assert results(folder, 3) == launch(training.train, tmp_path / "a", ranks=3, epochs=25).values
-
-
-class Alone:
-    def exchange(self, value, decide):
-        return decide([value])
 
 
 def shelving(folder, slots):
@@ -229,7 +301,7 @@ def shelving(folder, slots):
         held.append([slot.read_bytes() for slot in slots])
         run._driver._board.notify(Notice("snapshot 1", stop=False))
 
-    training.count(folder, 4, each=each, save_every=None)
+    training.count(folder, 4, each=each)
     return held[2:]
 
 
@@ -240,18 +312,23 @@ def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_pa
     (old, second), (new, unchanged) = launch(shelving, folder, slots).value
     assert unchanged == second
 
-    def rescued(number, data):
+    session = new[2:14].decode()
+
+    def rescued(number, data, session=session):
         place = tmp_path / f"rescued-{number}"
         place.mkdir()
         slots[0].write_bytes(data)
         slots[1].write_bytes(second)
+        chronicle = Chronicle(Plugins(()))
+        chronicle.run = {"directory": str(place), "session": session, "attempt": 1}
         with slots[0].open() as a, slots[1].open() as b:
-            run = {"directory": str(place), "keep": 3}
-            Rescue([a.fileno(), b.fileno()], run, Job(), lambda *_, **__: None).carry_out(Alone())
+            rescue = Rescue([a.fileno(), b.fileno()], Job(), chronicle)
+            rescue.carry_out(lambda name, value, decide: decide([value]))
         assert not list(place.glob(".work*"))
         return checkpoints(place)
 
     assert rescued("whole", new) == ["step-00000003"]
+    assert rescued("of another guard", new, "0" * 12) == []
     for cut in range(0, new.index(b'"step"'), 499):
         assert rescued(cut, new[:cut] + old[cut:]) == ["step-00000002"]
     assert rescued("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import wait_for
+from harness import is_gone, wait_for
 from reprieve import Job
 from reprieve.supervisor import logs, options
 from slurm_cluster import free_ports
@@ -31,6 +31,7 @@ said = {
     "pickles": pickle.loads(pickle.dumps(own)) is own,
     "signals": [str(signal.getsignal(number)) for number in range(1, 32)],
     "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+    "spawn": __import__("multiprocessing") and sys.modules["__mp_main__"] is main,
     "unbuffered": sys.stdout.write_through,
 }
 with open(f"{os.environ['OUT']}-{os.environ['RANK']}.json", "w") as file:
@@ -45,7 +46,7 @@ def heard(number, _):
 
 for name in sys.argv[1:]:
     signal.signal(signal.Signals[name], heard)
-subprocess.Popen(["sleep", "1000"])
+subprocess.Popen(["sleep", "1000"], start_new_session=True)
 pathlib.Path(f"ready-{os.environ['RANK']}").touch()
 while not os.path.exists("go"):
     time.sleep(0.01)
@@ -168,6 +169,7 @@ def test_a_requeued_job_adds_to_its_logs(run, script, tmp_path):
 
 def test_secrets_are_masked():
     names = "WANDB_API_KEY HF_TOKEN MY_DB SLURM_JWT NCCL_AUTH PET_RDZV_CONF SLURM_EXPORT_ENV"
+    names += " SLACK_WEBHOOK_PATH MASTER_PW PET_SETUP SLURM_SPANK_X"
     environ = dict.fromkeys(names.split(), "hunter2") | {"TORCH_HUB": "https://me:hunter2@host"}
     text = logs.masked(environ | {"NCCL_DEBUG": "INFO", "PATH": "/a\nB=c"})
     assert ("hunter2" in text, "NCCL_DEBUG=INFO\n" in text, "\nB=" in text) == (False, True, False)
@@ -224,6 +226,32 @@ def test_a_rank_that_overstays_the_grace_is_killed(run, script, tmp_path):
     job.expect(75)
 
 
+def test_a_script_has_its_grace_although_its_wrapper_has_died(run, script, tmp_path):
+    line = f"{sys.executable} {script(WAITS)} SIGTERM && true"
+    job = run("--no-python", "sh", "-c", line, env={"REPRIEVE_GRACE": "100"})
+    ready(tmp_path, 1)
+    *_, sleeper = members = family(job)
+    job.signal(signal.SIGTERM)
+    heard(tmp_path, 0)
+    wait_for(lambda: is_gone(members[1]), "the wrapper to die")
+    os.kill(sleeper, signal.SIGKILL)
+    os.kill(members[2], signal.SIGTERM)
+    wait_for(lambda: len(heard(tmp_path, 0)) == 2, "a sign of life")
+    (tmp_path / "go").touch()
+    job.expect(75)
+
+
+def test_a_terminal_stays_one_and_no_folder_is_needed(script, tmp_path):
+    ours, theirs = os.openpty()
+    name = script("import sys; exit(2 + sys.stdout.isatty())")
+    command = [sys.executable, "-m", "reprieve", "run", "--max-restarts=0", name]
+    env = os.environ | {"PET_LOG_DIR": os.devnull, "WORLD_SIZE": "2"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, stdout=theirs, timeout=200)
+    assert (done.returncode, os.listdir(tmp_path)) == (3, [name])
+    os.close(ours)
+    os.close(theirs)
+
+
 def test_a_second_ctrl_c_forces_the_end(run, script, tmp_path):
     job = run("--nproc-per-node=2", script(WAITS), "SIGINT")
     ready(tmp_path)
@@ -252,8 +280,9 @@ def test_nothing_outlives_a_killed_launcher(run, script, tmp_path, wrapped):
 def test_a_worker_whose_standby_is_killed_is_restarted(run, script, tmp_path):
     job = run(script(WAITS))
     ready(tmp_path, 1)
-    members = family(job)
+    *members, detached = family(job)
     psutil.Process(job.processes[0].pid).children()[0].kill()
+    os.kill(detached, signal.SIGKILL)
     all_go(members)
     (tmp_path / "go").touch()
     assert "restart 1 of 3" in job.expect(0).output
@@ -282,65 +311,3 @@ def test_as_a_containers_first_process(script, tmp_path):
         pytest.skip("no right to make a PID namespace")
     command = [*container, Path(sys.executable).parent / "reprieve", "run", script(ORPHANS)]
     assert subprocess.run(command, cwd=tmp_path, timeout=200).returncode == 75
-
-
-FRESH = """
-import json, os, pathlib, random, sys, time
-
-warm = "numpy" in sys.modules
-import numpy, own
-said = [warm, own.PID == os.getpid(), random.random(), numpy.random.rand()]
-with open("said", "a") as file:
-    print(json.dumps(said), file=file)
-if len(pathlib.Path("said").read_text().splitlines()) < 3:
-    while "mtrand" not in pathlib.Path(f"/proc/{os.getppid()}/maps").read_text():
-        time.sleep(0.05)
-    exit(1)
-"""
-OWN = """
-import os
-PID = os.getpid()
-"""
-
-
-def test_a_restarted_worker_has_its_libraries_and_is_otherwise_new(run, script, tmp_path):
-    script(OWN, "own.py")
-    run(script(FRESH)).expect(0)
-    warm, own, *drawn = zip(
-        *map(json.loads, (tmp_path / "said").read_text().splitlines()), strict=True
-    )
-    assert (warm, own) == ((False, True, True), (True, True, True))
-    assert [len(set(values)) for values in drawn] == [3, 3]
-
-
-LIBRARY = """
-import os, pathlib, threading, time
-SEEN = os.environ.get("CHOICE"), os.environ["RANK"]
-if os.environ.get("THREAD"):
-    threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
-with open(f"imported-{os.environ['RANK']}", "a") as file:
-    print(os.getpid(), file=file)
-"""
-USES = """
-import os, pathlib, sys, time
-rank, warm, leaked = os.environ["RANK"], "timm" in sys.modules, "CHOICE" in os.environ
-os.environ["CHOICE"] = "early"
-import timm
-os.environ["CHOICE"] = "late"
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    while sum(len(p.read_text().split()) for p in pathlib.Path().glob("imported-*")) < 4:
-        time.sleep(0.05)
-    exit(1)
-pathlib.Path(f"said-{rank}").write_text(str([warm, leaked, *timm.SEEN]))
-"""
-
-
-@pytest.mark.parametrize("thread", ["", "1"])
-def test_a_library_is_imported_with_the_environment_that_the_script_gave_it(
-    run, script, tmp_path, thread
-):
-    script(LIBRARY, "timm.py")
-    run("--nproc-per-node=2", script(USES), env={"THREAD": thread}).expect(0)
-    for rank in "01":
-        # A process that has a thread cannot be forked.
-        assert (tmp_path / f"said-{rank}").read_text() == str([not thread, False, "early", rank])

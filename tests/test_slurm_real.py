@@ -207,7 +207,7 @@ def test_a_submitted_job_is_retried_and_gets_its_arguments_unchanged(cluster, tm
     record = "import json, os, sys; print(json.dumps([os.environ['X'], *sys.argv[1:]])); exit(3)"
     comment = 'a "b" #c \\d $e\''
     options = ["--parsable", "--retries=1", "--setup", "export X=set-up", "--comment", comment]
-    command = [sys.executable, "-c", record, *AWKWARD]
+    command = ["env", sys.executable, "-c", record, *AWKWARD]
     job = cluster.run("reprieve", "submit", *options, "-plow", "--", *command, cwd=tmp_path)
     assert f"Comment={comment} " in cluster.run("scontrol", "show", "job", job)
     ended = cluster.end_of(job)
@@ -233,7 +233,7 @@ def test_two_launchers_meet_a_crash_a_hang_their_own_death_and_the_warning(
 ):
     del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
     faults = [("kill", 1, 4), ("sleep", 0, 3), ("kill launcher", 1, 3), ("wait", 0, 3)]
-    words = supervised.job(folder, *faults, save_every=1)
+    words = supervised.job(folder, *faults, save_every=1, max_stalled_attempts=None)
     run = ["reprieve", "run", "--step-timeout=10", "--eval-timeout=10", "--max-restarts=9", *words]
     job = cluster.run("reprieve", "submit", "--parsable", "-N2", "-t1h", "--", *run, cwd=tmp_path)
     wait_for(Path(f"{folder}.waiting-0").exists, "the fourth attempt", 300)

@@ -23,7 +23,7 @@ from timing import remember
 
 AWKWARD = ["a b", "'", '"', "$HOME", "$(id)", "$$", "`id`", "a\nb", "a\r\nb", "", "\\", "*", ":"]
 AWKWARD += ["--", "--time=1", "\n#SBATCH -N9", "é\t", "1e-3", "y", "{retries}"]
-ECHO = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+ECHO = ["env", sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
 KUBERNETES = "--scheduler kubernetes --image example/train:1 --volume runs:/runs"
 
 
@@ -80,6 +80,8 @@ def test_options_as_people_type_them(options, expected):
     ("command", "line"),
     [
         ("python3 -u t.py --lr 1", "python3 -m reprieve run --retries=2 t.py --lr 1"),
+        ("python t.py --note torchrun", "python -m reprieve run --retries=2 t.py --note torchrun"),
+        ("python -O t.py", "python -m reprieve run --retries=2 --no-python python -O t.py"),
         ("python -m a.b", "python -m reprieve run --retries=2 -m a.b"),
         ("/v/bin/torchrun --tee 3 t.py", "/v/bin/reprieve run --retries=2 --tee 3 t.py"),
         ("python -m torch.distributed.run t.py", "python -m reprieve run --retries=2 t.py"),
@@ -282,7 +284,7 @@ def test_a_pods_arguments_arrive_unchanged(setup):
 
 
 def test_set_up_lines_leave_no_shell_as_the_first_process():
-    *_, container = manifest("--setup true", sys.executable, "-c", "import os; print(os.getpid())")
+    *_, container = manifest("--setup true", "sh", "-c", "echo $$")
     words = [word.replace("$$", "$") for word in container["command"]]
     process = subprocess.Popen(words, stdout=subprocess.PIPE)
     assert int(process.communicate()[0]) == process.pid

@@ -23,6 +23,7 @@ from reprieve.job import Job
 from reprieve.pace import History, Pace
 from reprieve.peers import Peers
 from reprieve.schedulers.base import Scheduler
+from reprieve.schedulers.caps import CAPS
 from reprieve.settings import Settings
 from reprieve.storage.disk import Disk
 
@@ -76,7 +77,8 @@ class Attempt:
         self.pace = Pace(History(**past))
         firsts = self.peers.together(self._check_folder, _first_on_each_node)
         self.nodes, self.first_on_node = len(firsts), self.job.rank in firsts
-        run = {name: getattr(self.settings, name) for name in ("keep", "requeue")}
+        caps = {name: getattr(self.settings, name) for name in CAPS}
+        run: dict[str, Any] = {"caps": caps, "session": self.peers.session}
         run |= {"directory": str(self.settings.directory), "attempt": self.journal.attempt}
         self.beacon.tell(run=run | {"longest": past["longest"], "hung_at": past["hung_at"]})
         return list(simulated)

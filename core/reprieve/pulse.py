@@ -74,7 +74,7 @@ class Pulse:
         self._closing.set()
         if self._thread is not None:
             self._thread.join()
-        # A script may catch a failure and start over, but must not take for ever to do either.
-        self._cells[beacon.PHASE] = Phase.OUTSIDE if finished else Phase.STARTUP
+        # A script may catch a failure and go on to other work. It may also hang as it cleans up.
+        self._cells[beacon.PHASE] = Phase.OUTSIDE if finished else Phase.EVALUATION
         self._cells[beacon.PHASE_AT] = self._cells[beacon.STEPS]
         self._attempt.beacon.tell(closed=True)

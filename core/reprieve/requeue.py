@@ -9,6 +9,8 @@ from pathlib import Path
 
 from reprieve.attempt import Attempt
 from reprieve.errors import describe
+from reprieve.hooks import Plugins
+from reprieve.job import Job
 from reprieve.journal import Event
 from reprieve.notices import clouds
 from reprieve.notices.notice import REGROUP, Notice
@@ -25,13 +27,17 @@ def ask(
     """Returns the stop's cause, whether another attempt will come, and why not."""
     cause, why = _refusal(attempt, notice, events)
     leave_word(again=why is None)
-    if why:
-        return cause, False, why
+    why = why or call_backend(attempt.plugins, attempt.job, notice)
+    return cause, why is None, why
+
+
+def call_backend(plugins: Plugins, job: Job, notice: Notice) -> str | None:
+    """Returns why no other attempt will come, if none will."""
     try:
-        done = attempt.plugins.hook.reprieve_requeue(job=attempt.job, notice=notice)
+        done = plugins.hook.reprieve_requeue(job=job, notice=notice)
     except Exception as error:
-        return cause, False, describe(error)
-    return cause, bool(done), None if done else "the requeue backend declined"
+        return describe(error)
+    return None if done else "the requeue backend declined"
 
 
 def leave_word(*, again: bool | None) -> None:

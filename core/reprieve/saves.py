@@ -38,6 +38,7 @@ class Saves:
         self._thread: threading.Thread | None = None
         self._shelving: Shelving | None = None
         self._shelved = 0  # the step of the last snapshot
+        self._waited = 0.0
         self._began = self._usual_s = 0.0  # of the save in flight; what the last one took
         self._let_go = math.inf  # when the training thread went on from the save in flight
 
@@ -69,7 +70,9 @@ class Saves:
     def offer_snapshots(self, *, on_gpu: bool) -> None:
         """Under `reprieve run`, if every rank's launcher has a place for them."""
         attempt, launcher = self._attempt, self._attempt.beacon.launcher
-        if not attempt.peers.together(lambda: bool(launcher and launcher.slots), all):
+        # With save_every=None, the script alone says which state is fit to be kept.
+        wanted = bool(launcher and launcher.slots) and attempt.settings.save_every is not None
+        if not attempt.peers.together(lambda: wanted, all):
             return
         if not self.engine.streams:
             if attempt.job.rank == 0:
@@ -124,14 +127,14 @@ class Saves:
             assert self._shelving is not None
             self._shelving.take(snapshot, step)
             whole, self._shelved = time.monotonic() - began, step
-            self._shelving.charge(min(whole, self._let_go - began), whole)
+            self._shelving.charge(self._held(whole), whole)
 
         self._thread = threads.start(
             "save", shelve if self._shelving and is_snapshot(notice) else save
         )
         if not isinstance(snapshot, Exception):
             snapshot.settle(for_certain=for_certain)
-        self._let_go = time.monotonic()
+        self._let_go, self._waited = time.monotonic(), self._subject.waited()
         self._attempt.pace.restart_step()
 
     def _save(
@@ -148,8 +151,9 @@ class Saves:
         saved = self._saver.save(snapshot, step=step, finished=last, vital=last or notice.stop)
         attempt.saved_step, seconds = step, round(time.monotonic() - began, 3)
         self._usual_s = seconds
-        held = None if last or notice.stop else round(min(seconds, self._let_go - began), 3)
+        held = None if last or notice.stop else round(self._held(seconds), 3)
         attempt.pace.saved(seconds, held)
+        attempt.beacon.tell(saved_in=seconds)
         on_commit()
         size = show_bytes(saved.bytes)
         if saved.written < saved.bytes:
@@ -169,6 +173,10 @@ class Saves:
         if attempt.job.rank == 0:
             attempt.folder.prune(attempt.settings.keep)
 
+    def _held(self, whole: float) -> float:
+        """How much of the save in flight the training thread has waited for."""
+        return min(whole, self._let_go - self._began + self._subject.waited() - self._waited)
+
     def report_failure(self, step: int, error: Exception) -> None:
         # If the run itself is over, its ending says so.
         if not (self._saver.given_up or self._attempt.peers.lost):
@@ -185,6 +193,8 @@ class Saves:
         now, needed = time.monotonic(), self._usual_s * _SAFETY
         remaining = self._began + self._usual_s - now
         self._saver.giving_way = needed < deadline - now < needed + remaining
+        if self._shelving is not None and deadline < math.inf:
+            self._shelving.give_way()
         self._thread.join()
         self._saver.giving_way = False
 

@@ -60,6 +60,10 @@ class Shelving:
             if not isinstance(snapshot, Exception):
                 snapshot.release()
 
+    def give_way(self) -> None:
+        """To the save after a notice."""
+        self._saver.giving_way = True
+
     def charge(self, held: float, whole: float) -> None:
         """Wait for long enough that the last snapshot's cost is within its share."""
         # Without a GPU, the rest of the work takes its cores from the training too.

@@ -215,6 +215,9 @@ class Progress:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, value in self.state_dict().items():
+            if type(state[name]) is not type(value):
+                raise TypeError(f"its {name} is a {type(state[name]).__name__}")
         self.seed, self.seeded_apart = state["seed"], state["seeded_apart"]
         self._epoch, self._in_epoch = state["epoch"], state["in_epoch"]
         self.idle_since = state["idle_since"]

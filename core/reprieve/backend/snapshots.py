@@ -17,6 +17,7 @@ import collections
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -98,6 +99,7 @@ class Stage:
 
     def __init__(self, *, overlaps: bool) -> None:
         self.overlaps = overlaps
+        self.waited = 0.0
         self.buffers: dict[object, memory.HostBuffer] = {}
         self.streams: dict[torch.device, Any] = {}
         self._pending: Staged | None = None
@@ -130,7 +132,11 @@ class Stage:
     def wait(self) -> None:
         """Until the live tensors may change."""
         pending, self._pending = self._pending, None
-        if pending is not None and (name := pending.finish()) and self.overlaps:
+        if pending is None:
+            return
+        began, name = time.monotonic(), pending.finish()
+        self.waited += time.monotonic() - began
+        if name and self.overlaps:
             self.overlaps = False
             log.info(
                 "%r may be written to outside optimizer.step(), so from now on training waits "

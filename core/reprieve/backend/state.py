@@ -23,7 +23,7 @@ from reprieve.backend.snapshots import Live, Stage, fingerprint
 from reprieve.checkpoints.subject import Fetch, Inventory, Snapshot
 from reprieve.checkpoints.view import View
 from reprieve.console import log
-from reprieve.errors import ReprieveError, SettingError
+from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.settings import Settings
 
 _SMALL = 1 << 14
@@ -136,6 +136,9 @@ class TorchState:
                 new[0],
             )
 
+    def waited(self) -> float:
+        return self.stage.waited
+
     def may_differ(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in self.per_rank)
 
@@ -184,7 +187,19 @@ class TorchState:
         def restore() -> None:
             self.not_kept = restoring.restore(self._state, saved, decoder.origin, owners)
             self.differing = view.differing
-            self._restore_own(saved)
+            try:
+                self._restore_own(saved)
+            except (
+                LookupError,
+                TypeError,
+                ValueError,
+                AttributeError,
+                OverflowError,
+                RuntimeError,
+            ) as error:
+                raise ReprieveError(
+                    f"its record of the loop or of the random state is malformed: {describe(error)}"
+                ) from error
 
         return restore
 
@@ -193,6 +208,7 @@ class TorchState:
             value.load_state_dict(saved[key])
         self._restored_syncs = saved[".ddp"]
         self.restored_random, self.entry_random = saved[".random"], saved[".entry"]
+        randomness.restore(self.entry_random)  # it is needed later, and must fail now
         self.restore_volatile()
 
     def restore_volatile(self) -> None:

@@ -57,6 +57,9 @@ class Subject(Protocol):
     def capture(self, *, background: bool = False) -> Snapshot:
         """With `background`, training goes on while the snapshot is in use."""
 
+    def waited(self) -> float:
+        """For how long, in all, later steps have been held until a snapshot was copied."""
+
     def may_differ(self, path: str) -> bool:
         """Whether rank 0's value will do for all ranks of another world size."""
 

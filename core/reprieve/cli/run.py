@@ -15,6 +15,7 @@ from reprieve.schedulers.detect import detect
 from reprieve.settings import resolve
 from reprieve.supervisor.inbox import Inbox
 
+_OF_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _ALWAYS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -39,7 +40,9 @@ def run(words: list[str]) -> None:
         gc.freeze()
         gc.enable()
         plugins = Plugins(())
-        job, scheduler = detect(plugins=plugins)
+        # These would count ranks, and a launcher counts nodes.
+        environ = {name: v for name, v in os.environ.items() if name not in _OF_RANKS}
+        job, scheduler = detect(environ, plugins)
         arguments = options.parse(words, job)
         inbox.take(arguments.signals)
         code = launcher.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()

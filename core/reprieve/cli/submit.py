@@ -12,12 +12,11 @@ import click
 
 from reprieve import units
 from reprieve.checks import script as script_checks
-from reprieve.checks.training import launcher_in
 from reprieve.cli.common import Read, WithCommand, explained, line
 from reprieve.schedulers import sbatch
 from reprieve.storage import places
 from reprieve.submission import kubernetes, slurm
-from reprieve.submission.request import Request, find_run, lead_for, name_for
+from reprieve.submission.request import Request, find_run, launcher_of, lead_for, name_for
 
 _EXAMPLE = "reprieve submit --nodes 2 --time 4h -- python train.py"
 
@@ -165,7 +164,7 @@ def _checked(command: tuple[str, ...], nodes: str | None) -> tuple[str, ...]:
         )
     if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
         raise click.UsageError(f"give the command without quotes around it: {_EXAMPLE}")
-    launcher = launcher_in(" ".join(command))
+    launcher = launcher_of(command)
     if launcher in ("accelerate", "deepspeed") and nodes not in (None, "1"):
         raise click.UsageError(
             f"{launcher}'s launcher cannot be told where its nodes are; start the script with "

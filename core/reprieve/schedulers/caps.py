@@ -8,6 +8,8 @@ from reprieve.journal import Event
 from reprieve.schedulers.base import TIMEOUT
 from reprieve.settings import Settings
 
+CAPS = ("requeue", "max_requeues", "max_timeouts", "max_preemptions", "max_stalled_attempts")
+
 
 def exceeded(events: Sequence[Event], cause: str, settings: Settings) -> str | None:
     """Why no further attempt should be asked for, if the run has had its share."""

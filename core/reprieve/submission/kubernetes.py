@@ -28,7 +28,7 @@ def manifest(
         "image": image,
         # Kubernetes expands $(NAME) in a command, and reads $$ as $.
         "command": [word.replace("$", "$$") for word in _command(request)],
-        "env": _variables(request, nodes),
+        "env": _variables(request, nodes, next(iter(volumes), None)),
         "volumeMounts": [*mounts, {"name": "shm", "mountPath": "/dev/shm"}],
     }
     limits = {"nvidia.com/gpu": int(request.gpus)} if request.gpus else {}
@@ -100,7 +100,7 @@ def _command(request: Request) -> list[str]:
     return ["bash", "-c", "\n".join([*setting_up(request), 'exec "$@"']), "bash", *command]
 
 
-def _variables(request: Request, nodes: int) -> list[dict[str, Any]]:
+def _variables(request: Request, nodes: int, volume: str | None) -> list[dict[str, Any]]:
     values: dict[str, object] = {"REPRIEVE_GRACE": request.lead}
     if request.limit is not None:
         values["REPRIEVE_TIME_LIMIT"] = f"{request.limit:.0f}"
@@ -109,6 +109,8 @@ def _variables(request: Request, nodes: int) -> list[dict[str, Any]]:
     if request.supervised():
         values |= {"PET_NNODES": nodes, "PET_NPROC_PER_NODE": request.gpus or 1}
         values |= {"PET_MASTER_ADDR": first, "PET_MASTER_PORT": _PORT}
+        if volume:
+            values["PET_LOG_DIR"] = f"{volume.rstrip('/')}/reprieve-logs".replace("$", "$$")
         rank = "PET_NODE_RANK"
     else:
         values |= {"WORLD_SIZE": nodes, "LOCAL_RANK": 0, "MASTER_ADDR": first, "MASTER_PORT": _PORT}

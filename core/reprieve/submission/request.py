@@ -31,7 +31,7 @@ class Request:
     @property
     def launcher(self) -> str | None:
         """The program in the command that starts several ranks on a node."""
-        return launcher_in(" ".join(self.command))
+        return launcher_of(self.command)
 
     def supervised(self) -> list[str] | None:
         """The command under `reprieve run`, if it is one that can be put there."""
@@ -45,9 +45,19 @@ class Request:
             return None
         if rest[:2] == ["-m", "torch.distributed.run"]:
             rest = rest[2:]
-        elif self.launcher or (rest[0].startswith("-") and rest[0] != "-m"):
+        elif rest[:3] == ["-m", "reprieve", "run"]:
+            rest = rest[3:]
+        elif self.launcher:
             return None
+        elif rest[0].startswith("-") and rest[0] != "-m":  # an option of Python's own
+            rest = ["--no-python", *self.command]
         return [program, "-m", "reprieve", "run", retries, *rest]
+
+
+def launcher_of(command: Sequence[str]) -> str | None:
+    """What follows a script is the script's own."""
+    end = next((i + 1 for i, word in enumerate(command) if word.endswith(".py")), len(command))
+    return launcher_in(" ".join(command[:end]))
 
 
 def name_for(command: Sequence[str]) -> str:

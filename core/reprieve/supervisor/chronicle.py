@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -39,9 +40,8 @@ class Chronicle:
         if self.run:
             threads.within(_PATIENCE_S, write)
 
-    def count(self, kind: str) -> int | None:
-        events = threads.within(_PATIENCE_S, lambda: journal.read(self._storage()))
-        return None if events is None else sum(event.kind == kind for event in events)
+    def events(self) -> list[journal.Event] | None:
+        return threads.within(_PATIENCE_S, lambda: journal.read(self._storage()))
 
     def note_limits(self, longest: Mapping[str, float], step: int) -> None:
         """Whenever one has grown by enough to matter, since a launcher may be killed too."""
@@ -68,8 +68,6 @@ def show_failure(verdict: Verdict, outlook: str) -> None:
         lines += [f"--- {show_ranks(ranks)}, most recent call first", *(stack or ["no stack"])]
     if verdict.tail:
         lines += [f"--- the end of {verdict.log}", *verdict.tail]
-    try:
+    with contextlib.suppress(OSError):
         sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
         sys.stderr.flush()
-    except OSError:
-        pass

@@ -45,6 +45,8 @@ class Crew:
         self._passed: set[object] = set()
         self._kill_at = math.inf
         self._stopping = False
+        self._in_grace = False  # a notice has its own deadline, and a save may use all of it
+        self._notified: dict[int, int] = {}  # each rank's count of guards, when it was told
         self._diagnoses: dict[int, dict[str, Any]] = {}
 
     @property
@@ -72,12 +74,12 @@ class Crew:
                 link.post("alarm", {"crash": True})
             self._look_for_hangs()
             alarm = link.heard("alarm") or {}
-            if "regroup" in alarm:
+            if link.heard("regroup"):
                 self._regroup()
-            elif "phase" in alarm:
+            if "phase" in alarm:
                 self._diagnose()
                 break
-            elif alarm and not self._stopping:
+            if alarm and not self._stopping:
                 self._let_the_first_speak()
                 break
         for worker in self._running:
@@ -88,7 +90,11 @@ class Crew:
         for worker in self._running:
             log.warning("rank %d has outlived SIGKILL; a driver or a disk holds it", worker.rank)
             worker.standby.gone = True
-        self._logs.drain()
+        # A slow console is waited for, as any program would, unless a kill is on its way.
+        self._wait(2, self._logs.is_drained)
+        self._wait(
+            math.inf, lambda: self._logs.is_drained() or bool(self._inbox.signals or self._running)
+        )
 
     def _stop_within(self, seconds: float) -> None:
         self._stopping = True
@@ -119,13 +125,20 @@ class Crew:
             if "stop" in worker.facts and self._is_new((worker.rank, worker.facts["stop_grace"])):
                 grace = worker.facts["stop_grace"]
                 self._stop_within(math.inf if grace is None else grace + _AFTER_GRACE_S)
+                self._in_grace |= grace is not None and worker.facts["wants_requeue"]
             elif worker.status == 75 and not worker.facts:
                 link.post("notice", {"signal": signal.SIGTERM, "reason": "exit status 75"})
         if (notice := link.heard("notice")) and not self._inbox.signals and self._is_new("notice"):
             self._pass_on(notice["signal"])
+        for worker in self._running if notice else ():
+            # The guard that had it may have finished, and the script gone on to another.
+            if worker.in_guard and self._notified.get(worker.rank, math.inf) < worker.guards:
+                self._notified[worker.rank] = worker.guards
+                worker.notify(notice["signal"])
 
     def _pass_on(self, number: int) -> None:
         for worker in self._running:
+            self._notified[worker.rank] = worker.guards
             # A guard that is already stopping has heard from its peers, or will from the system.
             if number == signal.SIGINT or not (worker.in_guard and "stop" in worker.facts):
                 worker.notify(number)
@@ -152,13 +165,15 @@ class Crew:
         others = (self._link.digest or {}).get("phases", ()) if self._link.nodes > 1 else ()
         phases = (own | set(map(Phase, others))) - {Phase.OUTSIDE}
         for worker, watch in zip(self.workers, self._watches, strict=True):
-            if worker.running and worker.phase is not Phase.OUTSIDE:
+            if worker.phase is Phase.OUTSIDE:
+                watch.rest()
+            elif worker.running:
                 steps = worker.cells[beacon.STEPS]
                 found = watch.overdue(
                     self._clock.now, (steps, worker.cells[beacon.POINT]), steps, phases
                 )
                 # With no guard, nothing says when start-up is over.
-                if found and worker.guarded:
+                if found and worker.guarded and not self._in_grace:
                     self._link.post("alarm", {"phase": hangs.FLAGS[found[0]], "limit": found[1]})
 
     def _diagnose(self) -> None:

@@ -49,7 +49,7 @@ class Agent:
         )
         self._config, self._program, self._words = config, program, words
         self.dynamic = config.rdzv_backend != "static"
-        self.most_nodes = config.max_nodes
+        self.most_nodes, self.endpoint = config.max_nodes, config.rdzv_endpoint
         told = config.rdzv_configs
         beat_s, beats = told.get("keep_alive_interval", 5), told.get("keep_alive_max_attempt", 3)
         self.patience = float(beat_s) * int(beats)  # for a silent node, as the rendezvous has it

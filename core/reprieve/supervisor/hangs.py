@@ -40,7 +40,8 @@ class Limits:
         self.hung_at = max(self.hung_at, hung_at)
 
     def learn(self, phase: Phase, seconds: float) -> None:
-        if phase in FLAGS:
+        # A guard reports its whole saves. A pause between passes is no evaluation to go by.
+        if phase in (Phase.STARTUP, Phase.STEP) or (phase is Phase.EVALUATION and seconds > 10):
             self.remember({phase.name.lower(): round(seconds, 1)}, -1)
 
     def is_given(self, phase: Phase) -> bool:
@@ -51,7 +52,7 @@ class Limits:
             return given
         seen = self.longest.get(phase.name.lower())
         # A learned limit may have taken a rare, slow step for a hang. It gets the default's time.
-        doubtful = seen is None or step <= self.hung_at
+        doubtful = seen is None or self.hung_at >= (0 if phase is Phase.STARTUP else step)
         doubtful = doubtful or (phase is Phase.STEP and step < _STEPS_TO_LEARN)
         return max((DEFAULT_S if doubtful else _LEAST_S)[phase], _MARGIN * (seen or 0))
 
@@ -63,6 +64,10 @@ class Watch:
         self._limits = limits
         self._state: tuple[object, Phase] = (None, Phase.STARTUP)
         self._since = now
+
+    def rest(self) -> None:
+        """The worker is between guards."""
+        self._state = (None, Phase.OUTSIDE)
 
     def overdue(
         self, now: float, progress: object, step: int, phases: Collection[Phase]

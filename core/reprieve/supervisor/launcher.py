@@ -24,7 +24,7 @@ from reprieve.supervisor import elastic, hangs, logs, verdicts
 from reprieve.supervisor.chronicle import Chronicle, show_failure
 from reprieve.supervisor.crew import Crew
 from reprieve.supervisor.inbox import Inbox
-from reprieve.supervisor.link import Link
+from reprieve.supervisor.link import Exchange, Link
 from reprieve.supervisor.rescue import Rescue
 from reprieve.supervisor.sequel import Sequel
 from reprieve.supervisor.verdicts import FAILED, FINISHED, REGROUPED, RESTARTED, STOPPED, Verdict
@@ -62,7 +62,7 @@ class Launcher:
         except (ValueError, AssertionError, RuntimeError) as error:
             raise SettingError(str(error)) from None
         self._chronicle, self._stragglers = Chronicle(plugins), hangs.Stragglers()
-        self._sequel = Sequel(job, scheduler, plugins, self._chronicle, allowed=settings.requeue)
+        self._sequel = Sequel(job, scheduler, plugins, self._chronicle, settings)
         self._seats = [
             Seat(warm=not arguments.no_standby, snapshots=arguments.snapshot_share > 0)
             for _ in range(workers)
@@ -80,7 +80,7 @@ class Launcher:
         self._link: Link | None = None
         self._log_name = logs.name_for(job)
         self._restarts = self._rounds = self._step = 0
-        self._last_failure: Verdict | None = None
+        self._last_failure: tuple[object, int] = (None, 0)  # its kind, and its step
         self._looked = 0.0
 
     @property
@@ -124,9 +124,6 @@ class Launcher:
         result: T = outcome[0]
         return result
 
-    def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        return self._await(lambda: self.link.exchange(value, decide), lambda: self.link.broken)
-
     def _notice(self) -> dict[str, Any] | None:
         for number in self._inbox.signals[:1]:
             return {"signal": number, "reason": signal.Signals(number).name}
@@ -136,7 +133,7 @@ class Launcher:
 
     def _alone(self, why: str, ranks: list[Any] | None = None) -> Verdict:
         """The verdict of a node that cannot ask the others."""
-        own = {"ranks": ranks or [], "notice": self._notice(), "alarm": None}
+        own = {"ranks": ranks or [], "notice": self._notice(), "alarm": None, "regroup": None}
         verdict = verdicts.ending([own], [] if own["notice"] else [0], self._settings.exit_code)
         if verdict.action == FINISHED and not ranks:
             return self._stopped_early(own["notice"])
@@ -157,6 +154,8 @@ class Launcher:
         if self._link is not None:
             self._link.close()
         self._link = None
+        if self._agent.most_nodes > 1:
+            log.info("meeting the other nodes at %s", self._agent.endpoint)
         try:
             group = self._await(self._agent.meet, self._notice)
         except Exception as error:
@@ -203,10 +202,14 @@ class Launcher:
 
     def _round(self) -> Verdict:
         link, ranks = self.link, None
-        link.next_round()
+        exchange = link.next_round()
+
+        def settle(name: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+            return self._await(lambda: exchange(name, value, decide), lambda: link.broken)
+
         try:
             own = {"failure": self._set_up(), "notice": self._notice(), "restarts": self._restarts}
-            plan = self._exchange(own, self._open_round)
+            plan = settle("open", own, self._open_round)
             if "verdict" in plan:
                 return Verdict(**plan["verdict"])
             crew = self._start(plan)
@@ -216,14 +219,13 @@ class Launcher:
             for worker in crew.workers:
                 worker.close()
             seen = {"ranks": ranks, "notice": self._notice(), "alarm": link.heard("alarm")}
-            verdict = Verdict(**self._exchange(seen, self._decide))
+            verdict = Verdict(
+                **settle("close", seen | {"regroup": link.heard("regroup")}, self._decide)
+            )
             if verdict.action == RESTARTED:
                 self._show(verdict, f"restart {verdict.restarts} of {self._arguments.max_restarts}")
-            if verdict.action != FINISHED and not self._inbox.impatient:
-                slots = [slot.fileno() for seat in self._seats for slot in seat.slots]
-                rescue = Rescue(slots, self._chronicle.run, self._job, self._chronicle.report)
-                with contextlib.suppress(_GivenUp):
-                    self._await(lambda: rescue.carry_out(link), lambda: link.broken)
+            if verdict.rescue and not self._inbox.impatient:
+                self._rescue(exchange, verdict.step)
         except _GivenUp as error:
             verdict = self._alone(str(error), ranks)
             if verdict.action == FAILED and self._agent.dynamic:
@@ -233,6 +235,23 @@ class Launcher:
             log.info("%s; the nodes meet again", verdict.why)
             requeue.leave_word(again=None)
         return verdict
+
+    def _rescue(self, exchange: Exchange, step: int) -> None:
+        """The storage may be what the workers hung on."""
+        clock, slots = self._inbox.clock, [s.fileno() for seat in self._seats for s in seat.slots]
+        rescue, began = Rescue(slots, self._job, self._chronicle), clock.now
+
+        def is_late() -> bool:
+            limit = self._limits.of(beacon.Phase.SAVE, step)
+            return clock.now - began > (
+                min(limit, self._settings.grace) if self._notice() else limit
+            )
+
+        try:
+            self._await(lambda: rescue.carry_out(exchange), lambda: self.link.broken or is_late())
+        except _GivenUp:
+            rescue.given_up = True
+            log.warning("the newest snapshot is given up, as it is taking too long to keep")
 
     def _start(self, plan: dict[str, Any]) -> Crew:
         self._restarts, self._rounds = plan["restarts"], self._rounds + 1
@@ -268,6 +287,8 @@ class Launcher:
             self._inbox.take(first.facts["signals"])
             self._limits.remember(run["longest"], run["hung_at"])
             self._chronicle.run = run if first.rank == 0 else {}
+        if "saved_in" in first.facts:
+            self._limits.remember({"save": first.facts["saved_in"]}, -1)
         if self.link.node == 0:
             self._step = first.cells[beacon.STEPS]
             self._chronicle.note_limits(self._limits.longest, self._step)
@@ -281,7 +302,7 @@ class Launcher:
             def look() -> None:
                 with contextlib.suppress(Exception):
                     if self._agent.nodes_are_waiting() and link is self._link:
-                        link.post("alarm", {"regroup": True})
+                        link.post("regroup", True)
                 self._looked = self._inbox.clock.now
 
             threads.start("nodes", look)
@@ -296,7 +317,9 @@ class Launcher:
 
     def _decide(self, nodes: list[Any]) -> dict[str, Any]:
         verdict = verdicts.ending(nodes, sorted(self.link.lost), self._settings.exit_code)
-        verdict = attrs.evolve(verdict, restarts=self._restarts)
+        # A lost node has taken its part of every snapshot along.
+        rescue = verdict.action != FINISHED and not self.link.lost
+        verdict = attrs.evolve(verdict, restarts=self._restarts, rescue=rescue)
         if verdict.action == FAILED:
             self._chronicle.note_failure(verdict)
             verdict = self._after_failure(
@@ -305,15 +328,16 @@ class Launcher:
         return attrs.asdict(verdict)
 
     def _after_failure(self, verdict: Verdict, *, guarded: bool) -> Verdict:
-        earlier, self._last_failure = self._last_failure, verdict
-        if verdict.meet_again:
+        kind = (self._chronicle.run.get("directory"), verdict.code, verdict.kind)
+        (earlier, got_to), self._last_failure = self._last_failure, (kind, verdict.step)
+        if self.link.lost:
             return attrs.evolve(
                 verdict, action=REGROUPED if self._agent.dynamic else FAILED, wants_requeue=True
             )
         # With no guard, nothing shows whether there was progress.
-        if guarded and verdict.repeats(earlier):
+        if guarded and kind == earlier and verdict.step <= got_to:
             why = f"{verdict.why}; that is twice with no progress between"
-            return attrs.evolve(verdict, why=why)
+            return attrs.evolve(verdict, why=why, rescue=False)
         if self._restarts >= self._arguments.max_restarts:
             return attrs.evolve(verdict, wants_requeue=True)
         self._chronicle.report("restart", verdict.step, number=self._restarts + 1)
@@ -332,7 +356,9 @@ class Launcher:
         if verdict.action == STOPPED:
             log.info("%s: leaving with status %d", verdict.why, verdict.code)
             if speaks and verdict.wants_requeue:
-                threads.within(30, lambda: self._sequel.after_stop(verdict.why))
+                threads.within(
+                    30, lambda: self._sequel.after_stop(verdict.why, verdict.step, verdict.code)
+                )
         elif verdict.action == FAILED:
             most = self._arguments.retries
             retry = self._sequel.next_retry(most) if speaks and verdict.wants_requeue else None

@@ -7,6 +7,7 @@ launcher only looks at what that thread has last seen, and when.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import queue
@@ -19,7 +20,10 @@ from reprieve.supervisor.clock import Clock
 from reprieve.supervisor.elastic import Group
 
 _POLL_S, _BEAT_S = 0.2, 0.5
-_TOPICS = ("notice", "alarm")
+_TOPICS = ("notice", "alarm", "regroup")
+
+# Takes a name that is new in the round, this node's value, and what node 0 does with all of them.
+Exchange = Callable[[str, Any, Callable[[list[Any]], Any]], Any]
 
 
 class Link:
@@ -39,7 +43,7 @@ class Link:
         self._summarise, self._wake = summarise, wake
         self.status: Any = None
         self.digest: Any = None
-        self._round = self._turn = 0
+        self._round = 0
         self._heard: dict[str, Any] = {}
         self._outbox: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
         watched = range(self.nodes) if self.node == 0 else [0]
@@ -62,8 +66,9 @@ class Link:
         """Nothing more can be settled: node 0 or the store is out of reach."""
         return 0 in self.lost
 
-    def next_round(self) -> None:
+    def next_round(self) -> Exchange:
         self._round += 1
+        return functools.partial(self._exchange, self._round)
 
     def _key(self, topic: str) -> str:
         # A notice outlasts the workers that it came for.
@@ -127,18 +132,19 @@ class Link:
         values = self._store.multi_get(list(keys.values())) if keys else []
         return dict(zip(keys, map(json.loads, values), strict=True))
 
-    def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+    def _exchange(
+        self, round: int, name: str, value: Any, decide: Callable[[list[Any]], Any]
+    ) -> Any:
         """Every node that is not lost gives a value, and gets what node 0 decides from them.
 
         It blocks. Whoever waits for it must give up once the link is broken.
         """
         if self.nodes == 1:
             return json.loads(json.dumps(decide([json.loads(json.dumps(value))])))
-        self._turn += 1
-        name, pause = f"turn/{self._turn}", 0.005
+        name, pause = f"round/{round}/{name}", 0.005
         self._store.set(f"reprieve/{name}/{self.node}", json.dumps(value))
         found: dict[int, Any] = {}
-        while not self._closed:
+        while not self._closed and round == self._round:
             if self.node == 0:
                 if missing := set(range(self.nodes)) - self.lost - set(found):
                     found |= self._collect(name, missing)

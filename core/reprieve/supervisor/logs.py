@@ -4,33 +4,40 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import fcntl
+import functools
 import os
 import re
+import string
+import tempfile
+import termios
 import threading
 import time
+import tty
 from collections.abc import Mapping
 from pathlib import Path
 
 from reprieve import threads
+from reprieve.console import log
 from reprieve.errors import SettingError, describe
 from reprieve.job import Job
 from reprieve.supervisor import elastic
 
+_LABEL = "[${role_name}${local_rank}]:"
 _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 16, 20, 100
 # A secret can have any name, so only values that are known to be harmless are written.
 _HARMLESS = re.compile(
-    r"(N|R)CCL_|CUDA_|CUBLAS_|NVTE_|GLOO_|UCX_|FI_|OMP_|MKL_|(PY)?TORCH|PYTHON|PET_|SLURM|REPRIEVE_"
-    r"|MASTER_|ROLE_|LC_|(\w+_)?(RANK|WORLD_SIZE|PATH)$"
-    r"|(HOME|HOSTNAME|LANG|PWD|SHELL|TMPDIR|USER|VIRTUAL_ENV|CONDA_PREFIX|HF_HOME)$"
+    r"(N|R)CCL_|CUDA_|CUBLAS_|NVTE_|GLOO_|UCX_|FI_|OMP_|MKL_|(PY)?TORCH|PYTHON|SLURM|REPRIEVE_|LC_"
+    r"|((LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|(LD_LIBRARY_)?PATH"
+    r"|HOME|HOSTNAME|LANG|PWD|SHELL|TMPDIR|USER|VIRTUAL_ENV|CONDA_PREFIX|HF_HOME)$"
 )
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH|COOKIE|JWT|CONF$|EXPORT|COMMENT")
-_SECRET_VALUE = re.compile(r"://|(key|token|secret|passw\w*)\s*[=:]", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH|JWT|EXPORT|COMMENT|SPANK|EXTRA|HOOK")
+_SECRET_VALUE = re.compile(r"://|(key|token|secret|passw\w*)[\s=:\"']", re.IGNORECASE)
 
 
 def masked(environ: Mapping[str, str]) -> str:
     def shown(name: str, value: str) -> str:
-        secret = _SECRET_NAME.search(name) and "ALLOC_CONF" not in name
-        if secret or not _HARMLESS.match(name) or _SECRET_VALUE.search(value):
+        if _SECRET_NAME.search(name) or not _HARMLESS.match(name) or _SECRET_VALUE.search(value):
             return "***"
         return value if value.isprintable() else ascii(value)
 
@@ -51,13 +58,17 @@ class Logs:
         self._pumps: list[threading.Thread] = []
         try:
             self._console(0, 0)
-            self._home.mkdir(parents=True, exist_ok=True)
         except ValueError as error:
             raise SettingError(f"--tee, --redirects or --local-ranks-filter: {error}") from None
+        try:
+            if arguments.log_dir != os.devnull:
+                self._home.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise SettingError(
-                f"the logs cannot go to {self._home} ({describe(error)}); give another --log-dir"
-            ) from None
+            problem = f"the logs cannot go to {self._home} ({describe(error)})"
+            if arguments.log_dir:
+                raise SettingError(f"{problem}; give another --log-dir") from None
+            self._home = Path(tempfile.gettempdir(), f"reprieve-logs-{os.getuid()}")
+            log.warning("%s; give a --log-dir that lasts", problem)
 
     def next_attempt(self, job: str) -> int:
         names = (path.name.removeprefix("attempt-") for path in (self._home / job).glob("*"))
@@ -84,11 +95,14 @@ class Logs:
     def open(self, rank: int, local_rank: int, environ: Mapping[str, str]) -> list[int]:
         """The worker's standard output and error. The caller closes them once it has its own."""
         shown, labelled = self._console(rank, local_rank)
-        label = f"[{self._arguments.role}{local_rank}]:".encode() if labelled else b""
+        names = {"role_name": self._arguments.role, "rank": rank, "local_rank": local_rank}
+        template = environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _LABEL
+        label = string.Template(template).safe_substitute(names).encode() if labelled else b""
         path: Path | str = self.path(rank)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.path(rank).touch()
+            self.path(rank).with_suffix(".env").touch(0o600)
             self.path(rank).with_suffix(".env").write_text(masked(environ), errors="replace")
         except OSError:  # a full disk is no reason not to train
             path, shown = os.devnull, {1, 2}
@@ -96,16 +110,19 @@ class Logs:
         for stream in (1, 2):
             output = file = os.open(path, os.O_WRONLY | os.O_APPEND)
             if shown:
-                source, output = os.pipe()
+                source, output = _channel(stream if stream in shown and not label else None)
                 ends = (source, file, stream if stream in shown else None, label)
-                self._pumps.append(threads.start("log", lambda ends=ends: _pump(*ends)))  # type: ignore[misc]
+                self._pumps.append(threads.start("log", functools.partial(_pump, *ends)))
             outputs.append(output)
         return outputs
 
-    def drain(self) -> None:
-        give_up = time.monotonic() + 2
+    def is_drained(self) -> bool:
         while self._pumps:
-            self._pumps.pop().join(max(0.0, give_up - time.monotonic()))
+            self._pumps[-1].join(0.05)
+            if self._pumps[-1].is_alive():
+                return False
+            self._pumps.pop()
+        return True
 
     def append(self, rank: int, text: str) -> None:
         with contextlib.suppress(OSError), self.path(rank).open("a") as file:
@@ -126,6 +143,18 @@ class Logs:
         return lines[max(0, min([len(lines) - _TAIL_LINES, *starts[-1:]])) :] if text else []
 
 
+def _channel(console: int | None) -> tuple[int, int]:
+    """A terminal where the console is one, for colours and progress bars."""
+    with contextlib.suppress(OSError, termios.error):
+        if console is not None and os.isatty(console):
+            size = fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8))
+            source, output = os.openpty()
+            fcntl.ioctl(output, termios.TIOCSWINSZ, size)
+            tty.setraw(output)
+            return source, output
+    return os.pipe()
+
+
 def _write(descriptor: int | None, data: bytes) -> None:
     with contextlib.suppress(OSError):  # `| tee` may have died of the same notice
         while data and descriptor is not None:
@@ -136,7 +165,10 @@ def _pump(source: int, file: int, console: int | None, label: bytes) -> None:
     """Where streams meet, they do so between lines."""
     rest, data = b"", b"."
     while data:
-        data = os.read(source, _TAIL_BYTES)
+        try:
+            data = os.read(source, _TAIL_BYTES)
+        except OSError:  # how a terminal ends
+            data = b""
         rest += data
         whole = not data or len(rest) > _TAIL_BYTES
         end = len(rest) if whole else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1

@@ -62,9 +62,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(
         **{k: v for k, v in defaults.items() if f"PET_{k.upper()}" not in os.environ}
     )
-    group = parser.add_argument_group("beyond torchrun", "--max-restarts is 3 unless given.")
+    ignored = ", ".join(f"--{name}".replace("_", "-") for name in _IGNORED)
+    group = parser.add_argument_group(
+        "beyond torchrun", f"--max-restarts is 3 unless given. These are ignored: {ignored}."
+    )
 
     def add(name: str, read: Callable[[str], Any], metavar: str, about: str, **more: Any) -> None:
+        if variable := os.environ.get(f"PET_{name.upper().replace('-', '_')}"):
+            more["default"] = [variable] if "action" in more else variable
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
         group.add_argument(*spellings, type=_type(read), metavar=metavar, help=about, **more)
 
@@ -74,7 +79,13 @@ def _parser() -> argparse.ArgumentParser:
     add("time-limit", _limit, "DURATION", "Be saved and gone by then.", default=float("inf"))
     add("retries", lambda text: units.whole(text, 0), "N", "Of the job, after that. [2]", default=2)
     add("snapshot-share", _share, "PERCENT", "Of the training time, or off. [0.5%%]", default=0.005)
-    add("setup", str, "COMMAND", "For sh, once on each node. Repeatable.", action="append")
+    add(
+        "setup",
+        str,
+        "COMMAND",
+        "For a sh of its own, once on each node. Repeatable.",
+        action="append",
+    )
     group.add_argument("--no-standby", action="store_true", help="Import anew in each restart.")
     return parser
 

@@ -23,26 +23,27 @@ from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.job import Job
 from reprieve.storage.places import location
-from reprieve.supervisor.link import Link
+from reprieve.supervisor.chronicle import Chronicle
+from reprieve.supervisor.link import Exchange
 from reprieve.units import show_bytes, show_seconds
 
 
 class Rescue:
-    """`run` is what rank 0's guard has said of the run. Only node 0 needs it."""
-
-    def __init__(
-        self, slots: Sequence[int], run: Mapping[str, Any], job: Job, record: Callable[..., None]
-    ) -> None:
-        self._held, self._run, self._job, self._record = shelf.contents(slots), run, job, record
+    def __init__(self, slots: Sequence[int], job: Job, chronicle: Chronicle) -> None:
+        self._held, self._job = shelf.contents(slots), job
+        self._chronicle, self._run = chronicle, chronicle.run
         self._owner: Owner | None = None
+        self.given_up = False
 
-    def carry_out(self, link: Link) -> None:
+    def carry_out(self, exchange: Exchange) -> None:
         began = time.monotonic()
         try:
-            plan = link.exchange(sorted(self._held), self._guarded(self._begin))
+            plan = exchange("held", sorted(self._held), self._guarded(self._begin))
             if plan:
                 copied = self._guarded(self._copy)(plan) or {}
-                link.exchange(copied, self._guarded(lambda all: self._commit(plan, all, began)))
+                exchange(
+                    "copied", copied, self._guarded(lambda all: self._commit(plan, all, began))
+                )
         finally:
             if self._owner is not None:
                 self._owner.release()
@@ -67,8 +68,10 @@ class Rescue:
         return max(found, key=lambda each: (each[1].step, each[1].time), default=None)
 
     def _begin(self, labels: list[list[str]]) -> dict[str, str] | None:
-        newest = self._newest(set(labels[0]).intersection(*labels))
-        if newest is None or "directory" not in self._run:
+        # An earlier guard of the same script may have left some.
+        ours = {label for label in labels[0] if label.partition("-")[0] == self._run.get("session")}
+        newest = self._newest(ours.intersection(*labels))
+        if newest is None:
             return None
         label, self._contents = newest
         folder = self._folder = run_folder(location(self._run["directory"]))
@@ -108,6 +111,8 @@ class Rescue:
             if bad := [name for name, entry in contents.entries() if found.get(name) != entry]:
                 raise ReprieveError(f"{bad[0]} is missing from it, or damaged")
             self._owner.confirm()
+            if self.given_up:
+                raise ReprieveError("it took too long")
             name = folder.commit(plan["staging"], contents).name
         except (OSError, ReprieveError):
             folder.abandon(plan["staging"])
@@ -115,5 +120,10 @@ class Rescue:
         seconds, size = round(time.monotonic() - began, 3), contents.size
         log.info("saved %s: %s in %s (snapshot)", name, show_bytes(size), show_seconds(seconds))
         sizes = {"bytes": size, "written": size, "seconds": seconds, "held": None}
-        self._record("save", contents.step, checkpoint=name, reason="snapshot", **sizes)
-        folder.prune(self._run["keep"])
+        events = self._chronicle.events() or []
+        self._chronicle.report("save", contents.step, checkpoint=name, reason="snapshot", **sizes)
+        # It takes the place of the snapshot before, and of no checkpoint that the script has made.
+        saves = {str(e.details.get("checkpoint")): e.details for e in events if e.kind == "save"}
+        for old in folder.checkpoints():
+            if old != name and saves.get(old, {}).get("reason") == "snapshot":
+                folder.retire(folder.read(old))

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import attrs
 
 from reprieve import requeue
 from reprieve.console import log
-from reprieve.errors import describe
 from reprieve.hooks import Plugins
 from reprieve.job import Job
 from reprieve.notices.notice import Notice
+from reprieve.schedulers import caps
 from reprieve.schedulers.base import CANCELLATION, TIMEOUT, Scheduler
+from reprieve.settings import Settings
 from reprieve.supervisor.chronicle import Chronicle
 
 
 class Sequel:
-    """Of the plugins, a launcher has the installed ones. `allowed` gives the `requeue` setting."""
+    """Of the plugins, a launcher has the installed ones. `settings` are the environment's."""
 
     def __init__(
         self,
@@ -23,49 +24,61 @@ class Sequel:
         scheduler: Scheduler,
         plugins: Plugins,
         chronicle: Chronicle,
-        *,
-        allowed: bool,
+        settings: Settings,
     ) -> None:
         self._job, self._scheduler, self._plugins = job, scheduler, plugins
-        self._chronicle, self._allowed = chronicle, allowed
+        self._chronicle, self._own_settings = chronicle, settings
         if hasattr(scheduler, "reprieve_requeue"):
             plugins.add(scheduler)
 
     @property
+    def _settings(self) -> Settings:
+        return attrs.evolve(self._own_settings, **self._chronicle.run.get("caps", {}))
+
+    @property
     def _possible(self) -> bool:
-        allowed = self._chronicle.run.get("requeue", self._allowed)
-        return bool(allowed and self._plugins.hook.reprieve_requeue.get_hookimpls())
+        return bool(self._settings.requeue and self._plugins.hook.reprieve_requeue.get_hookimpls())
 
     def next_retry(self, most: int) -> int | None:
         """Its number, if the job may have one after a failure."""
         # A Kubernetes workload counts failures by itself.
         if not self._possible or self._job.scheduler == "kubernetes":
             return None
-        used = self._chronicle.count("retry")
-        if used is None:  # there is no journal, and only Slurm's own count is sure to grow
+        if (events := self._chronicle.events()) is not None:
+            used = sum(event.kind == "retry" for event in events)
+        else:  # there is no journal, and only Slurm's own count is sure to grow
             used = self._job.restart_count if self._job.scheduler == "slurm" else most
         return used + 1 if used < most else None
 
     def retry(self, why: str, number: int, step: int) -> None:
         self._chronicle.report("retry", step, number=number, reason=why)
-        self._ask(Notice(why), lambda cause: True)
+        notice = Notice(why)
+        cancelled = self._scheduler.verdict(notice) == CANCELLATION
+        self._ask(notice, self._scheduler.how_cancelled if cancelled else None)
 
-    def after_stop(self, why: str) -> None:
-        """The notice came before a guard had begun, or the guard was frozen."""
-        # A job whose limit ends before its guard begins would do that for ever.
-        if self._possible and self._ask(
-            Notice(why), lambda c: c != TIMEOUT or bool(self._chronicle.run)
-        ):
+    def after_stop(self, reason: str, step: int, code: int) -> None:
+        """The notice came outside a guard, or the guard was frozen."""
+        if not self._possible:
+            return
+        notice, events = Notice(reason), self._chronicle.events() or []
+        cause = self._scheduler.verdict(notice)
+        saved = max((event.step for event in events if event.kind == "save"), default=0)
+        refusal = caps.exceeded(events, cause, self._settings)
+        refusal = refusal or caps.stalled(events, saved, self._settings)
+        if cause == CANCELLATION:
+            refusal = self._scheduler.how_cancelled
+        elif cause == TIMEOUT and not self._chronicle.run:
+            refusal = "the limit came before any guard had begun, as it would again"
+        why = self._ask(notice, refusal)
+        details = {"done": why is None, "reason": why, "cause": cause, "exit_code": code}
+        self._chronicle.report("requeue", step, **details)
+        if why is None:
             log.info("requeued")
 
-    def _ask(self, notice: Notice, worthwhile: Callable[[str], bool]) -> bool:
-        cause = self._scheduler.verdict(notice)
-        wanted = cause != CANCELLATION and worthwhile(cause)
-        requeue.leave_word(again=wanted)
-        try:
-            return wanted and bool(
-                self._plugins.hook.reprieve_requeue(job=self._job, notice=notice)
-            )
-        except Exception as error:
-            log.warning("not requeued: %s", describe(error))
-            return False
+    def _ask(self, notice: Notice, refusal: str | None) -> str | None:
+        """Returns why there is no requeue, if there is none."""
+        requeue.leave_word(again=refusal is None)
+        why = refusal or requeue.call_backend(self._plugins, self._job, notice)
+        if why:
+            log.warning("not requeued: %s", why)
+        return why

@@ -17,6 +17,7 @@ import gc
 import importlib
 import importlib.machinery
 import json
+import logging
 import os
 import runpy
 import select
@@ -26,6 +27,7 @@ import sys
 import threading
 import time
 import types
+from collections.abc import Iterator
 from typing import Any
 
 _LIBRARIES = {
@@ -36,14 +38,32 @@ _LIBRARIES = {
 }
 # Importing waits until the worker has stopped doing so, or it would slow the start down.
 _QUIET_S = 2.0
-_ORPHANED = signal.SIGALRM
-_PR_SET_PDEATHSIG = 1
+_ORPHANED, _SWEEP = signal.SIGALRM, signal.SIGVTALRM
+_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CUDA_NOT_INITIALIZED = 3
 
 
-def _die_with_parent(number: int) -> None:
+def _prctl(option: int, value: int) -> None:
     with contextlib.suppress(AttributeError):  # not Linux
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _orphans(but: int) -> list[int]:
+    """What workers have left behind. Anything that an import has started is in this session."""
+    found = []
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
+            parent, _, session = map(int, file.read().rpartition(b")")[2].split()[1:4])
+            if parent == os.getpid() != session and int(name) != but:
+                found.append(int(name))
+    return found
+
+
+def _is_installed(root: str) -> bool:
+    """Many a project has a `datasets` of its own."""
+    spec = importlib.machinery.PathFinder.find_spec(root)
+    return root == "reprieve" or (spec is not None and "-packages/" in (spec.origin or ""))
 
 
 def _set_environ(wanted: dict[str, str]) -> None:
@@ -58,18 +78,27 @@ class _Recorder:
     def __init__(self, recipe: int) -> None:
         self._recipe, self._pid = recipe, os.getpid()
         self._seen: object = None
+        self._installed: dict[str, bool] = {}
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name.partition(".")[0] not in _LIBRARIES or os.getpid() != self._pid:
+        root = name.partition(".")[0]
+        if root not in _LIBRARIES or os.getpid() != self._pid:
+            return
+        if root not in self._installed:
+            self._installed[root] = _is_installed(root)
+        if not self._installed[root]:
             return
         if sys._getframe(1).f_back.f_code.co_name != "_find_and_load_unlocked":  # type: ignore[union-attr]
             return  # somebody is only asking whether it is installed
         lines: list[object] = [name]
         # Decoding the environment for each of thousands of imports would take long.
-        now = (dict(getattr(os.environ, "_data", os.environ)), list(sys.path))
+        logs = bool(logging.root.handlers)
+        now = (dict(getattr(os.environ, "_data", os.environ)), list(sys.path), logs)
         if now != self._seen:
             self._seen = now
-            lines.insert(0, {"environ": dict(os.environ), "path": list(map(str, sys.path))})
+            lines.insert(
+                0, {"environ": dict(os.environ), "path": list(map(str, sys.path)), "logs": logs}
+            )
         with contextlib.suppress(OSError):
             os.write(self._recipe, "".join(json.dumps(line) + "\n" for line in lines).encode())
 
@@ -82,34 +111,57 @@ class _Standby:
         self._grew = time.monotonic()
         self._context: dict[str, Any] = {}
         self._set_by_imports: dict[str, str] = {}
-        self._warms = self._spoilt = False
+        self._warms = self._lingers = False
 
     def _say(self, **news: object) -> None:
         with contextlib.suppress(OSError):
             self._link.sendall(json.dumps(news).encode() + b"\n")
 
-    def _kill(self) -> None:
-        for kill in (os.killpg, os.kill) if self._worker else ():
+    def _sweep(self, *_: object) -> None:
+        """Kill the worker and all that it has started. Each orphan leaves its own to this one."""
+        self._lingers = False
+        if self._worker:
+            for kill in (os.killpg, os.kill):
+                with contextlib.suppress(OSError):
+                    kill(self._worker, signal.SIGKILL)
+        for orphan in _orphans(but=self._worker):
             with contextlib.suppress(OSError):
-                kill(self._worker, signal.SIGKILL)
+                os.kill(orphan, signal.SIGKILL)
 
     def _leave(self, *_: object) -> None:
-        self._kill()
+        give_up = time.monotonic() + 5
+        while (self._worker or _orphans(but=0)) and time.monotonic() < give_up:
+            self._sweep()
+            self._reap()
+            time.sleep(0.01)
         os._exit(0)
 
     def _reap(self, *_: object) -> None:
         """A handler, so that an end is reported at once, also in the middle of an import."""
+        # Not reaped yet, so that its id, which is its group's, cannot be given to another.
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        if self._worker and os.waitid(os.P_PID, self._worker, peek):
-            self._kill()  # while its id, which is its group's, cannot be given to another
-            worker, self._worker = self._worker, 0
-            self._say(status=os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+        with contextlib.suppress(ChildProcessError):  # this handler has interrupted itself
+            end = os.waitid(os.P_PID, self._worker, peek) if self._worker else None
+            living = [
+                pid for pid in _orphans(but=self._worker) if not os.waitpid(pid, os.WNOHANG)[0]
+            ]
+            if end is None:
+                return
+            # A wrapper that has died of a notice may have started something that is now saving.
+            if not (self._lingers and end.si_code != os.CLD_EXITED and end.si_status in _NOTICES):
+                self._sweep()
+            if not living:
+                status = os.waitstatus_to_exitcode(os.waitpid(self._worker, 0)[1])
+                self._worker = 0
+                self._say(status=status)
 
     def serve(self) -> dict[str, Any]:
         """Returns in each new worker, with what it is to run."""
         signal.signal(signal.SIGCHLD, self._reap)
         signal.signal(_ORPHANED, self._leave)
-        _die_with_parent(_ORPHANED)
+        signal.signal(_SWEEP, self._sweep)
+        _prctl(_PR_SET_PDEATHSIG, _ORPHANED)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         while True:
             if not select.select([self._link], [], [], 0.5)[0]:
                 self._warm_up()
@@ -119,7 +171,7 @@ class _Standby:
                 self._leave()
             with open(files.pop(), "rb") as file:
                 request: dict[str, Any] = json.load(file)
-            self._warms = request["warm"]
+            self._warms, self._lingers = request["warm"], not request["interpret"]
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             self._worker = os.fork()
             if not self._worker:
@@ -132,13 +184,13 @@ class _Standby:
 
     def _become_worker(self, request: dict[str, Any], outputs: list[int]) -> None:
         os.setsid()
-        _die_with_parent(signal.SIGKILL)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         self._link.close()
         for target, descriptor in enumerate(outputs, 1):
             os.dup2(descriptor, target)
             os.close(descriptor)
         _set_environ(request["environ"] | self._set_by_imports)
-        for number in (signal.SIGCHLD, _ORPHANED):
+        for number in (signal.SIGCHLD, _ORPHANED, _SWEEP):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
@@ -148,7 +200,6 @@ class _Standby:
             self._size, self._grew = size, time.monotonic()
         if not self._warms or self._read == size or time.monotonic() - self._grew < _QUIET_S:
             return
-        self._say(ready=False)
         path = list(sys.path)
         gc.disable()
         for line in os.pread(self._recipe, size - self._read, self._read).splitlines(keepends=True):
@@ -161,10 +212,9 @@ class _Standby:
         gc.freeze()
         gc.enable()
         sys.path[:] = path
-        if _cannot_fork():
+        if _cannot_fork() or _has_own_modules(self._context.get("path", ())):
             self._warms = False
             self._say(spoilt=True)
-        self._say(ready=self._warms and self._read == size)
 
     def _follow(self, step: str | dict[str, Any]) -> None:
         if isinstance(step, dict):
@@ -174,10 +224,53 @@ class _Standby:
             given = self._context["environ"] | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
             _set_environ(given)
             sys.path[:] = self._context["path"]
+            # Some libraries log through the root logger only if it has a handler by then.
+            logging.root.handlers[:] = [logging.NullHandler()] * self._context["logs"]
             try:
-                importlib.import_module(step)
+                with _written_variables(self._set_by_imports):
+                    importlib.import_module(step)
             finally:
-                self._set_by_imports |= {k: v for k, v in os.environ.items() if given.get(k) != v}
+                handlers = logging.root.handlers
+                handlers[:] = [each for each in handlers if type(each) is not logging.NullHandler]
+
+
+@contextlib.contextmanager
+def _written_variables(found: dict[str, str]) -> Iterator[None]:
+    """Comparing before and after would miss one that is set to the value that it has."""
+    plain, written = os.putenv, set()
+
+    def putenv(name: Any, value: Any) -> None:
+        written.add(os.fsdecode(name))
+        plain(name, value)
+
+    os.putenv = putenv
+    try:
+        yield
+    finally:
+        os.putenv = plain
+        found |= {name: os.environ[name] for name in written if name in os.environ}
+
+
+def _has_own_modules(path: list[str]) -> bool:
+    """A library may have imported one of the script's by accident."""
+    files = (
+        vars(module).get("__file__")
+        for module in list(sys.modules.values())
+        if type(module) is types.ModuleType
+    )
+    theirs = (
+        sys.prefix + "/lib",
+        sys.base_prefix + "/lib",
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+    return any(
+        isinstance(file, str)
+        and file.startswith(f"{home}/")
+        and not file.startswith(theirs)
+        and "-packages/" not in file
+        for file in files
+        for home in path[:1]
+    )
 
 
 def _cannot_fork() -> bool:
@@ -211,6 +304,8 @@ def _execute(command: list[str]) -> None:
 def _interpret(command: list[str]) -> None:
     """As `python -u SCRIPT` or `python -u -m MODULE` would."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # multiprocessing's name for it
+        sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=sys.modules["builtins"], __annotations__={})
     sys.orig_argv = command
     as_module = command[2] == "-m"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,10 +33,8 @@ class Verdict:
     meet_again: bool = False  # the set of nodes has changed
     wants_requeue: bool = False  # and no guard has seen to it
     restarts: int = 0  # so far, with this one
-
-    def repeats(self, earlier: Verdict | None) -> bool:
-        same = earlier is not None and (self.code, self.why) == (earlier.code, earlier.why)
-        return same and earlier is not None and self.step <= earlier.step
+    kind: str = ""  # of a failure, less what differs from one time to the next
+    rescue: bool = False  # the newest snapshot is to be kept
 
 
 def show_ranks(ranks: Sequence[int]) -> str:
@@ -53,7 +52,7 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
     stops = [each for each in facts if each.get("stop") not in (None, REGROUP.reason)]
     finished = all(each.get("outcome") == "finished" for each in facts)
     alarms = [node["alarm"] for node in nodes if node["alarm"]]
-    regroup = any("regroup" in alarm for alarm in alarms)
+    regroup = any(node["regroup"] for node in nodes)
     # A script with no guard may well answer a notice by saving and exiting with 0.
     if clean and (finished or not (notice or stops or regroup)):
         return Verdict(action=FINISHED, step=step)
@@ -69,10 +68,11 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
     if lost:
         why = f"node {lost[0]} is out of reach, or its launcher has died"
         return Verdict(action=FAILED, code=1, why=why, step=step, meet_again=True)
+    if hang := next((alarm for alarm in alarms if "phase" in alarm), None):
+        verdict = _hang([rank for rank in ranks if "stack" in rank], hang, step)
+        return attrs.evolve(verdict, meet_again=regroup)
     if regroup:
         return Verdict(action=REGROUPED, why=REGROUP.reason, step=step, meet_again=True)
-    if hang := next((alarm for alarm in alarms if "phase" in alarm), None):
-        return _hang([rank for rank in ranks if "stack" in rank], hang, step)
     return _crash(ranks, step)
 
 
@@ -84,7 +84,7 @@ def _hang(ranks: Sequence[Rank], hang: Mapping[str, Any], step: int) -> Verdict:
     stacks = hangs.by_stack(ranks, blamed)
     rank = blamed[0] if blamed else None
     return Verdict(
-        action=FAILED, code=HUNG, why=why, rank=rank, step=step, hang=True, stacks=stacks
+        action=FAILED, code=HUNG, why=why, rank=rank, step=step, hang=True, kind=sign, stacks=stacks
     )
 
 
@@ -111,6 +111,7 @@ def _crash(ranks: Sequence[Rank], step: int) -> Verdict:
         action=FAILED,
         code=128 - status if status < 0 else status,
         why=f"rank {first['rank']} {how}",
+        kind=re.sub(r"[\d.]+", "", how),
         rank=first["rank"],
         step=step,
         tail=first.get("tail", []),

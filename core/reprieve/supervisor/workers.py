@@ -51,19 +51,38 @@ class Standby:
         descriptors = (theirs.fileno(), self.recipe.fileno())
         script = str(Path(__file__).with_name("standby.py"))
         # A scheduler signals every process of the job.
-        heeded = {signal.SIGCHLD, signal.SIGALRM, signal.SIGSEGV, signal.SIGBUS, signal.SIGCONT}
+        heeded = {
+            signal.SIGCHLD,
+            signal.SIGALRM,
+            signal.SIGVTALRM,
+            signal.SIGSEGV,
+            signal.SIGBUS,
+            signal.SIGCONT,
+        }
         with theirs, threads.blocking(signal.valid_signals() - heeded):
             self._process = subprocess.Popen(
                 [sys.executable, "-u", script, *map(str, descriptors), *command],
                 env=environ,
                 pass_fds=descriptors,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                # Not /dev/null: a worker's sys.stdout would go on believing that it can seek.
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        threads.start("standby", self._discard_output)
         self.link.setblocking(False)
         self._unread = b""
-        self.gone = self.spoilt = self.ready = False
+        self.gone = self.spoilt = False
+
+    def _discard_output(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            while os.read(output.fileno(), 1 << 16):
+                pass
+
+    def sweep(self) -> None:
+        """Have it kill its worker, and whatever that has started."""
+        self._process.send_signal(signal.SIGVTALRM)
 
     def start(self, outputs: Sequence[int], **request: Any) -> None:
         with _nameless() as file:
@@ -82,7 +101,7 @@ class Standby:
         self.gone = not data
         *lines, self._unread = (self._unread + data).split(b"\n")
         found = {key: value for line in lines for key, value in json.loads(line).items()}
-        self.spoilt, self.ready = found.get("spoilt", self.spoilt), found.get("ready", self.ready)
+        self.spoilt = found.get("spoilt", self.spoilt)
         return found
 
     def close(self) -> None:
@@ -103,6 +122,7 @@ class Worker:
         self.ended_at = 0.0  # on the wall clock, to be compared between nodes
         self.dismissed = False  # the launcher has ended it
         self.facts: dict[str, Any] = {}
+        self.guards = 0  # how many it has entered
         self._beacon, self._stacks, self._read = _nameless(), _nameless(), beacon.PAGE
         self._beacon.truncate(beacon.PAGE)
         self.cells = beacon.counters(self._beacon.fileno())
@@ -129,6 +149,7 @@ class Worker:
             self._read += len(line) + 1
             with contextlib.suppress(ValueError):
                 facts = json.loads(line)
+                self.guards += "armed" in facts
                 self.facts = facts if "armed" in facts else self.facts | facts
 
     @property
@@ -185,6 +206,8 @@ class Worker:
     def dismiss(self, number: int = signal.SIGKILL) -> None:
         self.dismissed = self.dismissed or self.running
         self.send(number)
+        if self.running and self.pid and number == signal.SIGKILL:
+            self.standby.sweep()
 
     def ask_for_stacks(self) -> bool:
         if not (self.running and launchers.catches(self.innermost, beacon.DUMP)):
@@ -223,7 +246,7 @@ class Seat:
     ) -> Worker:
         old = self._standby
         if old is not None and old.spoilt:
-            log.info("an import starts a thread or a device, so workers will start from nothing")
+            log.info("an import rules the standby out, so workers will start from nothing")
             self._warm = False
         if old is None or old.gone or old.spoilt or old.identity != [*map(environ.get, _IDENTITY)]:
             self.close_standby()

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-ROUNDS = 5
-SETTLE_S, IDLE_S = 15, 10
+ROUNDS = 7
+SETTLE_S, IDLE_S = 10, 10
 
 JOB = """
 import os, time, torch, torch.distributed as dist

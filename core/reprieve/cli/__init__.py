@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 from pathlib import Path
 
@@ -14,9 +15,6 @@ from reprieve.checkpoints.publishing import run_folder
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
 from reprieve.cli.common import explained, json_option, line
-from reprieve.cli.doctor import doctor
-from reprieve.cli.run import run
-from reprieve.cli.submit import submit
 from reprieve.errors import ReprieveError
 from reprieve.storage import places
 
@@ -49,16 +47,26 @@ def _checkpoints(text: str) -> tuple[RunFolder, list[str]]:
     return folder, names
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    """The large ones have a module each, which is imported only when it is wanted."""
+
+    _APART = ("doctor", "run", "submit")
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*super().list_commands(ctx), *self._APART])
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in self._APART:
+            return super().get_command(ctx, name)
+        command: click.Command = getattr(importlib.import_module(f"reprieve.cli.{name}"), name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="reprieve")
 def main() -> None:
     """Look after training runs that Reprieve guards."""
     console.attach()
-
-
-main.add_command(doctor)
-main.add_command(run)
-main.add_command(submit)
 
 
 @main.command()

@@ -36,7 +36,8 @@ def test_an_adapter_has_one_name_and_asks_for_its_extra(monkeypatch, extra, name
 
 
 def test_the_core_and_the_command_import_no_torch():
-    code = "import sys, reprieve.driver; from reprieve.cli import doctor, run, submit; sys.exit('torch' in sys.modules)"
+    code = "import sys, reprieve.driver; from reprieve.cli import doctor, run, submit"
+    code += "; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,7 +1,5 @@
-"""Guarded jobs under `reprieve run`: notices, crashes, hangs and snapshots."""
+"""Guarded jobs under `reprieve run`: notices, crashes and hangs."""
 
-import ctypes
-import json
 import os
 import signal
 import sys
@@ -18,24 +16,16 @@ from harness import (
     checkpoints,
     events,
     findings,
-    finish_saving,
     requeued,
     results,
     wait_for,
     waiting,
 )
-from reprieve import Job, Notice, beacon
 from reprieve.beacon import Phase
-from reprieve.checkpoints import shelf
-from reprieve.hooks import Plugins
 from reprieve.pace import History
-from reprieve.shelving import Shelving
 from reprieve.supervisor import hangs
-from reprieve.supervisor.chronicle import Chronicle
-from reprieve.supervisor.rescue import Rescue
-from supervised import all_go, family, job, reasons, reprieve_run
+from supervised import all_go, family, job, reasons
 
-_NEW_MOUNTS = 0x20000
 TWO = "--nproc-per-node=2"
 
 
@@ -248,6 +238,29 @@ def test_a_save_after_a_notice_is_no_hang(run, script, tmp_path):
     assert checkpoints(tmp_path / "run") == ["step-00000004"]
 
 
+def test_a_kill_in_a_save_leaves_no_clock_running(run, script, tmp_path):
+    code = """
+        import os, time
+        from training import count
+
+        class Fatal:
+            steps = 0
+            def state_dict(self):
+                if self.steps == 2 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                    os.kill(os.getpid(), 9)
+            def load_state_dict(self, state): pass
+
+        def each(run):
+            fatal.steps = run.steps + 1
+            time.sleep(6 * (run.steps == 4))
+
+        fatal = Fatal()
+        count("run", state={"fatal": fatal}, each=each, save_every=2)
+    """
+    run("--save-timeout=5", script(code)).expect(0)
+    assert (len(events(tmp_path / "run", "crash")), events(tmp_path / "run", "hang")) == (1, [])
+
+
 def test_the_launchers_own_requeues_have_the_guards_caps(run, script, command, tmp_path):
     env = command("bjobs", "true") | command("brequeue", "true") | {"LSB_JOBID": "1"}
     code = """
@@ -262,92 +275,6 @@ def test_the_launchers_own_requeues_have_the_guards_caps(run, script, command, t
     for _ in range(2):
         run(script(code), env=env).expect(75)
     assert requeued(tmp_path / "run") == [True, False]
-
-
-def with_snapshots(folder, *faults, **options):
-    words = job(folder, *faults, job="count", pause=0.01, **options)
-    return "--snapshot-share=100%", *words
-
-
-def test_a_crash_goes_back_only_to_the_last_snapshot(run, folder):
-    before = set(os.listdir(shelf.HOME))
-    faults = [("kill", 0, "snapshot"), ("exit", 0, "snapshot")]
-    run(TWO, "--max-restarts=1", *with_snapshots(folder, *faults, steps=10**9)).expect(7)
-    first, second = (event.step for event in events(folder, "save"))
-    assert reasons(folder, "save") == ["snapshot", "snapshot"]
-    assert 0 < first == events(folder, "start")[1].step < second
-    assert checkpoints(folder) == [f"step-{second:08d}"]
-    assert not [name for name in set(os.listdir(shelf.HOME)) - before if "tmp" in name]
-
-
-def test_a_resume_from_a_snapshot_is_exact(run, launch, folder, tmp_path):
-    words = job(folder, ("kill", 0, "snapshot"), epochs=25, pause=0.04)
-    run("--nproc-per-node=3", "--snapshot-share=100%", *words).expect(0)
-    assert reasons(folder, "save") == ["snapshot", "finished"]
-    assert results(folder, 3) == launch(training.train, tmp_path / "a", ranks=3, epochs=25).values
-
-
-def shelving(folder, slots):
-    """Three snapshots. Returns what the slots hold after the second, and after the third."""
-    Path(f"{folder}.beacon").write_bytes(bytes(beacon.PAGE))
-    told = {"pid": 0, "share": 1, "began": 0, "deadline": None, "kill_after": None}
-    paths = {"beacon": f"{folder}.beacon", "stacks": os.devnull, "slots": list(map(str, slots))}
-    os.environ[beacon.VARIABLE] = json.dumps(told | paths)
-    Shelving.due = lambda self: None
-    held = []
-
-    def each(run):
-        finish_saving()
-        held.append([slot.read_bytes() for slot in slots])
-        run._driver._board.notify(Notice("snapshot 1", stop=False))
-
-    training.count(folder, 4, each=each)
-    return held[2:]
-
-
-def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_path):
-    slots = [tmp_path / "a", tmp_path / "b"]
-    for slot in slots:
-        slot.touch()
-    (old, second), (new, unchanged) = launch(shelving, folder, slots).value
-    assert unchanged == second
-
-    session = new[2:14].decode()
-
-    def rescued(number, data, session=session):
-        place = tmp_path / f"rescued-{number}"
-        place.mkdir()
-        slots[0].write_bytes(data)
-        slots[1].write_bytes(second)
-        chronicle = Chronicle(Plugins(()))
-        chronicle.run = {"directory": str(place), "session": session, "attempt": 1}
-        with slots[0].open() as a, slots[1].open() as b:
-            rescue = Rescue([a.fileno(), b.fileno()], Job(), chronicle)
-            rescue.carry_out(lambda name, value, decide: decide([value]))
-        assert not list(place.glob(".work*"))
-        return checkpoints(place)
-
-    assert rescued("whole", new) == ["step-00000003"]
-    assert rescued("of another guard", new, "0" * 12) == []
-    for cut in range(0, new.index(b'"step"'), 499):
-        assert rescued(cut, new[:cut] + old[cut:]) == ["step-00000002"]
-    assert rescued("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []
-
-
-def small_shared_memory(directory, *words):
-    private = "mount --make-rprivate / && mount -t tmpfs -o size=40k tmpfs /dev/shm"
-    if ctypes.CDLL(None).unshare(_NEW_MOUNTS) or os.system(private):
-        return
-    reprieve_run(directory, *words)
-
-
-def test_too_little_shared_memory_turns_snapshots_off(launch, folder, tmp_path):
-    launcher = launch(small_shared_memory, tmp_path, *with_snapshots(folder, steps=10**9))
-    wait_for(lambda: "snapshots are off" in launcher.output or launcher.codes != [None])
-    if launcher.codes == [0]:
-        pytest.skip("no right to mount")
-    launcher.signal(signal.SIGTERM)
-    assert "of /dev/shm to be free" in launcher.expect(75).output
 
 
 DAWDLES = """

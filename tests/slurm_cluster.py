@@ -42,6 +42,8 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=2
 ReturnToService=2
+# A job's rendezvous port follows from its id, and clusters run side by side.
+FirstJobId={ports[0]}00
 KillWait=40
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE

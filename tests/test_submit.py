@@ -96,7 +96,7 @@ def test_options_as_people_type_them(options, expected):
 def test_one_launcher_on_each_node_starts_a_rank_for_each_gpu(command, line, gpus):
     result = submit(f"-N2 {gpus}", *command.split())
     assert (sbatch.read(result.stdout).options["ntasks-per-node"], result.stderr) == ("1", "")
-    assert f"--kill-on-bad-exit=1 {line}\n" in result.stdout
+    assert f"--kill-on-bad-exit={int('reprieve' not in line)} {line}\n" in result.stdout
     assert "export PET_NPROC_PER_NODE=4\n" in result.stdout
 
 

@@ -78,7 +78,8 @@ def _interval(value: Any) -> int | timedelta | Literal["auto"] | None:
         return units.whole(value, 1)
     except ValueError:
         raise ValueError(
-            "give steps (500), a duration with a unit ('10m'), 'auto', or None for never"
+            "give a number of steps (500), a duration with a unit ('10m'), 'auto', "
+            "or None for never"
         ) from None
 
 

@@ -109,5 +109,6 @@ def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> 
         command = "bash -c " + quoted(f'trap "" {shield.signal.name[3:]}; exec {command}')
     elif ":" in request.command:  # srun would take it for the start of another job step
         command = "bash -c " + quoted(f"exec {command}")
-    lines.append(f"srun --export=ALL --kill-on-bad-exit=1 {command}")
+    # Launchers see to each other. Slurm's kill can also be late, and hit the next attempt's step.
+    lines.append(f"srun --export=ALL --kill-on-bad-exit={int(not supervised)} {command}")
     return "\n".join([*lines, _AFTER.format(retries=request.retries)])

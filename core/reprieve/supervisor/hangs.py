@@ -44,9 +44,6 @@ class Limits:
         if phase in (Phase.STARTUP, Phase.STEP) or (phase is Phase.EVALUATION and seconds > 10):
             self.remember({phase.name.lower(): round(seconds, 1)}, -1)
 
-    def is_given(self, phase: Phase) -> bool:
-        return self._given[phase] is not None
-
     def of(self, phase: Phase, step: int) -> float:
         if (given := self._given[phase]) is not None:
             return given

@@ -18,6 +18,7 @@ from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.hooks import Plugins
 from reprieve.job import Job
+from reprieve.notices.notice import TIME_LIMIT
 from reprieve.schedulers.base import Scheduler
 from reprieve.settings import Settings
 from reprieve.supervisor import elastic, hangs, logs, verdicts
@@ -128,7 +129,7 @@ class Launcher:
         for number in self._inbox.signals[:1]:
             return {"signal": number, "reason": signal.Signals(number).name}
         if self._told.deadline is not None and time.monotonic() >= self._told.deadline:
-            return {"signal": signal.SIGTERM, "reason": "time limit"}
+            return {"signal": signal.SIGTERM, "reason": TIME_LIMIT}
         return self._link.heard("notice") if self._link else None
 
     def _alone(self, why: str, ranks: list[Any] | None = None) -> Verdict:
@@ -183,7 +184,7 @@ class Launcher:
             worker.close()
             seat.close_standby()
             if worker.status and not worker.dismissed:
-                code = worker.status if worker.status > 0 else 128 - worker.status
+                code = verdicts.exit_code(worker.status)
                 why = f"--setup failed with status {code} on node {self.link.node}"
                 return attrs.asdict(Verdict(action=FAILED, code=code, why=why))
         return None
@@ -271,13 +272,15 @@ class Launcher:
             workers.append(seat.start(command, environ, outputs, self._told))
             for descriptor in outputs:
                 os.close(descriptor)
-        parts = {
-            "inbox": self._inbox,
-            "link": self.link,
-            "logs": self._logs,
-            "limits": self._limits,
-        }
-        return Crew(workers, told=self._told, grace=self._settings.grace, **parts)  # type: ignore[arg-type]
+        return Crew(
+            workers,
+            inbox=self._inbox,
+            link=self.link,
+            logs=self._logs,
+            limits=self._limits,
+            told=self._told,
+            grace=self._settings.grace,
+        )
 
     def _attend(self, crew: Crew) -> None:
         """On every tick: take in what the guards have reported."""

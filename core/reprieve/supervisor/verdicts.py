@@ -37,6 +37,11 @@ class Verdict:
     rescue: bool = False  # the newest snapshot is to be kept
 
 
+def exit_code(status: int) -> int:
+    """As a shell reports it. A negative status is a signal's number."""
+    return 128 - status if status < 0 else status
+
+
 def show_ranks(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
@@ -109,7 +114,7 @@ def _crash(ranks: Sequence[Rank], step: int) -> Verdict:
         how += f": {first['facts']['why']}"
     return Verdict(
         action=FAILED,
-        code=128 - status if status < 0 else status,
+        code=exit_code(status),
         why=f"rank {first['rank']} {how}",
         kind=re.sub(r"[\d.]+", "", how),
         rank=first["rank"],

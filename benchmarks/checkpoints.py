@@ -1,7 +1,7 @@
 """Saving and loading GPT-2 small's weights and Adam state, beside the usual ways.
 
 Usage: checkpoints.py [FOLDER] [save] [load] [hold] [frozen]
-The contenders take turns, in a new order in each round.
+The contenders take turns, in a new order in each round. The model is on the GPU, if there is one.
 """
 
 import contextlib
@@ -21,10 +21,22 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import reprieve
-from gpt2 import build, change, evict, fsync, prime, state_of, table, tensors_of, timed
+from gpt2 import (
+    DEVICE,
+    build,
+    change,
+    evict,
+    fsync,
+    prime,
+    settle,
+    state_of,
+    table,
+    tensors_of,
+    timed,
+)
 from reprieve_torch import guard
 
-ROUNDS = 9
+ROUNDS = 9 if DEVICE == "cpu" else 5
 
 
 class Clock:
@@ -69,7 +81,7 @@ def writers(model, optimizer):
         def write(index):
             with (folder / str(index)).open("wb") as file:
                 for tensor in tensors[index::streams]:
-                    file.write(tensor.view(-1).view(torch.uint8).data.numpy())
+                    file.write(tensor.view(-1).view(torch.uint8).data.cpu().numpy())
                 file.flush()
                 os.fsync(file.fileno())
 
@@ -170,6 +182,7 @@ def load(root):
             prime()
             began = time.perf_counter()
             read()
+            settle()
             if read is not ours:
                 results[name].append(time.perf_counter() - began)
         table(f"Load, {cache} cache", results)
@@ -178,8 +191,9 @@ def load(root):
 def hold(root):
     """What the training thread spends in the call that saves, and in the optimizer's hooks."""
     model, optimizer = build()
-    tokens, clock = torch.randint(50_000, (1, 64)), Clock()
-    stager = DefaultStager(StagingOptions(False, False, False, False))
+    on_gpu, clock = DEVICE == "cuda", Clock()
+    tokens = torch.randint(50_000, (8, 1024) if on_gpu else (1, 64), device=DEVICE)
+    stager = DefaultStager(StagingOptions(on_gpu, False, False, on_gpu))
     entered = []
     optimizer.register_step_pre_hook(lambda *_: entered.append(time.perf_counter()))
 
@@ -217,6 +231,7 @@ def hold(root):
                     wait = begin()
                 held[name][-1] += step()
                 step()
+                settle()
             wait()
     print(f"\nThe first save, which makes the buffers: {held['Reprieve'][0] * 1000:.3g} ms")
     del held["No save"]

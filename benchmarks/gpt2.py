@@ -14,6 +14,8 @@ import torch
 logging.getLogger("reprieve").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def build(trainable=1.0, **sizes):
     """With `trainable` below 1, that share of the weights is trained, spread over the layers."""
@@ -27,6 +29,7 @@ def build(trainable=1.0, **sizes):
         for block in model.transformer.h:
             size = int(total * trainable / len(model.transformer.h))
             block.adapter = torch.nn.Parameter(torch.randn(size))
+    model.to(DEVICE)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], fused=True)
     return model, optimizer
 
@@ -37,6 +40,12 @@ def change(optimizer):
         if parameter.grad is None:
             parameter.grad = torch.rand_like(parameter)
     optimizer.step()
+    settle()
+
+
+def settle():
+    if DEVICE == "cuda":
+        torch.cuda.current_stream().synchronize()
 
 
 def state_of(model, optimizer):

@@ -23,7 +23,9 @@ for name in list(os.environ):
 # Nor may they ask a cloud that they happen to run on.
 if clouds.which("auto"):
     os.environ["REPRIEVE_CLOUD"] = "none"
-os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Or else a library that asks for a GPU would start CUDA in the fork server, and no job could.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # The fork server starts with the environment's path, not with pytest's.
 _here = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_here), str(_here.parent / "examples/plugins")])
@@ -40,6 +42,9 @@ def pytest_addoption(parser):
         "--require-slurm", action="store_true", help="fail where Slurm tests would skip"
     )
     parser.addoption("--require-s3", action="store_true", help="fail where S3 tests would skip")
+    parser.addoption(
+        "--require-chromium", action="store_true", help="fail where browser tests would skip"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,12 @@
 """The imports that the fork server makes once, for every job."""
 
+import contextlib
 import gc
 
 import accelerate  # noqa: F401
 import hypothesis  # noqa: F401
 import peft  # noqa: F401
 import pytest  # noqa: F401
-import s3fs  # noqa: F401
 import torch
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
@@ -19,6 +19,9 @@ import reprieve_accelerate  # noqa: F401
 import reprieve_lightning  # noqa: F401
 import reprieve_torch  # noqa: F401
 import reprieve_transformers  # noqa: F401
+
+with contextlib.suppress(ImportError):
+    import s3fs  # noqa: F401
 
 # The first optimizer of a process imports half of torch.
 torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])

@@ -32,10 +32,11 @@ def train(
     loading=None,
     precision="no",
     stream=False,
+    cpu=True,
     **settings,
 ):
     accelerator = Accelerator(
-        cpu=True,
+        cpu=cpu,
         gradient_accumulation_steps=2,
         mixed_precision=precision,
         dataloader_config=DataLoaderConfiguration(**(loading or {})),

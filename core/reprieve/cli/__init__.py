@@ -50,7 +50,7 @@ def _checkpoints(text: str) -> tuple[RunFolder, list[str]]:
 class _Commands(click.Group):
     """The large ones have a module each, which is imported only when it is wanted."""
 
-    _APART = ("doctor", "run", "submit")
+    _APART = ("doctor", "drill", "run", "submit")
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted([*super().list_commands(ctx), *self._APART])

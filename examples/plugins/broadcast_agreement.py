@@ -1,10 +1,7 @@
-"""Rank agreement the classic way: a broadcast from rank 0 on every step.
+"""Rank agreement the classic way: a collective on every step, and a broadcast of any notice.
 
-It costs a collective per step. A stop on another rank is obeyed too, since every rank hears of
-it; a save-only notice counts only on rank 0. Use it as `guard(..., plugins=[Broadcast()])`.
+Use it as `guard(..., plugins=[Broadcast()])`.
 """
-
-import collections
 
 import torch
 import torch.distributed as dist
@@ -16,19 +13,23 @@ class BroadcastAgreement:
     def __init__(self):
         # A group of its own, so that it works on the CPU beside NCCL.
         self.group = dist.new_group(backend="gloo")
-        self.waiting = collections.deque()  # `request` is called from other threads
+        self.waiting = []  # `request` adds to it from other threads
 
     def request(self, notice):
         self.waiting.append(notice)
 
     def reach(self, point):
-        flag = torch.tensor([bool(self.waiting)], dtype=torch.uint8)
-        dist.broadcast(flag, src=0, group=self.group)
-        if not flag.item():
+        # Not only rank 0: a request to save may come to any one rank alone.
+        speaker = torch.tensor(dist.get_rank() if self.waiting else -1)
+        dist.all_reduce(speaker, dist.ReduceOp.MAX, group=self.group)
+        if speaker < 0:
             return None
-        notice = [self.waiting.popleft() if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(notice, src=0, group=self.group)
-        return notice[0]
+        box = self.waiting[:1] or [None]
+        dist.broadcast_object_list(box, src=int(speaker), group=self.group)
+        [notice] = box
+        if notice in self.waiting:
+            self.waiting.remove(notice)
+        return notice
 
     def close(self):
         pass

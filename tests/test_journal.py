@@ -74,3 +74,22 @@ def test_status_shows_damage_and_keeps_text_as_text(launch, folder):
 def test_status_of_something_that_is_no_run_is_bad_usage(tmp_path):
     assert "no journal and no checkpoint" in status(tmp_path, code=2)
     assert "does not exist" in status(tmp_path / "nowhere", code=2)
+
+
+def test_status_of_several_folders(launch, tmp_path):
+    live, dead, done = (tmp_path / name for name in ("live", "dead", "done"))
+    launch(endless, live)
+    launch(count, dead, simulate="KILL@3").expect(-signal.SIGKILL)
+    launch(count, done).expect(0)
+    started(live)
+    rows = [row.split() for row in status(live, dead, done).splitlines()[1:]]
+    assert rows[0][:2] == [str(live), "running"]
+    assert [row[1:5] for row in rows[1:]] == [
+        ["killed", "3", "-", "1"],
+        ["finished", "6", "6", "1"],
+    ]
+    found = json.loads(status(done, tmp_path, "s3://me:hunter2@bucket/run", "--json", code=1))
+    assert found[0] == json.loads(status(done, "--json"))
+    assert "no journal" in found[1]["error"]
+    assert "hunter2" not in str(found)
+    assert "does not exist" in status(done, tmp_path / "nowhere", code=1)

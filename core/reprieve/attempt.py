@@ -6,15 +6,16 @@ import contextlib
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from reprieve import journal
+from reprieve import journal, launchers
 from reprieve.beacon import Beacon
 from reprieve.checkpoints.folder import WORK, RunFolder
-from reprieve.checkpoints.owner import Owner, read_claim
+from reprieve.checkpoints.owner import Owner, read_claim, read_progress
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.findings import Finding
@@ -26,6 +27,8 @@ from reprieve.schedulers.base import Scheduler
 from reprieve.schedulers.caps import CAPS
 from reprieve.settings import Settings
 from reprieve.storage.disk import Disk
+
+_last_closed: float | None = None  # when this process last left a guard
 
 
 def _first_on_each_node(nodes: list[str]) -> list[int]:
@@ -91,6 +94,7 @@ class Attempt:
             self.owner = Owner(storage, self.job, self.peers.session)
             self.owner.acquire(on_loss)
             storage.retry(self.folder.sweep)
+            storage.retry(self.owner.drop_old_requests)
             storage.retry(lambda: storage.put(self._token, b""))
             events = storage.retry(lambda: journal.read(storage))
         except OSError as error:
@@ -104,7 +108,11 @@ class Attempt:
             scheduler=self.job.scheduler,
             job_id=self.job.job_id,
             restart_count=self.job.restart_count,
+            age=round(self._age(), 3),
+            supervised=self.beacon.launcher is not None,
+            previous=read_progress(storage) if events else None,
         )
+        self.owner.position = lambda: {"attempt": self.journal.attempt, "step": self.steps}
         if not events and self.job.restart_count and not self.folder.checkpoints():
             problem = (
                 f"this is restart {self.job.restart_count} of job {self.job.job_id}, but no "
@@ -114,6 +122,12 @@ class Attempt:
             self.warn(Finding("path", problem, remedy))
         simulated = [str(e.details.get("what")) for e in events if e.kind == "simulate"]
         return self.journal.attempt, simulated, attrs.asdict(History.of(events))
+
+    def _age(self) -> float:
+        """How long it has taken to get to this guard."""
+        launcher = self.beacon.launcher
+        age = time.monotonic() - launcher.began if launcher else launchers.process_age()
+        return age if _last_closed is None else min(age, time.monotonic() - _last_closed)
 
     def _check_folder(self) -> str:
         """Returns the name of this rank's node."""
@@ -161,6 +175,8 @@ class Attempt:
         return WORK + self.peers.session
 
     def close(self) -> None:
+        global _last_closed
+        _last_closed = time.monotonic()
         if self.owner is not None:
             with contextlib.suppress(OSError):
                 self.folder.storage.remove(self._token)

@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import attrs
@@ -20,6 +20,7 @@ from reprieve.attempt import Attempt
 from reprieve.console import log
 from reprieve.machine import Outcome
 from reprieve.notices.notice import CTRL_C, Notice
+from reprieve.report.evidence import masked
 from reprieve.store import StoreLost
 
 _LONGEST_S = 45.0
@@ -31,6 +32,7 @@ class Ending:
     notice: Notice | None = None
     why: str | None = None  # what went wrong, if anything did
     exit_code: int
+    traceback: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -102,7 +104,8 @@ def _speak_if_first(attempt: Attempt, ending: Ending, left: Callable[[float], fl
 def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
     saved = attempt.saved_step
     lost = 0 if ending.outcome is Outcome.FINISHED else attempt.steps - (saved or 0)
-    if ending.why is not None:
+    why = ending.why and masked(ending.why)
+    if why is not None:
         kept = (
             f"the checkpoint of step {saved} is kept" if saved is not None else "nothing was saved"
         )
@@ -110,7 +113,7 @@ def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> 
         verb = "failed" if ending.outcome is Outcome.FAILED else "is leaving"
         log.warning(
             "the run %s at step %d: %s; %s",
-            *(verb, attempt.steps, ending.why, kept),
+            *(verb, attempt.steps, why, kept),
         )
 
     def record() -> list[journal.Event]:
@@ -120,9 +123,11 @@ def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> 
             attempt.steps,
             outcome=ending.outcome.value,
             exit_code=ending.exit_code,
-            reason=ending.why or cause,
+            reason=why or cause,
             steps_lost=lost,
             longest_step=attempt.pace.own_longest_step,
+            rank=attempt.job.rank,
+            traceback=list(ending.traceback),
         )
         return journal.read(attempt.folder.storage) if ending.stopped else []  # for the caps
 

@@ -7,16 +7,22 @@ ending out. The deadline thread never touches the store or the disk without a ti
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
 
+import attrs
+
 from reprieve import threads
 from reprieve.attempt import Attempt
 from reprieve.ending import Ending, conclude, exit_now
+from reprieve.errors import describe
 from reprieve.machine import Input, Machine, Outcome, State
 from reprieve.notices.notice import Notice, kept_for_exit, strongest
+from reprieve.report import evidence
 
 # How long a training thread gets to leave by itself, once the run is known to be over.
 _UNWIND_S = 2.0
@@ -37,6 +43,7 @@ class Lifecycle:
         self._observing = threading.RLock()
         self._concluded = threading.Event()
         self._closed = False
+        self._trainer = threading.get_ident()
         self._thread = threads.start("deadline", self._keep_deadline)
 
     def feed(self, *inputs: Input) -> None:
@@ -116,6 +123,8 @@ class Lifecycle:
             facts = {"outcome": ending.outcome.value, "why": why, "exit_code": ending.exit_code}
             tell(**facts, secondary=secondary, at=time.time())
             try:
+                with contextlib.suppress(Exception):
+                    ending = attrs.evolve(ending, traceback=self._traceback(input, why))
                 left = (self.machine.deadline - time.monotonic()) / 2
                 patience = _UNWIND_S if self.trouble else self._attempt.settings.grace
                 self.wind_up(max(0.0, min(left, patience)))
@@ -132,6 +141,13 @@ class Lifecycle:
                 self._concluded.set()
         self._concluded.wait(60 + self._attempt.settings.grace)
         return self.ending
+
+    def _traceback(self, input: Input, why: str | None) -> list[str]:
+        """Of the error that is being handled, or of where training stands as time runs out."""
+        if input is Input.DEADLINE:
+            return evidence.of_frame(sys._current_frames()[self._trainer])
+        error = sys.exc_info()[1]
+        return evidence.of_error(error) if error is not None and describe(error) == why else []
 
     @property
     def save_by(self) -> float:

@@ -35,7 +35,8 @@ _LONG_DEAD_S = 600.0
 # A killed process keeps its lock until the kernel has torn its memory down.
 _DYING_S = 2.0
 
-_CLAIM, _LOCK = ".owner", ".lock"
+_CLAIM, _LOCK, _PROGRESS = ".owner", ".lock", ".progress"
+_ADDRESS = b"for the owner "
 _open_locks: set[int] = set()
 
 
@@ -57,14 +58,54 @@ def read_claim(storage: Storage) -> dict[str, Any]:
         return {}
 
 
-def is_owned(storage: Storage) -> bool:
-    """Whether a run seems to be alive there, without waiting to make sure."""
-    claim = read_claim(storage)
+def read_progress(storage: Storage) -> dict[str, Any] | None:
+    """The `attempt`, `step` and `time` of the last heartbeat, which outlast their owner."""
+    found = None
+    with contextlib.suppress(OSError, ValueError):
+        on_disk = isinstance(storage, Disk)
+        found = (
+            json.loads(storage.read(_PROGRESS)) if on_disk else read_claim(storage).get("progress")
+        )
+    return found if isinstance(found, dict) else None
+
+
+def _is_locked(storage: Storage, claim: dict[str, Any]) -> bool | None:
+    """None: from here, the lock says nothing."""
     if claim.get("machine") == _machine() and isinstance(storage, Disk):
         with contextlib.suppress(OSError), (storage.path / _LOCK).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
             return False
-    return bool(claim) and not claim.get("released") and time.time() - claim["beat"] < 4 * LEASE_S
+    return None
+
+
+def is_alive(storage: Storage, *, for_certain: bool = False) -> bool:
+    """Whether a run holds the folder. A claim in doubt is watched, as clocks may differ.
+
+    A beat of the last moments is taken as proof, unless `for_certain`.
+    """
+    first = claim = read_claim(storage)
+    if not claim or claim.get("released"):
+        return False
+    if (locked := _is_locked(storage, claim)) is not None:
+        return locked
+    age = time.time() - claim["beat"]
+    if age > _LONG_DEAD_S:
+        return False
+    if abs(age) < 2 * BEAT_S and not for_certain:
+        return True
+    give_up = time.monotonic() + max(3 * BEAT_S, LEASE_S - max(age, 0))
+    while claim == first and time.monotonic() < give_up:
+        time.sleep(BEAT_S / 8)
+        claim = read_claim(storage)
+    return claim != first and bool(claim) and not claim.get("released")
+
+
+def address(token: object) -> bytes:
+    """What a STOP or SAVE file holds if it is meant for one owner, and not for the next."""
+    return _ADDRESS + f"{token}\n".encode()
 
 
 class Owner:
@@ -81,6 +122,7 @@ class Owner:
         self._lock: int | None = None
         self._released = threading.Event()
         self._heart: threading.Thread | None = None
+        self.position: Callable[[], dict[str, int]] | None = None  # for each beat to leave behind
 
     def acquire(self, on_loss: Callable[[str], None]) -> None:
         on_disk = isinstance(self._storage, Disk)
@@ -103,6 +145,7 @@ class Owner:
                 log.info("waiting for the claim of %s on the run folder to end", _name(claim))
                 waiting = True
             time.sleep(0.05 if on_disk else 0.25)
+        self._claim["progress"] = claim.get("progress")
         self._storage.retry(self._write)
         self._heart = threads.start("owner", lambda: self._beat(on_loss))
 
@@ -149,9 +192,13 @@ class Owner:
         while not self._released.wait(BEAT_S):
             try:
                 self._confirm(read_claim(self._storage))
+                progress = self.position and self.position() | {"time": round(time.time(), 3)}
                 if isinstance(self._storage, Disk):
                     os.utime(self._storage.path / _CLAIM)
+                    if progress:
+                        _overwrite(self._storage.path / _PROGRESS, json.dumps(progress))
                 else:
+                    self._claim["progress"] = progress or self._claim["progress"]
                     self._write()
             except OSError:
                 continue
@@ -168,6 +215,14 @@ class Owner:
     def _confirm(self, claim: dict[str, Any]) -> None:
         if claim and claim.get("token") != self._token:
             raise ReprieveError(f"{self._directory} has been taken over by {_name(claim)}")
+
+    def drop_old_requests(self) -> None:
+        """Remove those that an earlier owner did not live to see."""
+        for name in {"STOP", "SAVE"}.intersection(self._storage.names()):
+            with contextlib.suppress(OSError):
+                text = self._storage.read(name, 200)
+                if text.startswith(_ADDRESS) and text != address(self._token):
+                    self._storage.remove(name)
 
     def announce_leaving(self, within_s: float) -> None:
         with contextlib.suppress(OSError):
@@ -187,6 +242,12 @@ class Owner:
         if lock in _open_locks:
             _open_locks.discard(lock)
             os.close(lock)
+
+
+def _overwrite(path: Path, text: str) -> None:
+    """In place, so that a kill leaves no draft. The claim must not tear, so this is apart."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(text.ljust(100).encode())
 
 
 def _name(claim: dict[str, Any]) -> str:

@@ -5,52 +5,41 @@ from __future__ import annotations
 import importlib
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
-from reprieve import console
+from reprieve import console, threads, units
 from reprieve.checkpoints import manifest
 from reprieve.checkpoints.folder import RunFolder, newest_first
 from reprieve.checkpoints.publishing import run_folder
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
-from reprieve.cli.common import explained, json_option, line
+from reprieve.cli.asking import Request
+from reprieve.cli.common import Read, explained, json_option, line
+from reprieve.cli.folders import no_run, open_run
 from reprieve.errors import ReprieveError
-from reprieve.storage import places
+from reprieve.report.evidence import masked
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
-def _open(text: str) -> RunFolder:
-    try:
-        place = places.location(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="DIRECTORY") from None
-    if isinstance(place, Path) and not place.is_dir():
-        why = "is a file" if place.exists() else "does not exist"
-        raise click.BadParameter(f"{text} {why}; give a run's folder", param_hint="DIRECTORY")
-    return run_folder(place)
-
-
 def _checkpoints(text: str) -> tuple[RunFolder, list[str]]:
     """Of a run's folder, newest first; or the one checkpoint that `text` names."""
-    folder = _open(text)
+    folder = open_run(text)
     place = folder.storage.location
     parent, _, name = str(place).rpartition("/")
     if newest_first([name]) or manifest.FILE in folder.storage.names():
         return run_folder(place.parent if isinstance(place, Path) else parent), [name]
     if not (names := folder.checkpoints()):
-        raise click.BadParameter(
-            f"{text} has no checkpoint; give the folder that guard was given",
-            param_hint="DIRECTORY",
-        )
+        raise no_run(text, "no checkpoint")
     return folder, names
 
 
 class _Commands(click.Group):
     """The large ones have a module each, which is imported only when it is wanted."""
 
-    _APART = ("doctor", "drill", "run", "submit")
+    _APART = ("doctor", "drill", "report", "run", "submit")
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted([*super().list_commands(ctx), *self._APART])
@@ -69,20 +58,75 @@ def main() -> None:
     console.attach()
 
 
+def _status_of(directory: str) -> dict[str, Any]:
+    with explained():
+        found = _status.gather(open_run(directory))
+    if not found["attempts"] and not found["checkpoints"]:
+        raise no_run(directory, "no journal and no checkpoint")
+    return found
+
+
+def _status_or_error(directory: str) -> dict[str, Any]:
+    try:
+        return _status_of(directory)
+    except click.ClickException as error:
+        return {"directory": masked(directory), "error": error.message}
+
+
+@main.command()
+@click.argument("directories", metavar="DIRECTORY...", nargs=-1, required=True)
+@json_option
+def status(directories: tuple[str, ...], as_json: bool) -> None:
+    """Show the state, checkpoints and history of the run in DIRECTORY.
+
+    Several get a line each. The exit status is then 1 if any of them cannot be read.
+    """
+    several = len(directories) > 1
+    # At once, since each may have to wait for a heartbeat.
+    runs = threads.each(_status_or_error if several else _status_of, directories, 32)
+    if as_json:
+        click.echo(json.dumps(runs if several else runs[0], indent=2))
+    else:
+        lines = _status.overview(directories, runs) if several else _status.render(runs[0])
+        click.echo("\n".join(map(line, lines)))
+    if any("error" in run for run in runs):
+        raise SystemExit(1)
+
+
+_no_wait = click.option("--no-wait", is_flag=True, help="Leave the request, and return.")
+_timeout = click.option(
+    "--timeout",
+    type=Read("duration", units.seconds),
+    default="10m",
+    show_default=True,
+    help="How long to wait for the outcome.",
+)
+
+
+def _ask(directory: str, name: str, timeout: float | None) -> None:
+    with explained():
+        request = Request(open_run(directory).storage, name)
+        click.echo(f"asked the run to {name.lower()}", err=timeout is not None)
+        if timeout is not None:
+            click.echo(line(request.outcome(timeout)))
+
+
 @main.command()
 @click.argument("directory")
-@json_option
-def status(directory: str, as_json: bool) -> None:
-    """Show the state, checkpoints and history of the run in DIRECTORY."""
-    with explained():
-        found = _status.gather(_open(directory))
-    if not found["attempts"] and not found["checkpoints"]:
-        raise click.BadParameter(
-            f"{directory} has no journal and no checkpoint; give the folder that guard was given",
-            param_hint="DIRECTORY",
-        )
-    lines = [json.dumps(found, indent=2)] if as_json else _status.render(found)
-    click.echo("\n".join(lines if as_json else map(line, lines)))
+@_timeout
+@_no_wait
+def stop(directory: str, timeout: float, no_wait: bool) -> None:
+    """Have the live run in DIRECTORY save and stop, with no requeue."""
+    _ask(directory, "STOP", None if no_wait else timeout)
+
+
+@main.command()
+@click.argument("directory")
+@_timeout
+@_no_wait
+def save(directory: str, timeout: float, no_wait: bool) -> None:
+    """Have the live run in DIRECTORY save a checkpoint, and go on."""
+    _ask(directory, "SAVE", None if no_wait else timeout)
 
 
 @main.command()

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from reprieve import journal
-from reprieve.checkpoints import owner
 from reprieve.checkpoints.folder import RunFolder
 from reprieve.checkpoints.manifest import Damaged
 from reprieve.journal import Event
+from reprieve.report.entries import Source
 from reprieve.units import show_bytes
 
 _ATTEMPTS_SHOWN = 20
 
 
 def gather(folder: RunFolder) -> dict[str, Any]:
+    source = Source.read(folder.storage)
     checkpoints: list[dict[str, Any]] = []
     for name in folder.checkpoints():
         try:
@@ -27,12 +28,15 @@ def gather(folder: RunFolder) -> dict[str, Any]:
         about = {"step": found.step, "finished": found.finished, "bytes": found.size}
         checkpoints.append({"name": name, "fault": None, "time": found.time, **about})
 
-    events = journal.read(folder.storage)
+    events, beats = source.events, source.beats()
     by_attempt: dict[int, list[Event]] = {}
     for event in events:
         by_attempt.setdefault(event.attempt, []).append(event)
     attempts = [_attempt(number, own) for number, own in sorted(by_attempt.items())]
-    if attempts and attempts[-1]["outcome"] == "killed" and owner.is_owned(folder.storage):
+    for attempt in attempts:
+        if beat := beats.get(attempt["number"]):
+            attempt["last_step"] = max(attempt["last_step"], beat.step)
+    if source.alive:
         attempts[-1]["outcome"] = "running"
 
     newest = next((found for found in checkpoints if not found["fault"]), {})
@@ -64,7 +68,7 @@ def _attempt(number: int, events: list[Event]) -> dict[str, Any]:
         "last_step": max(event.step for event in events),
         "saves": sum(event.kind == "save" for event in events),
         # An attempt that recorded no ending had no chance to.
-        "outcome": detail("end", "outcome") or "killed",
+        "outcome": str(detail("end", "outcome") or "killed"),
         "exit_code": detail("requeue", "exit_code") or detail("end", "exit_code"),
         "cause": detail("requeue", "cause"),
         "reason": detail("end", "reason") or detail("notice", "reason"),
@@ -122,6 +126,27 @@ def render(status: dict[str, Any]) -> list[str]:
     if attempts and attempts[-1]["findings"]:
         lines += ["", "To change", *(f"  {finding}" for finding in attempts[-1]["findings"])]
     return lines
+
+
+def overview(names: Sequence[str], runs: Sequence[dict[str, Any]]) -> list[str]:
+    """A line for each run, and then one for each folder that could not be read."""
+    rows = [["Run", "State", "Step", "Saved", "Attempts", "Last event", ""]]
+    for name, run in zip(names, runs, strict=True):
+        if "error" not in run:
+            last = run["attempts"][-1] if run["attempts"] else {}
+            figures = [last.get("last_step"), run["step"], len(run["attempts"])]
+            notes = [last.get("reason"), last.get("requeued") and "requeued"]
+            rows.append(
+                [
+                    *(name, run["state"]),
+                    *("-" if figure is None else str(figure) for figure in figures),
+                    _when(run["events"][-1]["time"]) if run["events"] else "-",
+                    ", ".join(str(note)[:60] for note in notes if note),
+                ]
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + [f"{run['directory']}: {run['error']}" for run in runs if "error" in run]
 
 
 def _when(moment: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from reprieve import journal, threads
 from reprieve.console import log, printable
 from reprieve.hooks import Plugins
+from reprieve.report import evidence
 from reprieve.storage.base import Storage
 from reprieve.storage.places import location, storage_at
 from reprieve.supervisor.verdicts import Verdict, show_ranks
@@ -54,11 +56,14 @@ class Chronicle:
             threads.start("limits", lambda: self.report("limits", step, **details))
 
     def note_failure(self, verdict: Verdict) -> None:
-        about = {"reason": verdict.why, "rank": verdict.rank}
+        about = {"reason": evidence.masked(verdict.why), "rank": verdict.rank}
         if verdict.hang:
             self.report("hang", verdict.step, **about, stacks=verdict.stacks)
         else:
-            self.report("crash", verdict.step, **about, exit_code=verdict.code, log=verdict.log)
+            # SIGKILL leaves none, so one in the log would be of something else.
+            tail = [] if verdict.code == 128 + signal.SIGKILL else verdict.tail
+            about |= {"exit_code": verdict.code, "log": verdict.log}
+            self.report("crash", verdict.step, **about, traceback=evidence.in_log(tail))
 
 
 def show_failure(verdict: Verdict, outlook: str) -> None:

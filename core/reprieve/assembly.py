@@ -15,6 +15,7 @@ from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
 from reprieve.job import Job
 from reprieve.journal import Journal
 from reprieve.peers import Peers
+from reprieve.plugins import choice
 from reprieve.schedulers.detect import detect
 from reprieve.settings import Settings
 from reprieve.store import Store
@@ -66,6 +67,8 @@ def assemble(settings: Settings, backend: Backend) -> Attempt:
     store = backend.connect()
     peers = Peers(store, backend.connect(), rank=job.rank, world_size=job.world_size)
     plugins.add(_Defaults(backend, store, peers))
+    for plugin in choice.switched_on(settings):
+        plugins.add(plugin)
     if hasattr(scheduler, "reprieve_requeue"):
         plugins.add(scheduler)
 
@@ -86,7 +89,7 @@ def assemble(settings: Settings, backend: Backend) -> Attempt:
 def warn_of_the_set_up(attempt: Attempt) -> None:
     """What is known at start-up to stand in the way of a clean preemption."""
     if attempt.job.rank == 0:
-        found = startup.check(attempt.settings, attempt.scheduler)
+        found = startup.check(attempt.settings, attempt.scheduler) + choice.check(attempt.settings)
         found += processes.check_allocation(attempt.launched, attempt.job.world_size, attempt.nodes)
         for finding in found:
             attempt.warn(finding)

@@ -32,6 +32,7 @@ class Phase(enum.IntEnum):
     SAVE = 2
     EVALUATION = 3
     OUTSIDE = 4  # the guard has finished
+    PLUGIN = 5  # a step at which a plugin is called, such as a profiler
 
 
 @attrs.frozen(kw_only=True)

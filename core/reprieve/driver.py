@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import attrs
 
 from reprieve import assembly, launchers, threads, uneven
+from reprieve.appointments import Appointments
 from reprieve.beacon import STEPS
 from reprieve.checkpoints.loading import Loaded, Loader
 from reprieve.checkpoints.subject import Subject
@@ -64,9 +65,12 @@ class Driver:
         self._backend, self._subject = backend, subject
         self._life = Lifecycle(self.attempt, self._attend)
         self._board = Switchboard(self.attempt, self._life, self._position)
+        self.notify = self._board.notify
         self._sources = Sources(attempt, self._board.notify, self._steady_point)
         self._cells = attempt.beacon.cells
         self.pulse = Pulse(attempt, backend, self._steady_point, self._board.notify)
+        self._appointments = Appointments(attempt, self._save_now)
+        self._error: BaseException | None = None
         self._agreement: Agreement | None = None
         self._saves: Saves | None = None
         self._carried: Notice | None = None  # agreed on at a safe point that could not be used
@@ -115,6 +119,7 @@ class Driver:
             self._life.hear_stop(stop)
             self._life.feed(Input.SAVE, Input.TARGET, Input.COMMIT)
             self._leave(stop)
+        self._appointments.start()
 
     def _choose_plugins(self) -> None:
         attempt, hook = self.attempt, self.attempt.plugins.hook
@@ -182,8 +187,16 @@ class Driver:
         if isinstance(every, int):
             ahead.append(steps + every - steps % every)
             wanted = wanted or (None if steps % every else _PERIODIC)
-        self._due = min(ahead, default=0)
         self._pass("step", wanted)
+        # After the safe point, so that a notice does not wait for a plugin.
+        if self._appointments.due is not None and steps >= self._appointments.due:
+            self.pulse.serves_plugin()
+            self._appointments.keep()
+        self._due = min(filter(None, [*ahead, self._appointments.due]), default=0)
+
+    def _save_now(self) -> None:
+        self._pass("step", _ASKED)
+        self.saves.join()
 
     def pause(self) -> None:
         """A safe point between steps. One that any rank cannot use is counted, and passed over."""
@@ -331,7 +344,7 @@ class Driver:
         """`error` is leaving the block. After a notice, `Preempted` is raised in its place."""
         if os.getpid() != self._pid:
             return
-        life = self._life
+        life, self._error = self._life, error
         if life.ending is None:
             threads.within(1, self.signals.pass_on)
             # A collective raises when a peer has left. The peer's own reason says more.
@@ -355,6 +368,8 @@ class Driver:
         linger_s = 10.0 if ending and ending.why is None else 0.5
         try:
             self._sources.close()
+            if ending is not None:
+                self._appointments.end(ending.outcome.value, self._error)
             if self._saves is not None:
                 self._saves.close(all_saved=ending is not None and ending.why is None)
             if self._agreement is not None:

@@ -106,6 +106,28 @@ class _Specs:
     def reprieve_on_event(self, event: Event) -> None:
         """Observer of the journal, on the rank that writes the event."""
 
+    @_hookspec
+    def reprieve_on_start(self, settings: Settings, job: Job, attempt: int, step: int) -> None:
+        """The state has been restored to `step`. On every rank's training thread."""
+
+    @_hookspec
+    def reprieve_on_step(self, step: int, save: Callable[[], None]) -> int | None:
+        """`step` steps are complete. Return the next count to be called at, or None.
+
+        Called after `reprieve_on_start`, and then as asked, on the training thread. `save()` makes
+        a checkpoint before something slow. All ranks must call it at the same step.
+        """
+
+    @_hookspec
+    def reprieve_on_end(self, outcome: str, error: BaseException | None) -> None:
+        """The guard is being left, after the commit and the requeue. On the training thread."""
+
+    @_hookspec
+    def reprieve_prepare_worker(
+        self, job: Job, command: list[str], environ: dict[str, str]
+    ) -> None:
+        """In `reprieve run`, before each start of each worker. Change the last two in place."""
+
 
 _HOOKS = [name for name in vars(_Specs) if name.startswith("reprieve_")]
 

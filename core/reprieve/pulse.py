@@ -30,6 +30,7 @@ class Pulse:
         self.is_evaluating: Callable[[], bool] = lambda: False
         self.saved_at = -1  # the step that asked for a save, as one does before an evaluation
         self._saving = False
+        self._plugin_at = -1
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -45,6 +46,10 @@ class Pulse:
         self._saving = saving
         self.update()
 
+    def serves_plugin(self) -> None:
+        self._plugin_at = self._attempt.steps
+        self.update()
+
     def update(self) -> None:
         """Also for the training thread, where the phase changes: it may then hold the GIL."""
         if self._attempt.beacon.launcher is None:
@@ -52,6 +57,8 @@ class Pulse:
         steps, point, cells = self._attempt.steps, self._point(), self._cells
         if self._saving or not point:
             phase = Phase.SAVE if self._saving else Phase.STARTUP
+        elif self._plugin_at == steps:
+            phase = Phase.PLUGIN
         else:
             evaluating = self.saved_at == steps or self.is_evaluating()
             phase = Phase.EVALUATION if evaluating else Phase.STEP

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import attrs
 
-from reprieve import units
+from reprieve import plugin_settings, units
 from reprieve.errors import SettingError
 from reprieve.storage import places
 
@@ -170,6 +170,14 @@ class Settings:
     metadata_url: str | None = _field(_url, default=None)
     exit_code: int = _field(_whole(0, 255), default=75)
     simulate: tuple[Simulation, ...] = _field(_simulations, default=None)
+    wandb: bool = _field(units.switch, default=False)
+    tensorboard: bool = _field(units.switch, default=False)
+    profile_steps: tuple[int, int] | None = _field(plugin_settings.window, default=None)
+    profile_ranks: frozenset[int] | None = _field(plugin_settings.ranks, default=0)
+    profile_with: tuple[str, ...] = _field(plugin_settings.tools, default="torch")
+    nsys_traces: tuple[str, ...] = _field(plugin_settings.traces, default="nvtx, cuda")
+    tune: plugin_settings.Tuning | None = _field(plugin_settings.tuning, default=None)
+    compile_cache: bool = _field(units.switch, default=False)
     plugins: tuple[object, ...] = _field(_plugins, default=())
 
 

@@ -10,8 +10,17 @@ import click
 
 from reprieve.console import printable
 from reprieve.errors import ReprieveError, SettingError, describe
+from reprieve.plugins import choice
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def plugin_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, (metavar, about) in reversed(choice.FLAGS.items()):
+        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        form: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+        command = click.option(*spellings, help=about, **form)(command)
+    return command
 
 
 @contextlib.contextmanager

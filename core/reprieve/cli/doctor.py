@@ -13,8 +13,9 @@ import click
 from reprieve import units
 from reprieve.checks import command as trying
 from reprieve.checks import folder, processes, script
-from reprieve.cli.common import Read, WithCommand, explained, json_option, line
+from reprieve.cli.common import Read, WithCommand, explained, json_option, line, plugin_options
 from reprieve.findings import Finding
+from reprieve.plugins import choice
 from reprieve.schedulers.detect import detect
 from reprieve.settings import resolve
 
@@ -41,6 +42,7 @@ Examples:
     help="For each run of COMMAND. [10m]",
 )
 @json_option
+@plugin_options
 def doctor(
     targets: tuple[str, ...],
     command: tuple[str, ...],
@@ -48,6 +50,7 @@ def doctor(
     size: int | None,
     timeout: float,
     as_json: bool,
+    **flags: object,
 ) -> None:
     """Find what would keep a job from being saved, or from coming back.
 
@@ -64,7 +67,9 @@ def doctor(
 
     found: list[Finding] = []
     with explained():
+        os.environ.update(choice.variables(flags))
         settings, _ = resolve({"directory": "."}, os.environ)
+        found += choice.check(settings)
         settings = attrs.evolve(settings, grace=grace or settings.grace)
         for target in targets:
             if _is_script(target):

@@ -11,6 +11,7 @@ import click
 from reprieve.cli.common import explained
 from reprieve.ending import exit_now
 from reprieve.hooks import Plugins
+from reprieve.plugins import choice
 from reprieve.schedulers.detect import detect
 from reprieve.settings import resolve
 from reprieve.supervisor.inbox import Inbox
@@ -45,6 +46,10 @@ def run(words: list[str]) -> None:
         job, scheduler = detect(environ, plugins)
         arguments = options.parse(words, job)
         inbox.take(arguments.signals)
+        os.environ.update(choice.variables(vars(arguments)))
+        settings, _ = resolve({"directory": "."}, os.environ)
+        for plugin in choice.switched_on(settings):
+            plugins.add(plugin)
         code = launcher.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
     # A thread may still be inside a call to a store that will never answer.
     exit_now(code)

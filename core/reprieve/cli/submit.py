@@ -12,7 +12,8 @@ import click
 
 from reprieve import units
 from reprieve.checks import script as script_checks
-from reprieve.cli.common import Read, WithCommand, explained, line
+from reprieve.cli.common import Read, WithCommand, explained, line, plugin_options
+from reprieve.plugins import choice
 from reprieve.schedulers import sbatch
 from reprieve.storage import places
 from reprieve.submission import kubernetes, slurm
@@ -29,11 +30,13 @@ class _Submit(WithCommand):
             options = sbatch.options(args)
         except ValueError as error:
             raise click.UsageError(f"{error}; put -- before the command: {_EXAMPLE}", ctx) from None
-        known = {name for param in self.get_params(ctx) for name in param.opts}
+        params = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        known = {name for param in params for name in param.opts}
         ctx.params["passed"] = [each for each in options if f"--{each[0]}" not in known]
         own = [(f"--{name}", value) for name, value in options if f"--{name}" in known]
+        switches = {name for param in params if param.is_flag for name in param.opts}
         for name, value in own:
-            if value is None and name not in ("--print", "--help"):
+            if value is None and name not in switches:
                 raise click.UsageError(f"{name} needs a value", ctx)
         return [name if value is None else f"{name}={value}" for name, value in own]
 
@@ -93,6 +96,7 @@ def _volume(text: str) -> tuple[str, str]:
     multiple=True,
     help="Kubernetes: a claim to mount. Repeatable.",
 )
+@plugin_options
 def submit(
     *,
     command: tuple[str, ...],
@@ -109,6 +113,7 @@ def submit(
     scheduler: str,
     image: str | None,
     volumes: tuple[tuple[str, str], ...],
+    **flags: object,
 ) -> None:
     """Submit COMMAND as a job that is warned before its limit, and comes back.
 
@@ -124,6 +129,7 @@ def submit(
         raise click.BadParameter(str(error), param_hint="--run") from None
     with explained():
         chosen_lead = asked.lead if asked else lead or lead_for(place)
+        variables = choice.variables(flags)
     request = Request(
         command=command,
         name=name or name_for(command),
@@ -133,6 +139,7 @@ def submit(
         lead=max(1, chosen_lead),
         setup=[re.sub(r"\r\n?", "\n", code) for code in setup],
         retries=retries,
+        variables=variables,
     )
     if scheduler.lower() == "kubernetes":
         click.echo(_manifest(request, passed, image, dict(volumes)), nl=False)

@@ -101,7 +101,7 @@ def _command(request: Request) -> list[str]:
 
 
 def _variables(request: Request, nodes: int, volume: str | None) -> list[dict[str, Any]]:
-    values: dict[str, object] = {"REPRIEVE_GRACE": request.lead}
+    values: dict[str, object] = {"REPRIEVE_GRACE": request.lead, **request.variables}
     if request.limit is not None:
         values["REPRIEVE_TIME_LIMIT"] = f"{request.limit:.0f}"
     first = f"{request.name}-0.{request.name}"

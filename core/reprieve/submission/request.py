@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
 import attrs
@@ -27,6 +27,7 @@ class Request:
     lead: int
     setup: Sequence[str]  # pieces of shell
     retries: int
+    variables: Mapping[str, str]  # settings
 
     @property
     def launcher(self) -> str | None:

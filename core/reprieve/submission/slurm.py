@@ -88,6 +88,7 @@ def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> 
     lines = ["#!/bin/bash", *(sbatch.directive(name, value) for name, value in chosen), ""]
     if warn:
         lines.append(f"export REPRIEVE_GRACE=${{REPRIEVE_GRACE:-{request.lead}}}")
+    lines += (f"export {name}={quoted(value)}" for name, value in request.variables.items())
     if given.get("cpus-per-task"):
         lines.append("export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some srun versions need it")
     # Whoever asks for tasks means each of them to be a rank.

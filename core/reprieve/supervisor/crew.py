@@ -174,7 +174,8 @@ class Crew:
                 )
                 # With no guard, nothing says when start-up is over.
                 if found and worker.guarded and not self._in_grace:
-                    self._link.post("alarm", {"phase": hangs.FLAGS[found[0]], "limit": found[1]})
+                    flag = hangs.FLAGS.get(found[0], hangs.FLAGS[Phase.EVALUATION])
+                    self._link.post("alarm", {"phase": flag, "limit": found[1]})
 
     def _diagnose(self) -> None:
         running = self._running

@@ -45,6 +45,9 @@ class Limits:
             self.remember({phase.name.lower(): round(seconds, 1)}, -1)
 
     def of(self, phase: Phase, step: int) -> float:
+        if phase is Phase.PLUGIN:  # nothing is learned of these, as they are rare
+            given = self._given[Phase.EVALUATION] or DEFAULT_S[Phase.EVALUATION]
+            return max(given, self.of(Phase.STEP, step))
         if (given := self._given[phase]) is not None:
             return given
         seen = self.longest.get(phase.name.lower())

@@ -53,7 +53,7 @@ class Launcher:
         plugins: Plugins,
     ) -> None:
         self._arguments, self._inbox, self._settings, self._job = arguments, inbox, settings, job
-        workers = int(arguments.nproc_per_node)
+        self._plugins, workers = plugins, int(arguments.nproc_per_node)
         if workers > 1:
             os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
         self._environ = dict(os.environ)
@@ -268,6 +268,11 @@ class Launcher:
             rank = int(variables["RANK"])
             errors = {"TORCHELASTIC_ERROR_FILE": str(self._logs.path(rank).with_suffix(".json"))}
             environ = self._environ | variables | errors
+            job = attrs.evolve(self._job, rank=rank, local_rank=local, node=self.link.node)
+            job = attrs.evolve(job, world_size=int(variables["WORLD_SIZE"]))
+            self._plugins.observe(
+                "reprieve_prepare_worker", job=job, command=command, environ=environ
+            )
             outputs = self._logs.open(rank, local, environ)
             workers.append(seat.start(command, environ, outputs, self._told))
             for descriptor in outputs:

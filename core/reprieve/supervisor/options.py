@@ -15,6 +15,7 @@ from reprieve.beacon import Phase
 from reprieve.console import log
 from reprieve.errors import SettingError
 from reprieve.job import Job
+from reprieve.plugins import choice
 from reprieve.supervisor import elastic
 from reprieve.supervisor.hangs import DEFAULT_S, FLAGS
 
@@ -87,6 +88,11 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
     )
     group.add_argument("--no-standby", action="store_true", help="Import anew in each restart.")
+    group = parser.add_argument_group("plugins")
+    for name, (metavar, about) in choice.FLAGS.items():
+        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        form: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+        group.add_argument(*spellings, help=about, **form)
     return parser
 
 

@@ -1,0 +1,1 @@
+"""Optional plugins on the public hooks. One is imported only if its setting switches it on."""

@@ -125,15 +125,18 @@ def test_a_save_that_fails_is_told(launch, folder):
 
 
 @pytest.mark.xdist_group("s3")
-def test_in_a_bucket(launch, s3, tmp_path, monkeypatch):
+def test_in_a_bucket(launch, s3, monkeypatch):
     url = s3.new_run()
+    storage = storage_at(url)
+    # A new server may stall on an early write. That must not be the claim's.
+    storage.retry(lambda: storage.put("first", b"x" * 200))
     job = launch(elsewhere, endless, url)
-    started(url)
+    wait_for(lambda: owner.read_progress(storage), pause_s=0.2)
     assert "saved step-" in command("save", url)
     assert "stopped, and saved" in command("stop", url)
     job.expect(75)
     job = launch(elsewhere, deaf, endless, url)
-    storage, saved = storage_at(url), events(url, "end")[0].step
+    saved = events(url, "end")[0].step
     wait_for(lambda: (owner.read_progress(storage) or {}).get("step", 0) > saved, pause_s=0.1)
     job.kill()
     short_lease(monkeypatch)

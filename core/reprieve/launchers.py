@@ -67,6 +67,12 @@ def is_stopped(pid: int) -> bool:
     return False
 
 
+def is_alive(pid: int) -> bool:
+    with contextlib.suppress(OSError, IndexError):
+        return _stat(pid)[0] not in "ZX"
+    return False
+
+
 def would_die_of(number: int) -> str | None:
     """The name of a process between Slurm and this one that the signal would kill, if any."""
     frail = None

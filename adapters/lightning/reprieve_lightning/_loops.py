@@ -35,7 +35,7 @@ class Fit:
         self._run = HostedRun(
             {"trainer": self._state},
             settings,
-            trained=lambda: [trainer.lightning_module, *trainer.optimizers],
+            trained=self._state.trained,
             per_rank=PER_RANK,
             started_peers=bool(getattr(trainer.strategy.launcher, "procs", None)),
         )
@@ -118,6 +118,7 @@ class Fit:
             self._run.close(error)
 
     def _resume_start(self, plain: Plain, *arguments: Any, **options: Any) -> None:
+        self._state.divert_checkpoints()
         self._run.open()
         if self._state.saved is None:
             plain(*arguments, **options)  # the user's ckpt_path, if any

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from reprieve import trial
 from reprieve.backend import objects, private, restoring, sharded
 from reprieve.backend.codec import ON_CPU, Encoder
 from reprieve.backend.hosted import patched
@@ -60,6 +61,16 @@ class TrainerState(objects.Guided):
         return {
             "own": {"checkpoint": {"state_dict": weights, "optimizer_states": trainer.optimizers}}
         }
+
+    def trained(self) -> list[object]:
+        trainer = self._trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        return [trainer.lightning_module, *trainer.optimizers, *schedulers, scaler]
+
+    def divert_checkpoints(self) -> None:
+        for number, callback in enumerate(self._model_checkpoints().values()):
+            callback.dirpath = trial.elsewhere(f"lightning-{number}") or callback.dirpath
 
     def loads_plainly(self) -> bool:
         trainer = self._trainer

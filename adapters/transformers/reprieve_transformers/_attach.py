@@ -20,6 +20,7 @@ from reprieve.checkpoints.publishing import run_folder
 from reprieve.console import log
 from reprieve.errors import SettingError
 from reprieve.settings import resolve
+from reprieve.trial import RUN, elsewhere
 from reprieve_transformers._loop import Training
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def attach(trainer: T, directory: str | os.PathLike[str], **settings: Any) -> T:
     """
     _check(trainer)
     given = {"directory": directory, **settings}
-    folder = run_folder(resolve(given, os.environ)[0].directory)
+    folder = run_folder(elsewhere(RUN) or resolve(given, os.environ)[0].directory)
     plain = trainer.train  # type: ignore[attr-defined]
 
     @functools.wraps(plain)
@@ -42,6 +43,9 @@ def attach(trainer: T, directory: str | os.PathLike[str], **settings: Any) -> T:
         if trial is not None:
             raise SettingError("a search's trials would share one run folder; search unattached")
         start = _starting_point(trainer, folder, resume_from_checkpoint)
+        if output := elsewhere("transformers"):
+            arguments = trainer.args  # type: ignore[attr-defined]
+            arguments.output_dir, arguments.push_to_hub = output, False
         with Training(trainer, given):
             return plain(start, None, *more, **options)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import get_worker_info
+from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import worker
 
 
@@ -132,3 +132,11 @@ def loads_plainly(module: torch.nn.Module) -> bool:
     steps += {type(part)._load_from_state_dict for part in parts}
     steps += (getattr(h, "hook", h) for p in parts for h in p._load_state_dict_pre_hooks.values())
     return all(str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)
+
+
+def has_scaled(scaler: Any) -> bool:
+    return getattr(scaler, "_scale", None) is not None
+
+
+def is_loader_iterator(value: object) -> bool:
+    return isinstance(value, dataloader._BaseDataLoaderIter)

@@ -30,6 +30,7 @@ class Progress:
         self.drawn_at = -1  # the step count when a training batch was last drawn
         self.idle_since = 0  # the step count when an epoch last began, or a pass last ended
         self.restore_random: Callable[[], None] = lambda: None
+        self.on_loader: Callable[[str, Loader[Any]], None] = lambda name, loader: None
         self._epoch = 0  # the one under way, or the next
         self._in_epoch = False
         self._limit = 0  # the largest n that `epochs` was given
@@ -46,6 +47,10 @@ class Progress:
     @property
     def steps(self) -> int:
         return self.attempt.steps
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
 
     @property
     def rank(self) -> int:
@@ -73,6 +78,7 @@ class Progress:
                 else "a second loader needs a name, as in run.loader(loader, name='validation')"
             )
         self._loaders[key] = Loader(loader, name, self, self._saved_loaders.get(key), first_pass)
+        self.on_loader(key, self._loaders[key])
         return self._loaders[key]
 
     def forget_loaders(self, *, but: set[str]) -> None:

@@ -13,16 +13,19 @@ import torch
 
 from reprieve import console, trial
 from reprieve.assembly import Backend
-from reprieve.backend import ddp, private, randomness, shield, store
+from reprieve.backend import ddp, forgotten, private, randomness, shield, store
 from reprieve.backend.data.seeding import derive
 from reprieve.backend.files import engines
 from reprieve.backend.objects import unwrap
+from reprieve.backend.probe import Probe
 from reprieve.backend.progress import Progress
 from reprieve.backend.state import TorchState
+from reprieve.checkpoints.subject import Engine
 from reprieve.console import log
 from reprieve.driver import Driver
 from reprieve.errors import ReprieveError
 from reprieve.findings import Finding
+from reprieve.hooks import CheckpointWriter
 from reprieve.settings import resolve
 
 
@@ -47,11 +50,14 @@ class Session:
         """
         self._started_peers = started_peers
         given, self._overrides = resolve(settings, os.environ)
-        self.settings = trial.divert(given, os.environ)
+        self.settings = trial.divert(given)
         self.progress = Progress()
         self.state = TorchState(state, {".progress": self.progress}, self.settings)
         self._in_training: list[torch.nn.Module] = []
         self._borrowed: contextlib.ExitStack | None = None
+        self._probe: Probe | None = None
+        if (scratch := trial.scratch()) and (plan := trial.Plan.read(scratch)):
+            self._probe = Probe(scratch, plan, self.state, self.progress)
 
     def open(self) -> None:
         if self._borrowed is not None:
@@ -72,13 +78,15 @@ class Session:
             waits_for_peers=functools.partial(store.waits_in_torch, threading.get_ident()),
             on_gpu=torch.cuda.is_initialized,
             writers=engines.built_in(),
-            engine_of=functools.partial(engines.engine_of, shown=rank == 0),
+            engine_of=functools.partial(self._engine_of, shown=rank == 0),
         )
         driver = self.driver = Driver(self.settings, backend, self.state)
         driver.after_first_step = self._after_first_step
         driver.pulse.is_evaluating = self._is_evaluating
         driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
+        if self._probe:
+            self._probe.attach(driver)
         borrowed.callback(self.state.stage.close)
         borrowed.callback(driver.close)
         borrowed.callback(self.progress.close)
@@ -86,9 +94,15 @@ class Session:
             driver.start(self._prepare)
             borrowed.enter_context(shield.raised(driver.signals.numbers))
             self._resumed()
+            if self._probe:
+                self._probe.start()
         except BaseException as error:
             self.close(error)
             raise
+
+    def _engine_of(self, writer: CheckpointWriter, *, shown: bool) -> Engine:
+        engine = engines.engine_of(writer, shown=shown)
+        return self._probe.engine(engine) if self._probe else engine
 
     def _prepare(self) -> None:
         """What a new run needs. A checkpoint, if there is one, replaces the seeds."""
@@ -149,6 +163,9 @@ class Session:
         self.state.capture()
         modules = (each for each in self.state.live_objects() if isinstance(each, torch.nn.Module))
         self._in_training = [module for module in map(unwrap, modules) if module.training]
+        if self.progress.rank == 0:
+            for finding in forgotten.check(self.state.live_objects()):
+                self.driver.attempt.warn(finding)
         if self.progress.finished and self.progress.rank == 0:
             log.info("the run had finished, and is now being trained further")
         if self.driver.attempt.job.world_size > 2 and not self.state.wrappers:
@@ -185,7 +202,11 @@ class Session:
                 return
             try:
                 self.progress.finish()
+                if self._probe:
+                    self._probe.finish()
                 self.driver.finish()
             except BaseException as failure:
                 self.driver.fail(failure)
                 raise
+        if self._probe:
+            raise SystemExit(0)  # what follows may write or publish the model

@@ -82,10 +82,10 @@ class TorchState:
 
     @_uncollected()
     def capture(self, *, background: bool = False) -> Snapshot:
-        live = self._capture()
+        live = self.live()
         return self.stage.snapshot(live) if background else live
 
-    def _capture(self) -> Live:
+    def live(self) -> Live:
         self.stage.wait()  # merely asking for a tensor's address counts as a write
         if self._frozen is not None:
             return self._frozen[0]
@@ -223,7 +223,7 @@ class TorchState:
 
         Small tensors are copied. Large ones are not expected to change, which is checked.
         """
-        snapshot = self._capture()
+        snapshot = self.live()
         large = {name: t for name, t in snapshot.tensors.items() if t.numel() > _SMALL}
         tensors = {name: t if name in large else t.clone() for name, t in snapshot.tensors.items()}
         self._frozen = attrs.evolve(snapshot, tensors=tensors), large, fingerprint(large)

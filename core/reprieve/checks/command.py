@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import re
-import signal
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
 
-from reprieve import journal, trial
+from reprieve import journal
 from reprieve.checks import folder
-from reprieve.errors import ReprieveError, describe
+from reprieve.checks.scratch import Scratch
 from reprieve.findings import Finding
-from reprieve.requeue import VERDICT_VARIABLE
 from reprieve.settings import Settings
-from reprieve.storage.disk import Disk
 from reprieve.units import show_seconds
-
-_TAIL_LINES, _TAIL_BYTES = 15, 4000
 
 
 def check(
@@ -31,20 +21,15 @@ def check(
 ) -> list[Finding]:
     # In the working directory, as the command may start ranks on other nodes.
     with tempfile.TemporaryDirectory(prefix=".reprieve-doctor-", dir=Path.cwd()) as name:
-        scratch = Path(name)
-        asked: list[str] = []
+        scratch = Scratch(Path(name), command, {"REPRIEVE_SIMULATE": "TERM@2,TERM@4"})
         for number, what in enumerate(("start and stop", "resume"), 1):
             say(f"running the command, to see it {what}")
-            ended = _run(command, scratch, timeout)
-            _remove_empty_folders(scratch)
-            events = journal.read(Disk(scratch / trial.RUN))
+            ended = scratch.launch(timeout) is not None
+            events = scratch.events()
             if failure := _failure([e for e in events if e.attempt == number], ended, timeout):
-                tail = (scratch / "output").read_bytes()[-_TAIL_BYTES:].decode(errors="replace")
-                for line in tail.splitlines()[-_TAIL_LINES:]:
+                for line in scratch.tail():
                     say(f"  | {line}")
                 return [failure]
-            asked.append((scratch / trial.FOLDERS).read_text().partition("\0")[0])
-            (scratch / trial.FOLDERS).unlink()
 
     found = [each for each in folder.recorded(events) if each.check != "storage"]
     found += (
@@ -52,50 +37,9 @@ def check(
         for event in events
         if event.kind == "inexact"
     )
-    if asked[0] != asked[1]:
-        problem = f"the run's folder was {asked[0]} and then {asked[1]}, so a resume finds nothing"
-        found.append(Finding("path", problem, "give a path that does not depend on the time"))
-    elif re.search(time.strftime("%Y.?%m.?%d"), asked[0]) and not os.path.exists(asked[0]):
-        problem = f"{asked[0]} has today's date in it, so a resume tomorrow may find nothing"
-        found.append(Finding("path", problem, "give a path that does not depend on the date"))
-    size = folder.last_size(events)
-    return found + folder.check(attrs.evolve(settings, directory=asked[0]), size, say)
-
-
-def _run(command: Sequence[str], scratch: Path, timeout: float) -> bool:
-    """Returns whether it ended by itself."""
-    environ = {name: value for name, value in os.environ.items() if name != VERDICT_VARIABLE}
-    environ |= {trial.VARIABLE: str(scratch), "WANDB_MODE": "offline"}
-    with (scratch / "output").open("wb") as output:
-        try:
-            process = subprocess.Popen(
-                command,
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise ReprieveError(f"{command[0]} cannot be started: {describe(error)}") from None
-    try:
-        process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return False
-    finally:
-        # SIGTERM first: a launcher's workers have process groups of their own.
-        for number in (signal.SIGTERM, signal.SIGKILL) if process.poll() is None else ():
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
-                process.wait(35)
-    return True
-
-
-def _remove_empty_folders(scratch: Path) -> None:
-    made = (scratch / trial.MADE).read_text() if (scratch / trial.MADE).exists() else ""
-    for path in sorted(made.split("\0"), reverse=True):
-        with contextlib.suppress(OSError):
-            os.rmdir(path)
+    found += filter(None, [scratch.check_path()])
+    real = attrs.evolve(settings, directory=scratch.asked[0])
+    return found + folder.check(real, folder.last_size(events), say)
 
 
 def _failure(events: Sequence[journal.Event], ended: bool, timeout: float) -> Finding | None:

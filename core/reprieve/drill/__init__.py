@@ -1,0 +1,1 @@
+"""`reprieve drill`: a command undisturbed, then under faults, and what differs and why."""

@@ -1,0 +1,18 @@
+"""Training is unharmed, and the averaged weights are lost. The cause is `missing`."""
+
+import torch
+from parts import build, learn
+
+from reprieve_torch import guard
+
+model, optimizer, loader = build()
+ema = torch.optim.swa_utils.AveragedModel(model)
+# mend: state = {"model": model, "optimizer": optimizer, "ema": ema}
+state = {"model": model, "optimizer": optimizer}
+with guard("runs/mistake", state) as run:
+    loader = run.loader(loader)
+    for _ in run.epochs(3):
+        for x, y in loader:
+            learn(model, optimizer, x, y)
+            ema.update_parameters(model)
+            run.step()

@@ -1,0 +1,17 @@
+"""Each attempt gets a folder of its own, and starts afresh. The cause is `path`."""
+
+import time
+
+from parts import build, learn
+
+from reprieve_torch import guard
+
+model, optimizer, loader = build()
+state = {"model": model, "optimizer": optimizer}
+# mend: with guard("runs/mistake", state) as run:
+with guard(f"runs/{time.time()}", state) as run:
+    loader = run.loader(loader)
+    for _ in run.epochs(3):
+        for x, y in loader:
+            learn(model, optimizer, x, y)
+            run.step()

@@ -1,6 +1,8 @@
 import itertools
 import os
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import hypothesis
@@ -10,7 +12,8 @@ import torch
 import s3_server
 import slurm_cluster
 import supervised
-from harness import Job, events
+from harness import Job, events, wait_for
+from reprieve import lifecycle
 from reprieve.notices import clouds
 from training import trace
 
@@ -163,3 +166,12 @@ def script(tmp_path):
         return name
 
     return script
+
+
+@pytest.fixture
+def never():
+    """An event that is set only once the test is over, so that no thread is left behind."""
+    event = threading.Event()
+    yield event
+    event.set()
+    wait_for(lambda: lifecycle.time is time, "the patches to go")

@@ -93,7 +93,7 @@ def test_an_example_passes(drill, path):
     ("launcher", "job", "kinds"),
     [
         ("torchrun --standalone --nproc-per-node=2", "training", "one"),
-        ("reprieve run --nproc-per-node=2", "training", "group,save"),
+        ("reprieve run --nproc-per-node=2", "training", "save"),
         ("accelerate launch --num_processes=1", "with_accelerate", "group"),
     ],
 )
@@ -105,7 +105,7 @@ def test_through_a_launcher(drill, launcher, job, kinds):
 
 
 RANKS = """
-import importlib, multiprocessing, os, sys, tempfile, harness, pathlib
+import importlib, multiprocessing.connection, sys, tempfile, harness, pathlib
 
 def main(folder, rank):
     harness._join_group(pathlib.Path(folder), rank, 3, None)
@@ -115,7 +115,11 @@ folder = tempfile.mkdtemp(dir=".")
 ranks = [multiprocessing.Process(target=main, args=(folder, rank)) for rank in range(3)]
 for rank in ranks:
     rank.start()
+ended = multiprocessing.connection.wait([rank.sentinel for rank in ranks])
+next(rank for rank in ranks if rank.sentinel in ended).join()
 for rank in ranks:
+    if any(each.exitcode == -9 for each in ranks):  # as a launcher would
+        rank.kill()
     rank.join()
 sys.exit(any(rank.exitcode for rank in ranks))
 """

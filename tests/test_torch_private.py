@@ -100,3 +100,12 @@ def shard():
 
 def test_a_shard_and_its_place(launch):
     assert launch(shard, ranks=2).values[1] == [[0, 3], [2, 2], [[3, 4], [8, 9]]]
+
+
+def test_a_scaler_in_use_and_a_loaders_iterator_are_recognised():
+    scaler = torch.amp.GradScaler("cpu")
+    assert not private.has_scaled(scaler)
+    scaler.scale(torch.ones(1))
+    assert private.has_scaled(scaler)
+    assert private.is_loader_iterator(iter(DataLoader(range(2))))
+    assert not private.is_loader_iterator(iter(range(2)))

@@ -51,7 +51,9 @@ class Attributes:
                 )
             else:
                 changed[name] = value
+                self._signatures.pop(name, None)  # from now on, also if it changes back
         return changed
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         vars(self._module).update(saved)
+        self._signatures = {k: v for k, v in self._signatures.items() if k not in saved}

@@ -32,15 +32,17 @@ def of_tensor(tensor: torch.Tensor) -> list[Any]:
 
 
 def of_trees(trees: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    own = {name: of_tensor(t) for name, t in tensors.items() if name.partition("/")[0] in trees}
     found: dict[str, Any] = {}
     for key, root in trees.items():
         for path, node in tree.leaves(root, key):
             if isinstance(node, (int, float)):
                 found[path] = node
+            elif isinstance(node, dict) and node.get("$") == "tensor" and node["name"] in own:
+                found[path] = own[node["name"]]  # one tensor in two places may come back as two
             elif isinstance(node, dict) and node.get("$") in ("numpy", "float", "int", "deque"):
                 found[path] = [xxhash.xxh3_64_hexdigest(repr(node).encode())]
-    own = {name: t for name, t in tensors.items() if name.partition("/")[0] in trees}
-    return found | {name: of_tensor(tensor) for name, tensor in own.items()}
+    return found | own
 
 
 def of(name: str, value: object) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import itertools
 import json
 import math
 import os
+import re
 import signal
 import socket
 import time
@@ -77,7 +78,10 @@ class Probe:
     def _marks(self) -> dict[str, Any]:
         live = self._state.live()
         trees = {key: root for key, root in live.inventory.trees.items() if key[0] != "."}
-        found = marks.of_trees(trees, live.tensors)
+        # A key may be a file, as in Lightning's best_k_models. Each run has its own folder, and a
+        # file that is written again after a kill gets a version.
+        own = re.compile(rf"{re.escape(str(self._folder))}|-v\d+(?=\.ckpt)")
+        found = {own.sub("", k): v for k, v in marks.of_trees(trees, live.tensors).items()}
         return found | {f".random/{k}": [marks.digest(v)] for k, v in randomness.capture().items()}
 
     def _observe(self, at: str, **facts: Any) -> None:

@@ -113,7 +113,7 @@ def submit(
     scheduler: str,
     image: str | None,
     volumes: tuple[tuple[str, str], ...],
-    **flags: object,
+    **plugins: object,
 ) -> None:
     """Submit COMMAND as a job that is warned before its limit, and comes back.
 
@@ -129,7 +129,7 @@ def submit(
         raise click.BadParameter(str(error), param_hint="--run") from None
     with explained():
         chosen_lead = asked.lead if asked else lead or lead_for(place)
-        variables = choice.variables(flags)
+        variables = choice.variables(plugins)
     request = Request(
         command=command,
         name=name or name_for(command),

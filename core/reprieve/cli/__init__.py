@@ -16,7 +16,7 @@ from reprieve.checkpoints.publishing import run_folder
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
 from reprieve.cli.asking import Request
-from reprieve.cli.common import Read, explained, json_option, line
+from reprieve.cli.common import Read, examples, explained, json_option, line
 from reprieve.cli.folders import no_run, open_run
 from reprieve.errors import ReprieveError
 from reprieve.report.evidence import masked
@@ -51,10 +51,23 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "reprieve drill -- python train.py               # prove that it resumes",
+        "reprieve submit --time 4h -- python train.py    # run it on Slurm",
+        "reprieve status runs/gpt                        # see how it is doing",
+    ),
+)
 @click.version_option(package_name="reprieve")
 def main() -> None:
-    """Look after training runs that Reprieve guards."""
+    """Test, start and look after PyTorch jobs that can be stopped at any moment.
+
+    A run's DIRECTORY is the folder that its script gives to Reprieve, or a URL such as
+    s3://bucket/runs/gpt. A DURATION is written as 90s, 10m, 1h30m or 01:30:00. Each command has a
+    --help of its own.
+    """
     console.attach()
 
 
@@ -73,13 +86,20 @@ def _status_or_error(directory: str) -> dict[str, Any]:
         return {"directory": masked(directory), "error": error.message}
 
 
-@main.command()
+@main.command(
+    epilog=examples(
+        "reprieve status runs/gpt",
+        "reprieve status runs/*",
+        "reprieve status s3://bucket/runs/gpt --json",
+    )
+)
 @click.argument("directories", metavar="DIRECTORY...", nargs=-1, required=True)
 @json_option
 def status(directories: tuple[str, ...], as_json: bool) -> None:
     """Show the state, checkpoints and history of the run in DIRECTORY.
 
-    Several get a line each. The exit status is then 1 if any of them cannot be read.
+    For each attempt it says how that ended, and why it was not requeued if it was not. Several
+    folders get a line each, and the exit status is then 1 if any of them cannot be read.
     """
     several = len(directories) > 1
     # At once, since each may have to wait for a heartbeat.
@@ -93,13 +113,13 @@ def status(directories: tuple[str, ...], as_json: bool) -> None:
         raise SystemExit(1)
 
 
-_no_wait = click.option("--no-wait", is_flag=True, help="Leave the request, and return.")
+_no_wait = click.option("--no-wait", is_flag=True, help="Leave the request, and return at once.")
 _timeout = click.option(
     "--timeout",
     type=Read("duration", units.seconds),
     default="10m",
     show_default=True,
-    help="How long to wait for the outcome.",
+    help="How long to wait for the outcome. After that the request still stands.",
 )
 
 
@@ -111,29 +131,41 @@ def _ask(directory: str, name: str, timeout: float | None) -> None:
             click.echo(line(request.outcome(timeout)))
 
 
-@main.command()
+@main.command(
+    epilog=examples("reprieve stop runs/gpt", "reprieve stop s3://bucket/runs/gpt --no-wait")
+)
 @click.argument("directory")
 @_timeout
 @_no_wait
 def stop(directory: str, timeout: float, no_wait: bool) -> None:
-    """Have the live run in DIRECTORY save and stop, with no requeue."""
+    """Have the live run in DIRECTORY save and stop, with no requeue.
+
+    It works from any machine that can write to DIRECTORY. To resume, start the job again. The exit
+    status is 1 if no run is alive, or if it has not saved and stopped in time.
+    """
     _ask(directory, "STOP", None if no_wait else timeout)
 
 
-@main.command()
+@main.command(epilog=examples("reprieve save runs/gpt", "reprieve save runs/gpt --timeout 1h"))
 @click.argument("directory")
 @_timeout
 @_no_wait
 def save(directory: str, timeout: float, no_wait: bool) -> None:
-    """Have the live run in DIRECTORY save a checkpoint, and go on."""
+    """Have the live run in DIRECTORY save a checkpoint, and go on.
+
+    It works from any machine that can write to DIRECTORY, and prints the checkpoint's name. The
+    exit status is 1 if no run is alive, or if it has not saved in time.
+    """
     _ask(directory, "SAVE", None if no_wait else timeout)
 
 
-@main.command()
+@main.command(
+    epilog=examples("reprieve verify runs/gpt", "reprieve verify runs/gpt/step-00004200 --json")
+)
 @click.argument("directory")
 @json_option
 def verify(directory: str, as_json: bool) -> None:
-    """Read every checkpoint in DIRECTORY, and compare it with its checksums.
+    """Check every checkpoint in DIRECTORY against its checksums.
 
     DIRECTORY is a run's folder or one checkpoint. Nothing is changed. The exit status is 1 if any
     is damaged.
@@ -151,10 +183,19 @@ def verify(directory: str, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-@main.command()
+@main.command(
+    epilog=examples(
+        "reprieve export runs/gpt gpt.safetensors",
+        "reprieve export runs/gpt/step-00004200 ema.pt --key ema",
+    )
+)
 @click.argument("directory")
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--key", help="The key of the state to export. [default: the model]")
+@click.option(
+    "--key",
+    metavar="KEY",
+    help="The key of the state to export. [default: model, or the only module]",
+)
 @click.option("--force", is_flag=True, help="Replace OUTPUT if it exists.")
 def export(directory: str, output: Path, key: str | None, force: bool) -> None:
     """Write the model in DIRECTORY to the one file OUTPUT.

@@ -15,6 +15,11 @@ from reprieve.plugins import choice
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
+def examples(*lines: str) -> str:
+    """The end of a command's help. The first line keeps click from wrapping the rest."""
+    return "\n  ".join(["\b\nExamples:", *lines])
+
+
 def plugin_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for name, (metavar, about) in reversed(choice.FLAGS.items()):
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])

@@ -15,7 +15,7 @@ import attrs
 import click
 
 from reprieve import units
-from reprieve.cli.common import Read, WithCommand, explained, json_option, line
+from reprieve.cli.common import Read, WithCommand, examples, explained, json_option, line
 from reprieve.drill.exercise import Drill, Failed
 from reprieve.drill.faults import FEWEST_STEPS, KINDS
 from reprieve.drill.traces import Comparison
@@ -53,41 +53,52 @@ class _Drill(WithCommand):
 @click.command(
     cls=_Drill,
     options_metavar="[OPTIONS] -- COMMAND...",
-    epilog=f"""\b
-Examples:
-  {_EXAMPLE}
-  reprieve drill --tolerance 1e-3 -- torchrun --nproc-per-node 2 train.py
-  reprieve drill --faults kill,last --steps 500 -- accelerate launch train.py""",
+    epilog=examples(
+        _EXAMPLE,
+        "reprieve drill --tolerance 1e-3 -- torchrun --nproc-per-node 2 train.py",
+        "reprieve drill --faults kill,last --steps 500 -- accelerate launch train.py",
+    ),
 )
 @click.option(
     "--steps",
     type=Read("number", lambda text: units.whole(text, FEWEST_STEPS, _MOST_STEPS)),
-    help="How far each run goes. [30, or up to 200 to pass an epoch's end]",
+    help="How many steps each run takes. [default: 30, or up to 200 to pass an epoch's end]",
 )
 @click.option(
     "--seed",
     type=Read("number", lambda text: units.whole(text, 0)),
     default="0",
-    help="Picks each fault's step and rank. [0]",
+    help="Picks each fault's step and rank. [default: 0]",
 )
-@click.option("--faults", type=Read("list", _kinds), help=f"Some of {', '.join(KINDS)}. [each]")
+@click.option(
+    "--faults",
+    type=Read("list", _kinds),
+    help="The faults to try, separated by commas: "
+    + ", ".join(f"{name} ({about})" for name, about in KINDS.items())
+    + ". [default: every one]",
+)
 @click.option(
     "--tolerance",
     type=Read("number", _tolerance),
     default="0",
-    help="A relative difference that passes, for non-deterministic kernels. [0]",
+    help="A relative difference that passes, for non-deterministic kernels. [default: 0]",
 )
 @click.option(
-    "--ignore", multiple=True, metavar="PATH", help="May differ; * is any text. Repeatable."
+    "--ignore",
+    multiple=True,
+    metavar="PATH",
+    help="A part of the state that may differ, in which * is any text. Repeatable.",
 )
 @click.option(
-    "--grace", type=Read("duration", units.seconds), help="From notice to kill. [the guard's]"
+    "--grace",
+    type=Read("duration", units.seconds),
+    help="The time from a notice to the kill. [default: the guard's own grace]",
 )
 @click.option(
     "--timeout",
     type=Read("duration", units.seconds),
     default="10m",
-    help="With no step, until COMMAND counts as hung. [10m]",
+    help="How long COMMAND may take no step before it counts as hung. [default: 10m]",
 )
 @json_option
 def drill(

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import click
 
-from reprieve.cli.common import explained, json_option, line
+from reprieve.cli.common import examples, explained, json_option, line
 from reprieve.cli.folders import no_run, open_run
 from reprieve.errors import ReprieveError, describe
 from reprieve.report import figures, page
@@ -36,19 +36,27 @@ def _plain(value: Any) -> Any:
     return round(value, 6) if isinstance(value, float) else value
 
 
-@click.command()
+@click.command(
+    epilog=examples(
+        "reprieve report runs/gpt",
+        "reprieve report runs/gpt -o week.html",
+        "reprieve report runs/gpt --json",
+    )
+)
 @click.argument("directory")
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The page's file, which is replaced. [default: NAME-report.html, here]",
+    help="The HTML file to write, which is replaced if it exists. "
+    "[default: the run's name and -report.html, in the working directory]",
 )
 @json_option
 def report(directory: str, output: Path | None, as_json: bool) -> None:
-    """Write a page on the run in DIRECTORY: where its time went, and what to change.
+    """Write one HTML page on the run in DIRECTORY.
 
-    With --json the figures are printed, and a page is written only if --output is given.
+    It shows where the time went, what went wrong, and what to change. With --json the figures are
+    printed, and a page is written only if --output is given.
     """
     if output and (output.suffix.lower() not in (".html", ".htm") or ":/" in str(output)):
         raise click.BadParameter(

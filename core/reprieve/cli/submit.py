@@ -12,7 +12,7 @@ import click
 
 from reprieve import units
 from reprieve.checks import script as script_checks
-from reprieve.cli.common import Read, WithCommand, explained, line, plugin_options
+from reprieve.cli.common import Read, WithCommand, examples, explained, line, plugin_options
 from reprieve.plugins import choice
 from reprieve.schedulers import sbatch
 from reprieve.storage import places
@@ -63,38 +63,73 @@ def _volume(text: str) -> tuple[str, str]:
     return match[2], match[1]
 
 
-@click.command(cls=_Submit, options_metavar="[OPTIONS] -- COMMAND...", epilog=f"\b\n{_EXAMPLE}")
-@click.option("--nodes", metavar="N", help="Nodes, or pods. [1]")
-@click.option("--gpus-per-node", "gpus", metavar="N", help="GPUs on each.")
+@click.command(
+    cls=_Submit,
+    options_metavar="[OPTIONS] -- COMMAND...",
+    epilog=examples(
+        _EXAMPLE,
+        "reprieve submit --gpus-per-node 8 --partition gpu -- python train.py",
+        "reprieve submit --setup 'module load cuda' --print -- python train.py",
+        "reprieve submit --scheduler kubernetes --image example.com/train:1 \\",
+        "  --volume checkpoints:/runs -- python train.py /runs/gpt",
+    ),
+)
+@click.option("--nodes", metavar="N", help="The number of nodes, or of pods. [default: 1]")
+@click.option(
+    "--gpus-per-node",
+    "gpus",
+    metavar="N",
+    help="The GPUs on each node. Each gets a rank. [default: none, and one rank on each node]",
+)
 @click.option(
     "--time",
     "limit",
     type=Read("duration", _limit),
-    help="Of each attempt: 4h, 04:00:00, or minutes.",
+    help="The time limit of each attempt: 4h, 04:00:00, or a number of minutes. "
+    "[default: the partition's, or none for Kubernetes]",
 )
-@click.option("--job-name", "name", metavar="NAME", help="[the script's name]")
-@click.option("--setup", multiple=True, metavar="LINE", help="Shell to run first. Repeatable.")
-@click.option("--retries", type=click.IntRange(0, 10**6), default=2, help="After a failure. [2]")
+@click.option("--job-name", "name", metavar="NAME", help="The job's name. [default: the script's]")
+@click.option(
+    "--setup",
+    multiple=True,
+    metavar="LINE",
+    help="A line of shell to run before COMMAND. If it fails, the job ends. Repeatable.",
+)
+@click.option(
+    "--retries",
+    type=click.IntRange(0, 10**6),
+    default=2,
+    metavar="N",
+    help="How often the job is requeued after a failure. A preemption is no failure. [default: 2]",
+)
 @click.option(
     "--lead",
     type=Read("duration", _lead),
-    help="From the warning to the kill. [60s, or what the run needs]",
+    help="The time from the warning to the kill, which is also the run's grace. "
+    "[default: 60s, or more if the run's steps and saves have needed it]",
 )
-@click.option("--run", metavar="FOLDER", help="The run to take that from. [one in COMMAND]")
-@click.option("--print", "only_print", is_flag=True, help="Show the script, and submit nothing.")
+@click.option(
+    "--run",
+    metavar="FOLDER",
+    help="The run whose history gives the default of --lead. "
+    "[default: a run's folder among COMMAND's arguments]",
+)
+@click.option(
+    "--print", "only_print", is_flag=True, help="Print the batch script, and submit nothing."
+)
 @click.option(
     "--scheduler",
     type=click.Choice(["slurm", "kubernetes"], case_sensitive=False),
     default="slurm",
-    help="A manifest for Kubernetes is always printed. [slurm]",
+    help="For Kubernetes, a manifest is printed for kubectl apply. [default: slurm]",
 )
-@click.option("--image", metavar="IMAGE", help="Kubernetes: the container's image.")
+@click.option("--image", metavar="IMAGE", help="The container's image, which Kubernetes requires.")
 @click.option(
     "--volume",
     "volumes",
     type=Read("claim:path", _volume),
     multiple=True,
-    help="Kubernetes: a claim to mount. Repeatable.",
+    help="For Kubernetes, a persistent volume claim and where to mount it. Repeatable.",
 )
 @plugin_options
 def submit(
@@ -115,9 +150,12 @@ def submit(
     volumes: tuple[tuple[str, str], ...],
     **plugins: object,
 ) -> None:
-    """Submit COMMAND as a job that is warned before its limit, and comes back.
+    """Submit COMMAND as a job that comes back until it has finished.
 
-    Any other option is sbatch's. COMMAND's arguments arrive as they are: no shell reads them.
+    The job is warned before its time limit, saves, and is requeued. A python or torchrun command
+    runs under `reprieve run`. COMMAND's arguments arrive as they are: no shell reads them.
+
+    Any option that is not listed here goes to sbatch. Of those, Kubernetes takes --mem and -c.
     """
     command = _checked(command, nodes)
     asked = _warning_in(passed)

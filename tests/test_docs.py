@@ -1,5 +1,9 @@
 """The docs' code runs, and their tables say what the code does."""
 
+import ast
+import enum
+import importlib
+import inspect
 import os
 import re
 import runpy
@@ -8,7 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 import attrs
+import click
 import lightning
 import pytest
 import torch
@@ -19,10 +25,16 @@ import reprieve
 from harness import ROOT
 from reprieve import hooks
 from reprieve.cli import main
+from reprieve.supervisor import options
 from reprieve_torch import guard
 from training import digest
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PACKAGES = [
+    "reprieve",
+    "reprieve.testing",
+    *(path.parent.name for path in sorted(ROOT.glob("adapters/*/*/__init__.py"))),
+]
 
 
 def blocks(page, language):
@@ -46,10 +58,8 @@ def as_lightning_module(model, optimizer):
     return module
 
 
-def run_snippet(code, directory):
-    """With the names that the docs take for granted."""
-    directory.mkdir(exist_ok=True)
-    os.chdir(directory)
+def given_names(code):
+    """Those that the docs take for granted."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
     optimizer = torch.optim.Adam(model.parameters())
@@ -73,6 +83,35 @@ def run_snippet(code, directory):
             optimizers=(optimizer, None),
             compute_loss_func=lambda output, labels, **_: output.pow(2).mean(),
         )
+    return names
+
+
+def leave_old_checkpoint(code):
+    """What the stock tool wrote, for a snippet that carries it over."""
+    old = given_names(code)
+    model, optimizer = old["model"], old["optimizer"]
+    if '"old.pt"' in code:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "old.pt")
+    if '"old.ckpt"' in code:
+        trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+        trainer.fit(old["module"], old["loader"])
+        trainer.save_checkpoint("old.ckpt")
+    if '"old-state"' in code:
+        accelerator = accelerate.Accelerator()
+        accelerator.prepare(model, optimizer, old["loader"])
+        accelerator.save_state("old-state")
+    if '"old/checkpoint-2"' in code:
+        arguments = old["trainer"].args
+        arguments.output_dir, arguments.save_steps = "old", 2
+        old["trainer"].train()
+
+
+def run_snippet(code, directory):
+    directory.mkdir(exist_ok=True)
+    os.chdir(directory)
+    if '"old' in code:
+        leave_old_checkpoint(code)
+    names = given_names(code)
     exec(code, names)
     return digest(names["model"].state_dict())
 
@@ -148,10 +187,98 @@ def test_every_setting_is_listed_with_its_default():
     assert reprieve.Settings(directory="x", **listed) == reprieve.Settings(directory="x")
 
 
-def test_every_hook_is_listed():
-    assert [
-        name for name in first_column("hooks.md") if name.startswith("reprieve_")
-    ] == hooks._HOOKS
+def call(name, function):
+    """As the docs write it: with defaults, and without annotations or `self`."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def test_every_hook_is_listed_with_its_arguments():
+    listed = re.findall(r"^\| `(.*?)`", (ROOT / "docs/hooks.md").read_text(), re.MULTILINE)
+    assert listed == [call(name, getattr(hooks._Specs, name)) for name in hooks._HOOKS]
+
+
+def sections(text, level):
+    _, *parts = re.split(rf"^{level} `(.*)`$", text, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def spellings(name, thing):
+    """What the reference must show of a public name."""
+    if inspect.isfunction(thing):
+        return [call(name, thing)]
+    if not inspect.isclass(thing):
+        return []
+    if issubclass(thing, enum.Enum):
+        return list(thing.__members__)
+    if issubclass(thing, lightning.Callback):
+        # It has only Lightning's hooks, and a signature that spells the settings out for the CLI.
+        assert all(hasattr(lightning.Callback, each) for each in vars(thing) if each[0] != "_")
+        init = thing.__init__
+        return [call(name, type(init)(init.__code__, {}, None, init.__defaults__))]
+    members = {each: getattr(thing, each) for each in vars(thing) if not each.startswith("_")}
+    found = [call(each, v) if inspect.isroutine(v) else each for each, v in members.items()]
+    # Only a guard makes the first two. A record of keywords alone is described by its fields.
+    record = attrs.has(thing) and all(field.kw_only for field in attrs.fields(thing))
+    protocol = getattr(thing, "_is_protocol", False)
+    if "__init__" in vars(thing) and not (name in ("Run", "Loader") or record or protocol):
+        found.append(call(name, thing.__init__))
+    return found
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_every_public_name_member_and_argument_is_in_the_reference(package):
+    module = importlib.import_module(package)
+    entries = sections(sections((ROOT / "docs/api.md").read_text(), "##")[package], "###")
+    assert sorted(entries) == sorted(module.__all__)
+    missing = [
+        f"{name}: {spelling}"
+        for name, entry in entries.items()
+        for spelling in spellings(name, getattr(module, name))
+        if f"`{spelling}`" not in entry
+    ]
+    assert missing == []
+
+
+def help_of(name):
+    """The help of each option, and the command's own."""
+    if name == "run":  # its options are argparse's
+        parser = options._parser()
+        helps = {each.dest: each.help for each in parser._actions if each.option_strings}
+        return helps, parser.format_help()
+    command = main.get_command(None, name) if name else main
+    helps = {each.name: each.help for each in command.params if isinstance(each, click.Option)}
+    return helps, CliRunner().invoke(main, [*name.split(), "--help"]).output
+
+
+@pytest.mark.parametrize("name", ["", *main.list_commands(None)])
+def test_every_command_has_an_example_and_every_option_a_help_text(name):
+    helps, text = help_of(name)
+    assert [option for option, about in helps.items() if not about] == []
+    assert re.search(rf"Examples?:\s+reprieve\s+{name}", text)
+
+
+@pytest.mark.parametrize("name", sorted({"", *main.list_commands(None)} - {"run"}))
+def test_the_examples_in_the_help_are_accepted(name):
+    examples = help_of(name)[1].partition("Examples:")[2].replace("\\\n", "")
+    for example in examples.strip().splitlines():
+        _, chosen, *words = shlex.split(example, comments=True)
+        main.get_command(None, chosen).make_context(chosen, words)
+
+
+def test_the_messages_that_are_explained_are_in_the_code():
+    source = "\n".join(
+        node.value
+        for path in (ROOT / "core").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    parts = [part for cell in cells for part in "…".join(cell.split("`")[1::2]).split("…")]
+    # These have a word that is filled in.
+    composed = {"there is no scheduler", "there is no requeue backend"}
+    assert {part for part in parts if part.strip() not in source} == composed
 
 
 def test_every_kind_of_event_is_listed():
@@ -160,7 +287,19 @@ def test_every_kind_of_event_is_listed():
     assert set(written) == set(first_column("journal.md"))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    manual = PAGES[0].read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []

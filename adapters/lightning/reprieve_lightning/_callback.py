@@ -39,7 +39,10 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
 
     def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
         self._settings = {"directory": directory, **settings}
-        resolve(self._settings, os.environ)  # a mistake is named here, before any rank is started
+        # A mistake is named here, before any rank is started.
+        resolved, _ = resolve(self._settings, os.environ)
+        if resolved.wandb or resolved.tensorboard:
+            importlib.import_module("reprieve_lightning._loggers").watch(_settings_of)
         self._fit: Fit | None = None
         self._used = False
 
@@ -69,6 +72,15 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
     def __getstate__(self) -> dict[str, Any]:
         # Copying a LightningModule copies its trainer, and so this.
         return vars(self) | {"_fit": None}
+
+
+def _settings_of(trainer: Any) -> Settings | None:
+    """Of the guard that `trainer` is about to enter, if it is."""
+    if trainer.state.fn == "fit" and not trainer.fast_dev_run:
+        for callback in trainer.callbacks:
+            if isinstance(callback, ReprieveCallback) and not callback._used:
+                return resolve(callback._settings, os.environ)[0]
+    return None
 
 
 def _check(trainer: Any) -> None:

@@ -25,6 +25,7 @@ def _offline(folder: Path) -> dict[str, str]:
     modes = dict.fromkeys(["WANDB_MODE", "NEPTUNE_MODE", "SWANLAB_MODE"], "offline")
     return modes | {
         "WANDB_DIR": str(folder),
+        "TENSORBOARD_LOGGING_DIR": str(folder / "tensorboard"),  # for transformers
         "COMET_START_ONLINE": "0",
         "COMET_OFFLINE_DIRECTORY": str(folder),
         "CLEARML_OFFLINE_MODE": "1",

@@ -11,6 +11,7 @@ from reprieve.schedulers.kubernetes import STAY_STOPPED
 from reprieve.submission.request import Request, setting_up
 
 _CONTAINER, _PORT, _PREEMPTED = "train", 29500, 75
+_WANDB_SECRET = {"name": "wandb", "key": "api-key"}
 
 
 def manifest(
@@ -115,7 +116,11 @@ def _variables(request: Request, nodes: int, volume: str | None) -> list[dict[st
     else:
         values |= {"WORLD_SIZE": nodes, "LOCAL_RANK": 0, "MASTER_ADDR": first, "MASTER_PORT": _PORT}
     index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+    sources: dict[str, Any] = {rank: {"fieldRef": {"fieldPath": index}}}
+    if "REPRIEVE_WANDB" in values:
+        # Optional, so that a pod without the Secret starts, and says that it has no key.
+        sources["WANDB_API_KEY"] = {"secretKeyRef": {**_WANDB_SECRET, "optional": True}}
     return [
         *({"name": name, "value": str(value)} for name, value in values.items()),
-        {"name": rank, "valueFrom": {"fieldRef": {"fieldPath": index}}},
+        *({"name": name, "valueFrom": source} for name, source in sources.items()),
     ]

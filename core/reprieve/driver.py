@@ -69,7 +69,7 @@ class Driver:
         self._sources = Sources(attempt, self._board.notify, self._steady_point)
         self._cells = attempt.beacon.cells
         self.pulse = Pulse(attempt, backend, self._steady_point, self._board.notify)
-        self._appointments = Appointments(attempt, self._save_now)
+        self._appointments = Appointments(attempt, self._save_now, self.pulse.serves_plugin)
         self._error: BaseException | None = None
         self._agreement: Agreement | None = None
         self._saves: Saves | None = None
@@ -101,6 +101,7 @@ class Driver:
         peers.meet()
         peers.listen(self._board.hear)
         peers.together(self._choose_plugins, lambda _: None)
+        self._appointments.meet()
         simulated = attempt.open(on_loss=self._life.break_off)
         self._simulator = Simulator(attempt.settings.simulate, simulated, attempt.job)
         assert self._agreement is not None
@@ -173,6 +174,7 @@ class Driver:
             self._act(notice, "step")
 
     def _long_step(self, save: bool) -> None:
+        appointed = self._appointments.arrive()
         self._check_alive()
         steps, every = self.attempt.steps, self.attempt.settings.save_every
         if not self._stepped:
@@ -189,14 +191,16 @@ class Driver:
             wanted = wanted or (None if steps % every else _PERIODIC)
         self._pass("step", wanted)
         # After the safe point, so that a notice does not wait for a plugin.
-        if self._appointments.due is not None and steps >= self._appointments.due:
-            self.pulse.serves_plugin()
+        if appointed:
+            self.attempt.pace.look(self._point)
             self._appointments.keep()
         self._due = min(filter(None, [*ahead, self._appointments.due]), default=0)
 
     def _save_now(self) -> None:
-        self._pass("step", _ASKED)
-        self.saves.join()
+        self.saves.join()  # a periodic save of this step will do
+        if self.attempt.saved_step != self.attempt.steps:
+            self._pass("step", _ASKED)
+            self.saves.join()
 
     def pause(self) -> None:
         """A safe point between steps. One that any rank cannot use is counted, and passed over."""
@@ -369,7 +373,7 @@ class Driver:
         try:
             self._sources.close()
             if ending is not None:
-                self._appointments.end(ending.outcome.value, self._error)
+                self._appointments.end(ending, self._error, self._life.save_by)
             if self._saves is not None:
                 self._saves.close(all_saved=ending is not None and ending.why is None)
             if self._agreement is not None:

@@ -119,14 +119,18 @@ class _Specs:
         """
 
     @_hookspec
-    def reprieve_on_end(self, outcome: str, error: BaseException | None) -> None:
+    def reprieve_on_end(self, outcome: str, error: BaseException | None, step: int) -> None:
         """The guard is being left, after the commit and the requeue. On the training thread."""
 
     @_hookspec
     def reprieve_prepare_worker(
-        self, job: Job, command: list[str], environ: dict[str, str]
+        self, job: Job, command: list[str], environ: dict[str, str], logs: Path
     ) -> None:
-        """In `reprieve run`, before each start of each worker. Change the last two in place."""
+        """In `reprieve run`, before each start of each worker. Change the list and dict in place.
+
+        A program that is put in front of the command is kept from notices, which go to the
+        command itself. `logs` is a folder for that program's files, and may not exist yet.
+        """
 
 
 _HOOKS = [name for name in vars(_Specs) if name.startswith("reprieve_")]

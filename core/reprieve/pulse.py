@@ -47,7 +47,7 @@ class Pulse:
         self.update()
 
     def serves_plugin(self) -> None:
-        self._plugin_at = self._attempt.steps
+        self._plugin_at, self._saving = self._attempt.steps, False
         self.update()
 
     def update(self) -> None:
@@ -55,10 +55,12 @@ class Pulse:
         if self._attempt.beacon.launcher is None:
             return
         steps, point, cells = self._attempt.steps, self._point(), self._cells
-        if self._saving or not point:
-            phase = Phase.SAVE if self._saving else Phase.STARTUP
+        if self._saving:
+            phase = Phase.SAVE
         elif self._plugin_at == steps:
             phase = Phase.PLUGIN
+        elif not point:
+            phase = Phase.STARTUP
         else:
             evaluating = self.saved_at == steps or self.is_evaluating()
             phase = Phase.EVALUATION if evaluating else Phase.STEP

@@ -30,19 +30,24 @@ def variables(flags: Mapping[str, Any]) -> dict[str, str]:
     return {f"REPRIEVE_{name.upper()}": " ".join(str(v).split()) for name, v in given.items()}
 
 
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
 def _modules(settings: Settings) -> list[ModuleType]:
-    tools = settings.profile_with if settings.profile_steps else ()
+    tools = settings.profile_with
     switches = {
         "wandb": settings.wandb,
         "tensorboard": settings.tensorboard,
         "window": settings.profile_steps,
-        "profiler": "torch" in tools,
-        "nsys": "nsys" in tools,
+        # Memory needs no window. Nor does a launcher for nsys, as the script may have one.
         "memory": "memory" in tools,
+        "profiler": "torch" in tools and settings.profile_steps,
+        "nsys": "nsys" in tools,
         "tune": settings.tune,
         "compile_cache": settings.compile_cache,
     }
-    return [importlib.import_module(f"{__package__}.{name}") for name, on in switches.items() if on]
+    return [_module(name) for name, on in switches.items() if on]
 
 
 def switched_on(settings: Settings) -> list[object]:
@@ -53,3 +58,25 @@ def switched_on(settings: Settings) -> list[object]:
 def check(settings: Settings) -> list[Finding]:
     """For a starting guard, and for `reprieve doctor`."""
     return [finding for module in _modules(settings) for finding in module.check(settings)]
+
+
+def check_start(settings: Settings, world_size: int, step: int) -> list[Finding]:
+    """For a guard that has been restored to `step`."""
+    found: list[Finding] = []
+    if settings.profile_steps or "memory" in settings.profile_with:
+        found += _module("window").check_ranks(settings, world_size)
+    if "nsys" in settings.profile_with:
+        found += _module("nsys").check_start(settings)
+    return found + check_passed(settings, step)
+
+
+def check_passed(settings: Settings, step: int) -> list[Finding]:
+    """For a run that would resume at `step`."""
+    return _module("window").check_passed(settings, step) if settings.profile_steps else []
+
+
+def check_total(settings: Settings, total: float, *, exact: bool) -> list[Finding]:
+    """For a run whose last step is `total`."""
+    if settings.profile_steps is None:
+        return []
+    return list(_module("window").check_total(settings, total, exact=exact))

@@ -81,7 +81,9 @@ class Crew:
                 break
             if alarm and not self._stopping:
                 self._let_the_first_speak()
+                self._let_plugins_write()
                 break
+        self._let_wrappers_write()
         for worker in self._running:
             worker.dismiss()
         give_up = self._clock.now + (2 if self._inbox.impatient else _FOR_THE_KERNEL_S)
@@ -215,6 +217,21 @@ class Crew:
         for worker in plain:
             worker.dismiss(signal.SIGTERM)
         self._wait(self._told.kill_after or self._grace, lambda: not any(w.running for w in plain))
+
+    def _wait_in_grace(self, until: Callable[[], bool]) -> None:
+        graces = [worker.facts["grace"] for worker in self.workers if worker.facts]
+        grace = self._told.kill_after or max(graces, default=self._grace)
+        self._wait(min(grace, self._kill_at - self._clock.now), until)
+
+    def _let_plugins_write(self) -> None:
+        """A rank that is being profiled learns of the failure by itself, and then has a trace."""
+        busy = [worker for worker in self._running if worker.phase is Phase.PLUGIN]
+        self._wait_in_grace(lambda: not any(w.running and w.in_guard for w in busy))
+
+    def _let_wrappers_write(self) -> None:
+        for worker in self._running:
+            worker.dismiss_inside_wrapper()
+        self._wait_in_grace(lambda: not any(worker.wrapped for worker in self._running))
 
     def account(self) -> list[dict[str, Any]]:
         found = []

@@ -46,8 +46,8 @@ class Limits:
 
     def of(self, phase: Phase, step: int) -> float:
         if phase is Phase.PLUGIN:  # nothing is learned of these, as they are rare
-            given = self._given[Phase.EVALUATION] or DEFAULT_S[Phase.EVALUATION]
-            return max(given, self.of(Phase.STEP, step))
+            long = self._given[Phase.EVALUATION] or DEFAULT_S[Phase.EVALUATION]
+            return max(long, self.of(Phase.STEP, step))
         if (given := self._given[phase]) is not None:
             return given
         seen = self.longest.get(phase.name.lower())

@@ -270,11 +270,12 @@ class Launcher:
             environ = self._environ | variables | errors
             job = attrs.evolve(self._job, rank=rank, local_rank=local, node=self.link.node)
             job = attrs.evolve(job, world_size=int(variables["WORLD_SIZE"]))
+            plain, given = list(command), {"job": job, "logs": self._logs.for_plugins}
             self._plugins.observe(
-                "reprieve_prepare_worker", job=job, command=command, environ=environ
+                "reprieve_prepare_worker", command=command, environ=environ, **given
             )
             outputs = self._logs.open(rank, local, environ)
-            workers.append(seat.start(command, environ, outputs, self._told))
+            workers.append(seat.start(command, environ, outputs, self._told, plain))
             for descriptor in outputs:
                 os.close(descriptor)
         return Crew(

@@ -77,6 +77,11 @@ class Logs:
     def begin(self, job: str, attempt: int) -> None:
         self.folder = self._home / job / f"attempt-{attempt}"
 
+    @property
+    def for_plugins(self) -> Path:
+        """Where a program that wraps a worker is to write, also if there are no logs."""
+        return Path.cwd() if self._arguments.log_dir == os.devnull else self.folder
+
     def path(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.log"
 

@@ -192,7 +192,7 @@ class _Standby:
         _set_environ(request["environ"] | self._set_by_imports)
         for number in (signal.SIGCHLD, _ORPHANED, _SWEEP):
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
 
     def _warm_up(self) -> None:
         size = os.fstat(self._recipe).st_size

@@ -23,9 +23,14 @@ from reprieve import beacon, launchers, threads
 from reprieve.beacon import Launcher, Phase
 from reprieve.checkpoints import shelf
 from reprieve.console import log
+from reprieve.supervisor import wrapping
 
 # Libraries read these as they are imported, so a standby serves only while they stay the same.
 _IDENTITY = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
+_KEPT_FROM_WRAPPERS = [
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+]
 _SIGN_OF_A_GUARD = b'"reprieve.backend.session"'
 
 
@@ -129,6 +134,22 @@ class Worker:
         self.cells[beacon.TOKEN] = secrets.randbits(62)
         self._owed: list[int] = []  # signals that came before it had an id
         self._announced, self._searched = False, 0
+        self._inner: IO[bytes] | None = None  # for the id of a command that is wrapped
+
+    def wrap(self, command: Sequence[str], plain: Sequence[str]) -> list[str]:
+        self._inner = _nameless()
+        return wrapping.announced(command, plain, _path(self._inner))
+
+    @property
+    def wrapped(self) -> bool:
+        return self._inner is not None
+
+    @property
+    def _own_pid(self) -> int:
+        """Of the user's command, or 0 until that is known."""
+        if self._inner is None:
+            return self.pid
+        return int(os.pread(self._inner.fileno(), 20, 0) or 0)
 
     def introduction(self, launcher: Launcher, slots: Sequence[IO[bytes]]) -> Launcher:
         paths = {"beacon": _path(self._beacon), "stacks": _path(self._stacks)}
@@ -138,7 +159,7 @@ class Worker:
     def poll(self) -> None:
         news = self.standby.news()
         self.pid = news.get("pid", self.pid)
-        while self.pid and self._owed:
+        while self._owed and self.pid and self._own_pid:
             self.send(self._owed.pop(0))
         if self.status is None and ("status" in news or self.standby.gone):
             if "status" not in news and self.pid:
@@ -179,18 +200,19 @@ class Worker:
     @property
     def innermost(self) -> int:
         """The guard's process, which a wrapper script may have started."""
-        return int(self.cells[beacon.PID]) or self.pid
+        return int(self.cells[beacon.PID]) or self._own_pid or self.pid
 
-    def send(self, number: int) -> None:
-        """To its whole group."""
-        if not self.pid:
+    def send(self, number: int, *, spare_wrapper: bool = False) -> None:
+        """To its whole group. Only SIGKILL is for a wrapper too."""
+        pid = self.pid if number == signal.SIGKILL and not spare_wrapper else self._own_pid
+        if not pid:
             self._owed.append(number)
         elif self.running:
             with contextlib.suppress(OSError):
                 try:
-                    os.killpg(self.pid, number)
-                except ProcessLookupError:  # it has no group of its own yet
-                    os.kill(self.pid, number)
+                    os.killpg(pid, number)
+                except ProcessLookupError:  # it has no group of its own, or none yet
+                    os.kill(pid, number)
 
     def notify(self, number: int) -> None:
         """A guard gets a signal that it takes, and what it has started gets none."""
@@ -209,6 +231,14 @@ class Worker:
         if self.running and self.pid and number == signal.SIGKILL:
             self.standby.sweep()
 
+    def dismiss_inside_wrapper(self) -> None:
+        """A wrapper, if there is one, may then write what it has recorded."""
+        if not (self.wrapped and self._own_pid):
+            self.dismiss()
+        elif launchers.is_alive(self._own_pid):
+            self.dismissed = True
+            self.send(signal.SIGKILL, spare_wrapper=True)
+
     def ask_for_stacks(self) -> bool:
         if not (self.running and launchers.catches(self.innermost, beacon.DUMP)):
             return False
@@ -223,6 +253,8 @@ class Worker:
     def close(self) -> None:
         self._beacon.close()
         self._stacks.close()
+        if self._inner is not None:
+            self._inner.close()
 
 
 class Seat:
@@ -243,7 +275,9 @@ class Seat:
         environ: Mapping[str, str],
         outputs: Sequence[int],
         launcher: Launcher,
+        plain: Sequence[str] = (),
     ) -> Worker:
+        """`plain` is the command as it was before plugins changed it."""
         old = self._standby
         if old is not None and old.spoilt:
             log.info("an import rules the standby out, so workers will start from nothing")
@@ -256,11 +290,14 @@ class Seat:
             slot.truncate(0)
         worker = Worker(int(environ.get("RANK", 0)), self._standby)
         told = worker.introduction(launcher, self.slots)
+        if wrapping.is_wrapped(command, plain):
+            command = worker.wrap(command, plain)
         self._standby.start(
             outputs,
             command=command,
             environ={**environ, beacon.VARIABLE: json.dumps(attrs.asdict(told))},
-            interpret=_is_our_python(command),
+            interpret=_is_our_python(command) and not worker.wrapped,
+            blocked=_KEPT_FROM_WRAPPERS if worker.wrapped else [],
             warm=self._warm,
             dump=beacon.DUMP,
             stacks=told.stacks,

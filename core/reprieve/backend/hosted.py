@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -46,7 +47,8 @@ def skip(*_: object, **__: object) -> None:
 class HostedRun:
     """`trained` returns the modules and optimizers whose state the framework's own state holds.
 
-    `per_rank` adds to the setting of that name.
+    `per_rank` adds to the setting of that name. `total` estimates the run's last step, and is
+    called on every rank after the attempt's first.
     """
 
     def __init__(
@@ -57,9 +59,10 @@ class HostedRun:
         trained: Callable[[], Iterable[object]] = tuple,
         per_rank: Iterable[str] = (),
         started_peers: bool = False,
+        total: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self._session = Session(state, settings, started_peers=started_peers)
-        self._session.state.trained = trained
+        self._session.state.trained, self._session.estimate_steps = trained, total
         self._session.state.per_rank += per_rank
         self._progress = self._session.progress
         self._progress.hosted = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ class Progress:
         self.idle_since = 0  # the step count when an epoch last began, or a pass last ended
         self.restore_random: Callable[[], None] = lambda: None
         self.on_loader: Callable[[str, Loader[Any]], None] = lambda name, loader: None
+        self.on_last_step: Callable[[int], None] = lambda step: None  # a loop has named it
         self._epoch = 0  # the one under way, or the next
         self._in_epoch = False
         self._limit = 0  # the largest n that `epochs` was given
@@ -180,6 +182,13 @@ class Progress:
         # be taken again when a resume enters its epoch from the top. The epoch's end comes next.
         lone = self._in_epoch and self.steps == self.idle_since + 1
         return not lone or any(loader._open for loader in self._loaders.values())
+
+    def estimate_steps(self) -> float:
+        """The last step of `epochs`, if all take as many batches as this attempt's first."""
+        drawing = [loader for loader in self._loaders.values() if loader._holder is not None]
+        if not (self._in_epoch and self._limit and drawing):
+            return math.inf
+        return self.steps + max(each._steps_left(self._limit - self._epoch) for each in drawing)
 
     def is_drawing(self) -> bool:
         return any(loader._holder is not None for loader in self._loaders.values())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from reprieve.driver import Driver
 from reprieve.errors import ReprieveError
 from reprieve.findings import Finding
 from reprieve.hooks import CheckpointWriter
+from reprieve.plugins import choice
 from reprieve.settings import resolve
 
 
@@ -53,6 +55,7 @@ class Session:
         self.settings = trial.divert(given)
         self.progress = Progress()
         self.state = TorchState(state, {".progress": self.progress}, self.settings)
+        self.estimate_steps: Callable[[], float] = self.progress.estimate_steps
         self._in_training: list[torch.nn.Module] = []
         self._borrowed: contextlib.ExitStack | None = None
         self._probe: Probe | None = None
@@ -85,8 +88,11 @@ class Session:
         driver.pulse.is_evaluating = self._is_evaluating
         driver.can_save = self.progress.can_save
         self.progress.attempt = driver.attempt
+        self.progress.on_last_step = self._check_total
         if self._probe:
             self._probe.attach(driver)
+        console.hear_of_inexactness.append(lambda why: driver.attempt.report("inexact", reason=why))
+        borrowed.callback(console.hear_of_inexactness.pop)
         borrowed.callback(self.state.stage.close)
         borrowed.callback(driver.close)
         borrowed.callback(self.progress.close)
@@ -166,6 +172,12 @@ class Session:
         if self.progress.rank == 0:
             for finding in forgotten.check(self.state.live_objects()):
                 self.driver.attempt.warn(finding)
+        if self.settings.profile_steps:
+            total = math.inf
+            with contextlib.suppress(Exception):  # it only serves a warning
+                total = float(self.estimate_steps())
+            # A framework may say -1 for a run with no end.
+            self._check_total(total if total >= self.progress.steps else math.inf, exact=False)
         if self.progress.finished and self.progress.rank == 0:
             log.info("the run had finished, and is now being trained further")
         if self.driver.attempt.job.world_size > 2 and not self.state.wrappers:
@@ -173,6 +185,10 @@ class Session:
                 self._inexact(
                     wrapper, "the model was wrapped in DDP inside the guard, not before it"
                 )
+
+    def _check_total(self, total: float, *, exact: bool = True) -> None:
+        for finding in choice.check_total(self.settings, total, exact=exact):
+            self.driver.attempt.warn(finding)
 
     def _is_evaluating(self) -> bool:
         """Or between two passes over the data, which may take as long."""
@@ -204,6 +220,8 @@ class Session:
                 self.progress.finish()
                 if self._probe:
                     self._probe.finish()
+                else:
+                    self._check_total(self.progress.steps)
                 self.driver.finish()
             except BaseException as failure:
                 self.driver.fail(failure)

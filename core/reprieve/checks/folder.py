@@ -17,6 +17,7 @@ from reprieve.checks import fit, storage
 from reprieve.errors import describe
 from reprieve.findings import Finding
 from reprieve.pace import History, Pace
+from reprieve.plugins import choice
 from reprieve.settings import Settings
 from reprieve.storage.base import Storage
 from reprieve.storage.places import storage_at
@@ -58,6 +59,7 @@ def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> l
 
     last = [event for event in events if event.attempt == events[-1].attempt]
     found += (each for each in recorded(last) if each.check != "fit")
+    found += _check_window(settings, events)
     if size is None:
         size = last_size(events)
     else:
@@ -76,6 +78,16 @@ def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> l
         problem = f"keep={settings.keep} needs {show_bytes(needed)}, and {show_bytes(free)} is free"
         found.append(Finding("room", problem, "free some, keep fewer, or choose another folder"))
     return [*found, *filter(None, [fit.check(pace, settings.grace)])]
+
+
+def _check_window(settings: Settings, events: Sequence[journal.Event]) -> list[Finding]:
+    saves = [event for event in events if event.kind == "save"]
+    if not saves:
+        return []
+    found = choice.check_passed(settings, saves[-1].step)
+    if saves[-1].details.get("reason") == "finished":
+        found += choice.check_total(settings, saves[-1].step, exact=True)
+    return found
 
 
 def _write_speed(target: Storage) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -116,7 +117,21 @@ class Loader(Generic[T]):
         """Pass after pass, until `run.steps` is `steps`. A finished run gets nothing more."""
         limit = float("inf") if steps is None else self._progress.count("steps", steps)
         self._progress.enter_loop()
+        if steps is not None:
+            self._progress.on_last_step(int(limit))
         return self._cycle(limit)
+
+    def _steps_left(self, passes: int) -> float:
+        """In `passes` passes, with the open one. For the end of an attempt's first step."""
+        try:
+            batches = len(self)
+        except Exception:  # a stream may raise anything
+            return math.inf
+        resumed = self._initial["pass"] == self._number
+        each = max(1, self._position - (self._initial["position"] if resumed else 0))
+        return math.ceil((batches - self._position) / each) + (passes - 1) * math.ceil(
+            batches / each
+        )
 
     def _cycle(self, limit: float) -> Iterator[T]:
         progress = self._progress

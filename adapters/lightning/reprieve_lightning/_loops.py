@@ -36,6 +36,7 @@ class Fit:
             {"trainer": self._state},
             settings,
             trained=self._state.trained,
+            total=lambda: trainer.estimated_stepping_batches,
             per_rank=PER_RANK,
             started_peers=bool(getattr(trainer.strategy.launcher, "procs", None)),
         )

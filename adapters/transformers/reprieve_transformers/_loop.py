@@ -88,7 +88,9 @@ class Training:
             "scaler": trainer.accelerator.scaler,
             "trainer": self,
         }
-        self._run = HostedRun(state, self._settings, per_rank=["trainer"])
+        self._run = HostedRun(
+            state, self._settings, total=lambda: trainer.state.max_steps, per_rank=["trainer"]
+        )
         self._run.open()
         for name, value in self._saved["history"].items() if self._saved else ():
             setattr(trainer.state, name, value)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from harness import rank
+from harness import events, rank
 from loaders import (
     LOADERS,
     TWO,
@@ -172,6 +172,7 @@ def test_an_order_that_is_not_repeated_is_said_to_be_inexact(tmp_path, caplog, c
     attempt(tmp_path, LOADERS["seeded sampler"], three_epochs, simulate="TERM@2")
     attempt(tmp_path, changed, three_epochs)
     assert "this resume is not exact" in caplog.text
+    assert "does not repeat" in events(tmp_path, "inexact")[0].details["reason"]
 
 
 def test_the_seed_is_fixed_by_the_first_attempt(tmp_path, caplog):

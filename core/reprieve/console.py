@@ -16,6 +16,9 @@ log = logging.getLogger("reprieve")
 
 PROGRESS_EVERY_S = 3.0
 
+# The guards that are open. Code that finds a resume to be inexact may be far from any.
+hear_of_inexactness: list[Callable[[str], None]] = []
+
 
 class _UnlessConfigured(logging.Handler):
     """Prints to stderr, unless the program has handlers of its own that will."""
@@ -28,6 +31,12 @@ class _UnlessConfigured(logging.Handler):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(f"reprieve: {level}{self.format(record)}\n")
             sys.stderr.flush()
+
+
+def inexact(message: str, *arguments: object) -> None:
+    log.warning(message, *arguments)
+    for hear in hear_of_inexactness[-1:]:
+        hear(message % arguments)
 
 
 def printable(text: str) -> str:

@@ -30,7 +30,9 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None) -> None:
     """The suffix of `output` picks the format. What differs between ranks is rank 0's."""
     manifest.check_trees(checkpoint.manifest)
     view = resizing.view_of(checkpoint.manifest, 0, [])
-    fitted = _lightning(view.trees)
+    fitted, part = _lightning(view.trees), ""
+    if key is not None and key not in view.trees:
+        key, _, part = key.partition("/")
     if output.suffix.lower() == ".ckpt":
         if fitted is None:
             raise ReprieveError(
@@ -43,6 +45,7 @@ def export(checkpoint: Checkpoint, output: Path, key: str | None) -> None:
         value = _load(checkpoint, view, fitted["checkpoint"]["state_dict"])
     else:
         value = _load(checkpoint, view, _state_tree(checkpoint, view.trees, key))
+    value = _submodule(value, part) if part else value
     if output.suffix.lower() == ".safetensors":
         file = File.of(_flat(value))
         _publish(output, lambda draft: file.write(Disk(draft.parent), draft.name))
@@ -56,6 +59,17 @@ def _lightning(trees: Mapping[str, Any]) -> Any:
         return own if "pytorch-lightning_version" in own["checkpoint"] else None
     except (KeyError, TypeError):
         return None
+
+
+def _submodule(value: Any, path: str) -> dict[str, Any]:
+    prefix = path.replace("/", ".").strip(".") + "."
+    names = [name for name in value if isinstance(name, str)] if isinstance(value, dict) else []
+    found = {name.removeprefix(prefix): value[name] for name in names if name.startswith(prefix)}
+    if not found:
+        known = dict.fromkeys(name.partition(".")[0] for name in names if "." in name)
+        remedy = suggest(path, known) if known else "leave the part after the / out"
+        raise ReprieveError(f"there is no submodule {path!r} under that key; {remedy}")
+    return found
 
 
 def _kind(node: Any) -> object:

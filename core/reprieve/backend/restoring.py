@@ -17,7 +17,7 @@ from reprieve.backend.codec import identity, is_plain
 from reprieve.backend.objects import is_array, kind_of, parameter_dtypes, parameter_shapes, unwrap
 from reprieve.backend.sharded import local
 from reprieve.checkpoints.tree import Captured
-from reprieve.console import log
+from reprieve.console import inexact, log
 from reprieve.errors import ReprieveError
 
 Change = Callable[[], object]
@@ -235,7 +235,7 @@ def _plan_module(
 
     def load() -> None:
         if cast := next((key for key, (old, new) in pairs.items() if old.dtype != new.dtype), None):
-            log.warning(
+            inexact(
                 "'%s/%s' was saved as %s and is %s here, so this resume is not exact",
                 *(path, cast, *(tensor.dtype for tensor in pairs[cast])),
             )

@@ -194,7 +194,7 @@ def verify(directory: str, as_json: bool) -> None:
 @click.option(
     "--key",
     metavar="KEY",
-    help="The key of the state to export. [default: model, or the only module]",
+    help="The state's key, or KEY/SUBMODULE. [default: model, or the only module]",
 )
 @click.option("--force", is_flag=True, help="Replace OUTPUT if it exists.")
 def export(directory: str, output: Path, key: str | None, force: bool) -> None:

@@ -25,7 +25,7 @@ from reprieve.backend.data.source import (
     scaled,
 )
 from reprieve.backend.objects import is_stateful
-from reprieve.console import log
+from reprieve.console import inexact
 
 # A batch's seed travels with its keys, so it does not matter which worker builds it, or when.
 Ticket = tuple[int, Any]
@@ -128,7 +128,7 @@ class IndexedSource:
     def _check(self, keys: Any) -> None:
         self._delivered = keys
         if self._saved_mark is not None and _mark(keys) != self._saved_mark:
-            log.warning(
+            inexact(
                 "%s does not repeat the order that it had, so this resume is not exact: samples "
                 "may be skipped or seen twice in this pass. Has the dataset, the batch size or the "
                 "sampler changed, or does the sampler use an unseeded generator of its own?",

@@ -18,6 +18,7 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from reprieve.backend.data import hugging_face
 from reprieve.backend.data.seeding import derive, seed_all, seeded
 from reprieve.backend.data.source import (
     Bookmark,
@@ -31,7 +32,7 @@ from reprieve.backend.data.source import (
     set_epoch,
 )
 from reprieve.backend.objects import is_stateful
-from reprieve.console import log, progress
+from reprieve.console import inexact, log, progress
 from reprieve.errors import ReprieveError
 
 
@@ -63,11 +64,14 @@ class _Reader(IterableDataset[Any]):
         self.cursors: Sequence[_Cursor] = ()  # where the next pass starts, if not at the start
         self._iterator: Any = None
         self._just_loaded = False
+        self.drops_a_buffer = hugging_face.drops_a_buffer(inner)
 
     def is_stateful(self) -> bool:
-        return is_stateful(self.inner) or is_stateful(self._iterator)
+        return not self.drops_a_buffer and (is_stateful(self.inner) or is_stateful(self._iterator))
 
     def state(self) -> Any:
+        if self.drops_a_buffer:
+            return None
         holders = {"dataset": self.inner}
         if self._iterator is not self.inner:
             holders["iterator"] = self._iterator
@@ -158,7 +162,13 @@ class StreamSource:
     def batches(self, number: int, start: int) -> Generator[Any]:
         self._begin(number, start)
         replay = sum(c.count for c in self._cursors if c.state is None and not c.ended)
-        if replay and not isinstance(self._reader.inner, (Sequence, torch.Tensor)):
+        if self._reader.drops_a_buffer and (replay or not number):
+            log.warning(
+                "%s has a shuffle buffer, which `datasets` does not save, so a resume reads its "
+                "pass again up to where it was; if that takes too long, shuffle the files instead",
+                self._label,
+            )
+        elif replay and not isinstance(self._reader.inner, (Sequence, torch.Tensor)):
             log.warning(
                 "%s has no state_dict(), so it is read again up to batch %d; give the "
                 "stream state_dict() and load_state_dict() to resume at once",
@@ -223,7 +233,7 @@ class StreamSource:
                 if not count:
                     break
         if count:
-            log.warning("%s is shorter than it was, so this resume is not exact", self._label)
+            inexact("%s is shorter than it was, so this resume is not exact", self._label)
         yield from held
         yield from items
 

@@ -274,6 +274,24 @@ def test_a_notice_that_ends_the_service_too(launch, folder, request, mode):
         assert (second.id, second.ending, second.axes["*"]) == (first.id, (True, 75), AXIS)
 
 
+def logs_long_rows():
+    import wandb
+
+    with wandb.init() as handle:
+        for size in range(0, 80_000, 4001):
+            handle.log({"text": "x" * size})
+
+
+def test_a_runs_file_is_read_from_either_end(launch):
+    launch(exiting, logs_long_rows).expect(0)
+    [part] = offline()
+    assert list(map(len, column(part.rows, "text"))) == list(range(0, 80_000, 4001))
+    [path] = Path("wandb").glob("offline-*/*.wandb")
+    head, tail = (list(wandb_private.records(path, 200_000, last=last)) for last in (False, True))
+    assert 2 < len(head) < len(part.records) > len(tail) > 2
+    assert (head, tail) == (part.records[: len(head)], part.records[-len(tail) :])
+
+
 def finishes(folder):
     import wandb
 

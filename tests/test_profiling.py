@@ -21,7 +21,6 @@ from click.testing import CliRunner
 import reprieve
 import supervised
 from harness import checkpoints, events, findings, hang, rank, wait_for, waiting
-from reprieve.backend.hosted import HostedRun
 from reprieve.cli import main
 from reprieve.plugins import memory, nsys, private, recording
 from reprieve.storage.disk import Disk
@@ -398,25 +397,16 @@ def test_torchs_private_parts_are_as_they_were(launch):
     )
 
 
-def hosted(folder, **settings):
-    run = HostedRun({"x": torch.zeros(1)}, {"directory": folder, **settings}, total=lambda: 9)
-    run.open()
-    try:
-        run.step()
-    except reprieve.Preempted as error:
-        run.close(error)
-        raise
-
-
 @pytest.mark.parametrize(
     ("job", "options", "total"),
     [
         (train, {}, "about 9"),
         (train, {"loop": "cycle"}, "9"),
         (JOBS["accelerate"], {}, "about 9"),
-        (hosted, {}, "about 9"),
+        (JOBS["lightning"], {}, "about 9"),
+        (JOBS["transformers"], {}, "about 9"),
     ],
-    ids=["epochs", "cycle", "accelerate", "hosted"],
+    ids=["epochs", "cycle", "accelerate", "lightning", "transformers"],
 )
 def test_a_starting_guard_finds_a_window_past_the_end(launch, folder, job, options, total):
     launch(job, folder, profile_steps="10-12", simulate="TERM@1", **options).expect(75)

@@ -135,8 +135,8 @@ def test_bad_usage(run, script, words, env, said):
 
 TALKS = """
 import os, sys
-print("out", os.environ["RANK"])
-print("err", os.environ["RANK"], file=sys.stderr)
+for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
+    stream.write(f"{name} {os.environ['RANK']}\\n")  # in one piece, as they share the console
 """
 
 

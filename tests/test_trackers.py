@@ -347,7 +347,7 @@ def test_without_a_key_it_says_so_and_goes_on(launch, folder, monkeypatch):
         ({}, "127.0.0.1:1", None),
         ({"WANDB_MODE": "offline"}, "elsewhere", None),
         ({"WANDB_API_KEY": KEY}, "elsewhere", None),
-        ({"WANDB_API_KEY": KEY, "SBATCH_EXPORT": "NONE"}, "elsewhere", "SBATCH_EXPORT"),
+        ({"WANDB_API_KEY": KEY, "SBATCH_EXPORT": "NONE"}, "elsewhere", "export keeps"),
         ({"WANDB_API_KEY": KEY, "SBATCH_EXPORT": "NONE"}, "127.0.0.1:1", None),
     ],
 )
@@ -509,3 +509,21 @@ def test_a_process_that_enters_the_guard_again(launch, folder):
     launch(exiting, counts_twice, folder).expect(0)
     first, second = offline()
     assert (first.id, column(first.rows), column(second.rows)) == (second.id, [0, 1], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ([], ""),
+        (["--export=NONE"], "keeps WANDB_API_KEY from a job"),
+        (["--export=ALL,WANDB_API_KEY=hunter2"], "would be written"),
+        (["--setup", "export WANDB_API_KEY='hunter2'"], "would be written"),
+        (["--setup", "export WANDB_API_KEY=$(cat key)"], ""),
+    ],
+)
+def test_submit_writes_no_key(tmp_path, words, said):
+    env = {"WANDB_API_KEY": "hunter2", "WANDB_MODE": None, "NETRC": str(tmp_path / "none")}
+    words = "submit", "--print", "--wandb", *words, "--", "python", "train.py"
+    result = CliRunner(env=env).invoke(main, words)
+    assert (said in result.stderr, bool(result.stderr)) == (True, bool(said))
+    assert "hunter2" not in result.output

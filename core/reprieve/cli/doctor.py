@@ -33,13 +33,21 @@ Examples:
   reprieve doctor -- python train.py""",
 )
 @click.argument("targets", nargs=-1, metavar="[SCRIPT | FOLDER]... [-- COMMAND...]")
-@click.option("--grace", type=Read("duration", units.seconds), help="From notice to kill. [30s]")
-@click.option("--size", type=Read("size", units.size), help="Of a checkpoint. [the run's last]")
+@click.option(
+    "--grace",
+    type=Read("duration", units.seconds),
+    help="The time from a notice to the kill. [default: 30s]",
+)
+@click.option(
+    "--size",
+    type=Read("size", units.size),
+    help="The size of a checkpoint. [default: that of the run's last]",
+)
 @click.option(
     "--timeout",
     type=Read("duration", units.seconds),
     default="10m",
-    help="For each run of COMMAND. [10m]",
+    help="The longest that each run of COMMAND may take. [default: 10m]",
 )
 @json_option
 @plugin_options

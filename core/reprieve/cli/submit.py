@@ -168,6 +168,7 @@ def submit(
     with explained():
         chosen_lead = asked.lead if asked else lead or lead_for(place)
         variables = choice.variables(plugins)
+    _check_key(passed, [*setup, *command], wanted=bool(plugins["wandb"]) and not image)
     request = Request(
         command=command,
         name=name or name_for(command),
@@ -218,6 +219,20 @@ def _checked(command: tuple[str, ...], nodes: str | None) -> tuple[str, ...]:
     if any("$SLURM_" in word or "${SLURM_" in word for word in command) and "-c" not in command:
         _note("warning: no shell reads the arguments, so $SLURM_ stays as it is; use reprieve.Job")
     return ("env", *command) if re.match(r"\w+=", command[0]) else command
+
+
+def _check_key(passed: Sequence[sbatch.Option], words: Sequence[str], *, wanted: bool) -> None:
+    export = dict(passed).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
+    if any(re.search(r"\bWANDB_API_KEY=[\"']?\w", word) for word in (export, *words)):
+        raise click.UsageError(
+            "WANDB_API_KEY would be written into the job's script; export it in this shell, "
+            "which the job inherits, or run `wandb login`"
+        )
+    if wanted:
+        from reprieve.plugins import wandb_key
+
+        for finding in wandb_key.check_export(export):
+            _note(f"warning: {finding}")
 
 
 def _warning_in(passed: Sequence[sbatch.Option]) -> sbatch.Warning | None:

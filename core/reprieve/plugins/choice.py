@@ -15,9 +15,9 @@ FLAGS = {
     "wandb": (None, "Keep one Weights & Biases run over all attempts."),
     "tensorboard": (None, "Keep one TensorBoard curve over all attempts."),
     "profile_steps": ("FIRST-LAST", "Profile these steps, counted over all attempts."),
-    "profile_ranks": ("RANKS", "As in 0,4-7, or all. [0]"),
-    "profile_with": ("TOOLS", "Some of torch, nsys, memory and shapes. [torch]"),
-    "nsys_traces": ("APIS", "For nsys profile --trace. [nvtx,cuda]"),
+    "profile_ranks": ("RANKS", "The ranks to profile, as in 0,4-7, or all. [default: 0]"),
+    "profile_with": ("TOOLS", "Some of torch, nsys, memory and shapes. [default: torch]"),
+    "nsys_traces": ("APIS", "What nsys is to trace. [default: nvtx,cuda]"),
     "tune": ("FACTS", "Tune NCCL and CUDA: on, or as in tp=8,pp=4,chunk=2MiB."),
     "compile_cache": (None, "Keep what torch.compile makes with the run."),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import contextlib
 import enum
 import functools
@@ -11,13 +10,11 @@ import importlib.util
 import inspect
 import json
 import math
-import netrc
 import os
 import secrets
 import sys
 import threading
 import time
-import urllib.parse
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,65 +24,22 @@ import attrs
 from reprieve import threads, trial
 from reprieve.console import log
 from reprieve.errors import describe, exit_status
-from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.journal import Event
+from reprieve.plugins import wandb_key
 from reprieve.plugins import wandb_private as private
 from reprieve.report.evidence import masked
 from reprieve.settings import Settings
 from reprieve.storage.places import storage_at
 
 FILE, AXIS = "wandb.json", "reprieve/step"
-# From `reprieve run` to a worker: where to leave the id, the id that was left, and "no key".
-_NOTE, _HINT, _KEYLESS = "_REPRIEVE_WANDB_NOTE", "_REPRIEVE_WANDB_HINT", "_REPRIEVE_WANDB_KEYLESS"
+# From `reprieve run` to a worker: where to leave the id, and the id that was left.
+_NOTE, _HINT = "_REPRIEVE_WANDB_NOTE", "_REPRIEVE_WANDB_HINT"
 _LONGEST_S, _INTERRUPTED = 20.0, 130
-_NO_KEY = Finding(
-    "tracker",
-    "there is no API key for Weights & Biases, so the run is kept offline",
-    "run `wandb login` or export WANDB_API_KEY; if the script logs in, set WANDB_MODE=online",
-)
 
 
-def check(settings: Settings) -> list[Finding]:
-    if importlib.util.find_spec("wandb") is None:
-        return [Finding("tracker", "wandb is switched on, but not installed", "pip install wandb")]
-    started = getattr(sys.modules.get("wandb"), "run", None) is not None
-    if os.environ.get(_KEYLESS) or (not started and _lacks_key(os.environ)):
-        return [_NO_KEY]
-    passed = os.environ.get("SBATCH_EXPORT") or "ALL"
-    inherits = {"ALL", "WANDB_API_KEY"} & {part.split("=")[0] for part in passed.upper().split(",")}
-    bare = {name: value for name, value in os.environ.items() if name != "WANDB_API_KEY"}
-    if not inherits and "SLURM_JOB_ID" not in os.environ and _lacks_key(bare):
-        problem = "SBATCH_EXPORT keeps WANDB_API_KEY from a job, so its run would be offline"
-        return [Finding("tracker", problem, "run `wandb login`, which writes ~/.netrc")]
-    return []
-
-
-def _lacks_key(environ: Mapping[str, str]) -> bool:
-    """Looks where wandb does, without the second that it takes to import."""
-    files = configparser.ConfigParser(interpolation=None)
-    places = environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"), _home(environ)
-    with contextlib.suppress(configparser.Error, ValueError):
-        files.read(os.path.expanduser(f"{place}/settings") for place in places)
-
-    def setting(name: str) -> str:
-        value = getattr(private.session(), name, None) or environ.get(f"WANDB_{name.upper()}")
-        return str(value or files.get("default", name, fallback="")).strip()
-
-    if setting("mode") in ("offline", "dryrun", "disabled"):
-        return False
-    if setting("api_key") or setting("identity_token_file"):
-        return False
-    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
-        host = urllib.parse.urlsplit(setting("base_url")).netloc or "api.wandb.ai"
-        entry = netrc.netrc(os.path.expanduser(environ.get("NETRC") or "~/.netrc"))
-        return not (entry.authenticators(host) or "   ")[2].strip()
-    return True
-
-
-def _home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("WANDB_DIR") or ".", "wandb").absolute()
+check = wandb_key.check
 
 
 def recall(directory: Path | str) -> dict[str, str]:
@@ -114,7 +68,7 @@ def steered(given: Mapping[str, Any], known: str | None) -> dict[str, Any]:
         return arguments
     if scratch := trial.scratch():
         arguments |= {"mode": "offline", "dir": scratch}
-    elif _lacks_key(os.environ) and not _inner(given, "api_key"):
+    elif wandb_key.is_missing(os.environ) and not _inner(given, "api_key"):
         arguments["mode"] = "offline"
     return arguments
 
@@ -184,13 +138,13 @@ class Plugin:
     @hookimpl
     def reprieve_prepare_worker(self, job: Job, environ: dict[str, str]) -> None:
         """A `wandb.init` before the guard hears of nothing but the environment."""
-        if "WANDB_MODE" not in environ and _lacks_key(environ):
-            environ |= {"WANDB_MODE": "offline", _KEYLESS: "1"}
+        if "WANDB_MODE" not in environ and wandb_key.is_missing(environ):
+            environ |= {"WANDB_MODE": "offline", wandb_key.KEYLESS: "1"}
         if job.rank != 0 or "WANDB_RUN_ID" in environ:
             return
         # Only the same command in the same job, started again, is sure to mean the same run.
         same = repr((job.job_id or os.getpid(), os.getcwd(), sys.argv)).encode()
-        note = _home(environ) / f".reprieve-{hashlib.sha256(same).hexdigest()[:16]}"
+        note = wandb_key.home(environ) / f".reprieve-{hashlib.sha256(same).hexdigest()[:16]}"
         environ[_NOTE] = str(note)
         again, self._launched = self._launched or job.restart_count > 0, True
         with contextlib.suppress(OSError):
@@ -254,7 +208,12 @@ class Plugin:
             return self._plain_init(**{**given, "mode": "disabled"})
         run = self._open(steered(given, self._known.get("id")))
         if run is not self._run and not run.disabled:
-            self._attach(run, own=bool(_own_id(given)))
+            try:
+                self._attach(run, own=bool(_own_id(given)))
+            except (AttributeError, ImportError) as error:  # this is inside the script's own call
+                log.warning(
+                    "this wandb is not as 0.32 is, so rows may be lost: %s", describe(error)
+                )
         return run
 
     def _open(self, arguments: Mapping[str, Any]) -> Any:

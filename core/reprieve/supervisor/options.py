@@ -65,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     ignored = ", ".join(f"--{name}".replace("_", "-") for name in _IGNORED)
     group = parser.add_argument_group(
-        "beyond torchrun", f"--max-restarts is 3 unless given. These are ignored: {ignored}."
+        "beyond torchrun",
+        "--max-restarts is 3 unless given, and on one node --master-port is any free port. "
+        f"These are ignored: {ignored}.",
     )
 
     def add(name: str, read: Callable[[str], Any], metavar: str, about: str, **more: Any) -> None:
@@ -75,19 +77,18 @@ def _parser() -> argparse.ArgumentParser:
         group.add_argument(*spellings, type=_type(read), metavar=metavar, help=about, **more)
 
     for phase, flag in FLAGS.items():
-        about = f"Or off. [{DEFAULT_S[phase]:g}s, until one is learned]"
-        add(flag, _limit, "DURATION", f"A hang, for one {phase.name.lower()}. {about}")
-    add("time-limit", _limit, "DURATION", "Be saved and gone by then.", default=float("inf"))
-    add("retries", lambda text: units.whole(text, 0), "N", "Of the job, after that. [2]", default=2)
-    add("snapshot-share", _share, "PERCENT", "Of the training time, or off. [0.5%%]", default=0.005)
-    add(
-        "setup",
-        str,
-        "COMMAND",
-        "For a sh of its own, once on each node. Repeatable.",
-        action="append",
-    )
-    group.add_argument("--no-standby", action="store_true", help="Import anew in each restart.")
+        about = f"One {phase.name.lower()} that takes longer is a hang. Or off."
+        add(flag, _limit, "DURATION", f"{about} [default: {DEFAULT_S[phase]:g}s, then learned]")
+    about = "Be saved and gone this long after the launcher began. [default: none]"
+    add("time-limit", _limit, "DURATION", about, default=float("inf"))
+    about = "How often the whole job is requeued once the restarts are used up. [default: 2]"
+    add("retries", lambda text: units.whole(text, 0), "N", about, default=2)
+    about = "The share of training time that snapshots in memory may cost, or off. [default: 0.5%%]"
+    add("snapshot-share", _share, "PERCENT", about, default=0.005)
+    about = "Run this in a sh of its own, once on each node before the workers. Repeatable."
+    add("setup", str, "COMMAND", about, action="append")
+    about = "Import everything anew in each restart, and keep no process ready for that."
+    group.add_argument("--no-standby", action="store_true", help=about)
     group = parser.add_argument_group("plugins")
     for name, (metavar, about) in choice.FLAGS.items():
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])

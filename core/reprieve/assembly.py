@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from reprieve import system
 from reprieve.agreement import StoreAgreement
 from reprieve.attempt import Attempt
 from reprieve.checkpoints.publishing import run_folder
 from reprieve.checkpoints.subject import Engine
 from reprieve.checks import processes, startup
+from reprieve.console import log
 from reprieve.hooks import Agreement, CheckpointWriter, Plugins, hookimpl
 from reprieve.job import Job
 from reprieve.journal import Journal
@@ -89,6 +91,8 @@ def assemble(settings: Settings, backend: Backend) -> Attempt:
 def warn_of_the_set_up(attempt: Attempt) -> None:
     """What is known at start-up to stand in the way of a clean preemption."""
     if attempt.job.rank == 0:
+        for lack in system.what_is_lacking():
+            log.warning("%s", lack)
         found = startup.check(attempt.settings, attempt.scheduler) + choice.check(attempt.settings)
         found += processes.check_allocation(attempt.launched, attempt.job.world_size, attempt.nodes)
         for finding in found:

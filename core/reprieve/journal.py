@@ -125,7 +125,8 @@ class Journal:
     def _append(self, path: Path, line: str, *, sync: bool) -> None:
         with self._lock, path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.seek(max(0, size - 1))
+            torn = file.read(1) not in (b"", b"\n")
             file.write(b"\n" * torn + line.encode() + b"\n")
             if sync:
                 os.fsync(file.fileno())

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import attrs
 
-from reprieve import plugin_settings, units
+from reprieve import plugin_settings, system, units
 from reprieve.errors import SettingError
 from reprieve.storage import places
 
@@ -46,6 +46,8 @@ def _items(value: Any, separators: str) -> list[Any]:
 
 
 def _signals(value: Any) -> tuple[signal.Signals, ...]:
+    if not system.HAS_SIGNALS:
+        return ()
     found = tuple(dict.fromkeys(units.one_signal(item) for item in _items(value, r"[\s,;]+")))
     for number in found:
         if number.name.removeprefix("SIG") in _NOT_NOTICES:

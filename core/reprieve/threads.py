@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from reprieve import system
+
 T = TypeVar("T")
 
 
@@ -61,6 +63,9 @@ def each(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> list[T
 @contextlib.contextmanager
 def blocking(signals: Iterable[int]) -> Iterator[None]:
     """Block `signals` on this thread. A process started meanwhile inherits that."""
+    if not system.HAS_SIGNALS:
+        yield
+        return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from reprieve.system import LIBC
+
 # The most that is ever copied at once, to or from a device or a strided tensor.
 BOUNCE_BYTES = 8 << 20
 
 _HUGE = 2 << 20
 _MADV_WIPEONFORK = 18
 _PORTABLE = 1  # cudaHostRegisterPortable
-_LIBC = ctypes.CDLL(None)
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
@@ -32,8 +33,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def are_equal(one: memoryview, other: memoryview) -> bool:
     """Python's own comparison goes byte by byte, and holds the GIL."""
+    if LIBC is None:
+        return one == other
     ends = (ctypes.byref(ctypes.c_char.from_buffer(view)) for view in (one, other))
-    return len(one) == len(other) and not _LIBC.memcmp(*ends, ctypes.c_size_t(len(one)))
+    return len(one) == len(other) and not LIBC.memcmp(*ends, ctypes.c_size_t(len(one)))
 
 
 class Bounce:
@@ -85,11 +88,11 @@ def slices(view: memoryview, size: int) -> Iterator[memoryview]:
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
     """A tensor that is about to be filled. Faulting it in by small pages takes longer than that."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.is_cpu and tensor.nbytes >= _HUGE and LIBC and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         start = ctypes.c_void_p(tensor.data_ptr() + skipped)
-        _LIBC.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        LIBC.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -98,7 +101,7 @@ class HostBuffer:
 
     def __init__(self, like: torch.Tensor) -> None:
         size = math.prod(like.shape) * like.element_size()
-        if size < _HUGE:
+        if size < _HUGE or not hasattr(mmap, "MAP_PRIVATE"):
             self.tensor = torch.empty(
                 like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda
             )

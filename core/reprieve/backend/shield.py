@@ -25,7 +25,7 @@ from typing import Any
 from reprieve import threads
 from reprieve.backend import private
 
-_DISMISS = signal.SIGVTALRM
+_DISMISS: int = getattr(signal, "SIGVTALRM", 0)
 
 _plain_start = BaseProcess.start
 _shielded: set[int] = set()
@@ -52,8 +52,9 @@ def raised(numbers: Iterable[int]) -> Iterator[None]:
 
 def start_tracker() -> None:
     """Start multiprocessing's resource tracker shielded, before a queue starts it exposed."""
-    with threads.blocking(_shielded):
-        resource_tracker.ensure_running()
+    if _shielded:
+        with threads.blocking(_shielded):
+            resource_tracker.ensure_running()
 
 
 def _start(process: Any) -> None:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -21,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reprieve import threads
+from reprieve import system, threads
 from reprieve.console import log
 from reprieve.errors import ReprieveError
 from reprieve.job import Job
@@ -74,7 +73,7 @@ def _is_locked(storage: Storage, claim: dict[str, Any]) -> bool | None:
     if claim.get("machine") == _machine() and isinstance(storage, Disk):
         with contextlib.suppress(OSError), (storage.path / _LOCK).open("rb") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                system.try_lock(file.fileno(), shared=True)
             except BlockingIOError:
                 return True
             return False
@@ -153,7 +152,7 @@ class Owner:
     def _try_lock(descriptor: int) -> bool | None:
         """None: this filesystem has no locks."""
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.try_lock(descriptor)
         except OSError as error:
             return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
         return True
@@ -263,4 +262,4 @@ def _drop_locks_in_child() -> None:
         os.close(_open_locks.pop())
 
 
-os.register_at_fork(after_in_child=_drop_locks_in_child)
+system.at_fork(after_in_child=_drop_locks_in_child)

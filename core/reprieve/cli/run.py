@@ -8,6 +8,7 @@ import signal
 
 import click
 
+from reprieve import system
 from reprieve.cli.common import explained
 from reprieve.ending import exit_now
 from reprieve.hooks import Plugins
@@ -29,6 +30,8 @@ class _Untouched(click.Command):
 @click.command(cls=_Untouched)
 def run(words: list[str]) -> None:
     """Launch a script's ranks in torchrun's place, and keep them going."""
+    if lacking := system.what_is_lacking():
+        raise click.ClickException(f"{lacking[0].partition(',')[0]}; use torchrun there")
     # Before torch is imported: that takes seconds, and a notice may come in them.
     inbox = Inbox()
     inbox.take(signal.Signals[name] for name in _ALWAYS)

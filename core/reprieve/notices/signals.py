@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from reprieve import threads
+from reprieve import system, threads
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.hooks import hookimpl
@@ -77,6 +77,8 @@ class Signals:
 
     def install(self) -> None:
         global _active
+        if not system.HAS_SIGNALS:
+            return
         if threading.current_thread() is not threading.main_thread():
             log.warning(
                 "this guard is not on the main thread, so it cannot take signals; "
@@ -231,6 +233,6 @@ def _after_fork_in_child() -> None:
     _after_fork()
 
 
-os.register_at_fork(
+system.at_fork(
     before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
 )

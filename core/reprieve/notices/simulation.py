@@ -30,7 +30,7 @@ class Simulator:
         return [simulation.step for simulation in self._ahead]
 
     def kills_at(self, step: int) -> bool:
-        return any((each.step, each.signal) == (step, signal.SIGKILL) for each in self._ahead)
+        return any((each.step, each.signal.name) == (step, "SIGKILL") for each in self._ahead)
 
     def raise_due(self, step: int, journal: Journal) -> None:
         for simulation in self._ahead:

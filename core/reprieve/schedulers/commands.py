@@ -12,7 +12,7 @@ from reprieve import threads
 from reprieve.errors import ReprieveError, describe
 
 _TIMEOUT_S = 10.0
-_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_NOTICES = [each for each in signal.Signals if each.name[3:] in ("TERM", "INT", "USR1", "USR2")]
 
 
 def run(*command: str, cwd: str | None = None, env: Mapping[str, str] | None = None) -> str:

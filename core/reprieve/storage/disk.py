@@ -18,17 +18,19 @@ from typing import Any
 from reprieve.console import log
 from reprieve.errors import ReprieveError
 from reprieve.storage.base import Storage
+from reprieve.system import LIBC
 
 # NFS may go on denying that a name exists for a minute.
 VISIBILITY_S = 90.0
 
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
-_LIBC = ctypes.CDLL(None)
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # which cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -41,7 +43,7 @@ def sync(path: Path) -> None:
 
 def _hint(call: str, *arguments: object) -> None:
     """A Linux call that only saves time. A fault that matters shows again in write or fsync."""
-    if function := getattr(_LIBC, call, None):
+    if function := getattr(LIBC, call, None):
         function(*arguments)
 
 

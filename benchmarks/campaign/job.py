@@ -1,0 +1,49 @@
+"""The tests' noisy jobs, which here report each batch and have a clock that can be set.
+
+As a script, for `reprieve run`: job.py PLACE ADAPTER WORKERS
+"""
+
+import importlib
+import os
+import struct
+import sys
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from harness import rank
+
+EPOCHS, GRACE_S = 16, 8
+ADAPTERS = {
+    "torch": ("training", {}),
+    # Its file names, which are part of the result, get a version when an epoch is done again.
+    "lightning": ("with_lightning", {"trainer": {"enable_checkpointing": False}}),
+    "accelerate": ("with_accelerate", {}),
+    "transformers": ("with_transformers", {}),
+}
+PROGRESS = struct.Struct("qq")  # a process id, and its count of batches
+
+
+def train(place, adapter, workers):
+    place, batches, true_time = Path(place), 0, time.time
+    progress = os.open(place / f"progress-{rank()}", os.O_WRONLY | os.O_CREAT)
+    offset = os.open(place / "clock", os.O_RDONLY)
+    time.time = lambda: true_time() + struct.unpack("d", os.pread(offset, 8, 0))[0]
+
+    def each(_):
+        nonlocal batches
+        batches += 1
+        os.pwrite(progress, PROGRESS.pack(os.getpid(), batches), 0)
+        time.sleep(0.01)
+
+    module, options = ADAPTERS[adapter]
+    options = options | {"epochs": EPOCHS, "save_every": 2, "grace": GRACE_S, "workers": workers}
+    result = importlib.import_module(module).train(place / "run", each=each, **options)
+    (place / f"result-{rank()}").write_text(result)
+
+
+if __name__ == "__main__":
+    if int(os.environ["WORLD_SIZE"]) > 1:
+        dist.init_process_group("gloo")
+    train(sys.argv[1], sys.argv[2], int(sys.argv[3]))

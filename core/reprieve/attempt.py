@@ -23,7 +23,7 @@ from reprieve.hooks import Plugins
 from reprieve.job import Job
 from reprieve.pace import History, Pace
 from reprieve.peers import Peers
-from reprieve.schedulers.base import Scheduler
+from reprieve.schedulers.base import BaseScheduler
 from reprieve.schedulers.caps import CAPS
 from reprieve.settings import Settings
 from reprieve.storage.disk import Disk
@@ -40,7 +40,7 @@ class Attempt:
     settings: Settings
     job: Job
     launched: Job  # as the environment has it, whatever the process group says
-    scheduler: Scheduler
+    scheduler: BaseScheduler
     plugins: Plugins
     peers: Peers
     folder: RunFolder

@@ -21,7 +21,7 @@ from reprieve.notices.files import RequestFiles
 from reprieve.notices.notice import Notice
 from reprieve.notices.polling import Pollers
 from reprieve.notices.timer import SaveTimer
-from reprieve.schedulers.base import Scheduler
+from reprieve.schedulers.base import BaseScheduler
 from reprieve.store import StoreLost
 from reprieve.units import show_seconds
 
@@ -33,7 +33,7 @@ class _Limit:
     """For rank 0: keeps the countdown in step with a limit that may be changed."""
 
     def __init__(
-        self, scheduler: Scheduler, countdown: Countdown, look: Callable[[], None]
+        self, scheduler: BaseScheduler, countdown: Countdown, look: Callable[[], None]
     ) -> None:
         self._scheduler, self._countdown, self._look = scheduler, countdown, look
         self._asked = -math.inf

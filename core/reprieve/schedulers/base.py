@@ -17,7 +17,7 @@ from reprieve.settings import Settings
 TIMEOUT, PREEMPTION, CANCELLATION = "timeout", "preemption", "cancellation"
 
 
-class Scheduler:
+class BaseScheduler:
     """As it stands, no scheduler: no limit, nothing to warn of, and nobody who cancels."""
 
     how_cancelled = "the job was cancelled"
@@ -57,7 +57,7 @@ class Scheduler:
         """After a stop, on every rank."""
 
 
-class Plugged(Scheduler):
+class Plugged(BaseScheduler):
     """A plugin's scheduler. Its faults cost no checkpoint and no requeue."""
 
     def __init__(self, given: hooks.Scheduler) -> None:

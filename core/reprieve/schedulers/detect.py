@@ -13,7 +13,7 @@ from reprieve.errors import SettingError
 from reprieve.hooks import Plugins, require
 from reprieve.job import Job
 from reprieve.schedulers import kubernetes, lsf, pbs, slurm, submitit
-from reprieve.schedulers.base import Plugged, Scheduler
+from reprieve.schedulers.base import BaseScheduler, Plugged
 from reprieve.schedulers.commands import number, text
 
 # The launcher nearest to the process wins: under `srun torchrun`, Slurm counts launchers and not
@@ -29,7 +29,7 @@ _LAUNCHERS = {
 
 def detect(
     environ: Mapping[str, str] = os.environ, plugins: Plugins | None = None, directory: str = ""
-) -> tuple[Job, Scheduler]:
+) -> tuple[Job, BaseScheduler]:
     scheduler = _plugged(plugins or Plugins(())) or _built_in(environ, directory)
     job = scheduler.job
     launched: dict[str, Any] = {
@@ -43,7 +43,7 @@ def detect(
     return attrs.evolve(job, **launched, address=address, hosts=hosts), scheduler
 
 
-def _plugged(plugins: Plugins) -> Scheduler | None:
+def _plugged(plugins: Plugins) -> BaseScheduler | None:
     found = plugins.hook.reprieve_scheduler()
     if found is None:
         return None
@@ -55,7 +55,7 @@ def _plugged(plugins: Plugins) -> Scheduler | None:
     return Plugged(found)
 
 
-def _built_in(environ: Mapping[str, str], directory: str) -> Scheduler:
+def _built_in(environ: Mapping[str, str], directory: str) -> BaseScheduler:
     # Slurm before the others: it can run in pods, and can set the variables of PBS.
     in_slurm = slurm.find(environ)
     found = (
@@ -65,4 +65,4 @@ def _built_in(environ: Mapping[str, str], directory: str) -> Scheduler:
         or pbs.find(environ, directory)
         or kubernetes.find(environ)
     )
-    return found or Scheduler(Job())
+    return found or BaseScheduler(Job())

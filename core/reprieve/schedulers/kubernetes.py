@@ -11,7 +11,7 @@ from reprieve.errors import ReprieveError
 from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.schedulers.base import Scheduler
+from reprieve.schedulers.base import BaseScheduler
 from reprieve.schedulers.commands import number, text
 from reprieve.settings import Settings
 
@@ -46,7 +46,7 @@ def find(environ: Mapping[str, str]) -> Kubernetes | None:
     return Kubernetes(job, "PyTorchJob" if operator else "Job" if index else None)
 
 
-class Kubernetes(Scheduler):
+class Kubernetes(BaseScheduler):
     """`workload` is None where the environment does not show one: a notebook, or a plain Job."""
 
     def __init__(self, job: Job, workload: str | None) -> None:

@@ -12,7 +12,7 @@ from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.launchers import KillTimer
 from reprieve.notices.notice import Notice
-from reprieve.schedulers.base import CANCELLATION, TIMEOUT, Scheduler
+from reprieve.schedulers.base import CANCELLATION, TIMEOUT, BaseScheduler
 from reprieve.schedulers.commands import number, port_for, run, text
 from reprieve.settings import Settings
 
@@ -39,7 +39,7 @@ def find(environ: Mapping[str, str]) -> LSF | None:
     return LSF(job, interactive=text(environ, "LSB_INTERACTIVE") == "Y")
 
 
-class LSF(Scheduler):
+class LSF(BaseScheduler):
     how_cancelled = "LSF is ending the job, as it does for bkill"
     fatal = ("SIGINT", "SIGTERM")
 

@@ -16,7 +16,7 @@ from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.launchers import KillTimer
 from reprieve.notices.notice import Notice
-from reprieve.schedulers.base import CANCELLATION, TIMEOUT, Scheduler
+from reprieve.schedulers.base import CANCELLATION, TIMEOUT, BaseScheduler
 from reprieve.schedulers.commands import port_for, run, text
 from reprieve.settings import Settings
 
@@ -48,7 +48,7 @@ def find(environ: Mapping[str, str], directory: str) -> PBS | None:
     return PBS(job, environ, directory)
 
 
-class PBS(Scheduler):
+class PBS(BaseScheduler):
     how_cancelled = "PBS is ending the job, as it does for qdel"
     fatal = ("SIGTERM",)
 

@@ -22,7 +22,7 @@ from reprieve.job import Job
 from reprieve.launchers import KillTimer
 from reprieve.notices.notice import Notice
 from reprieve.schedulers import sbatch
-from reprieve.schedulers.base import CANCELLATION, PREEMPTION, TIMEOUT, Scheduler
+from reprieve.schedulers.base import CANCELLATION, PREEMPTION, TIMEOUT, BaseScheduler
 from reprieve.schedulers.commands import number, port_for, run, text
 from reprieve.schedulers.hostlist import expand_hosts
 from reprieve.settings import Settings
@@ -71,7 +71,7 @@ def find(environ: Mapping[str, str]) -> Slurm | None:
     return Slurm(job, environ)
 
 
-class Slurm(Scheduler):
+class Slurm(BaseScheduler):
     def __init__(self, job: Job, environ: Mapping[str, str]) -> None:
         super().__init__(job)
         self._environ = environ

@@ -20,7 +20,7 @@ from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.launchers import KillTimer
 from reprieve.notices.notice import Notice
-from reprieve.schedulers.base import TIMEOUT, Scheduler
+from reprieve.schedulers.base import TIMEOUT, BaseScheduler
 from reprieve.schedulers.commands import number, port_for, text
 from reprieve.schedulers.slurm import Slurm
 from reprieve.settings import Settings
@@ -37,7 +37,7 @@ def find(environ: Mapping[str, str], slurm: Slurm | None) -> Submitit | None:
     return None
 
 
-class _Local(Scheduler):
+class _Local(BaseScheduler):
     """The local executor starts its tasks again if one of them exits with 144."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
@@ -63,7 +63,7 @@ class _Local(Scheduler):
         return _LOCAL_REQUEUE if again else usual
 
 
-class Submitit(Scheduler):
+class Submitit(BaseScheduler):
     def __init__(self, under: Slurm | _Local, environ: Mapping[str, str]) -> None:
         super().__init__(under.job)
         self._under = under

@@ -19,7 +19,7 @@ from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.hooks import Plugins
 from reprieve.job import Job
 from reprieve.notices.notice import TIME_LIMIT
-from reprieve.schedulers.base import Scheduler
+from reprieve.schedulers.base import BaseScheduler
 from reprieve.settings import Settings
 from reprieve.supervisor import elastic, hangs, logs, verdicts
 from reprieve.supervisor.chronicle import Chronicle, show_failure
@@ -49,7 +49,7 @@ class Launcher:
         inbox: Inbox,
         settings: Settings,
         job: Job,
-        scheduler: Scheduler,
+        scheduler: BaseScheduler,
         plugins: Plugins,
     ) -> None:
         self._arguments, self._inbox, self._settings, self._job = arguments, inbox, settings, job

@@ -10,7 +10,7 @@ from reprieve.hooks import Plugins
 from reprieve.job import Job
 from reprieve.notices.notice import Notice
 from reprieve.schedulers import caps
-from reprieve.schedulers.base import CANCELLATION, TIMEOUT, Scheduler
+from reprieve.schedulers.base import CANCELLATION, TIMEOUT, BaseScheduler
 from reprieve.settings import Settings
 from reprieve.supervisor.chronicle import Chronicle
 
@@ -21,7 +21,7 @@ class Sequel:
     def __init__(
         self,
         job: Job,
-        scheduler: Scheduler,
+        scheduler: BaseScheduler,
         plugins: Plugins,
         chronicle: Chronicle,
         settings: Settings,

@@ -14,9 +14,9 @@ import torch
 
 import supervised
 from harness import findings, waiting
+from profiled import profiles, read, reports, saved, steps_in
 from reprieve.plugins import private
 from test_gpu import DETERMINISTIC, on_cuda
-from test_profiling import profiles, read, reports, saved, steps_in
 from training import count
 
 pytestmark = pytest.mark.gpu

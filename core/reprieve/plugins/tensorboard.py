@@ -63,7 +63,7 @@ def _differ_by_a_stamp(one: str, other: str) -> bool:
 
 
 class Plugin:
-    """`_get_file_writer` and `_file_name` are private; `tests/test_trackers.py` depends on both."""
+    """`_get_file_writer` and `_file_name` are private; `tests/test_tensorboard.py` needs both."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""All use of wandb's private API. `tests/test_trackers.py` fails if any of it changes."""
+"""All use of wandb's private API. `tests/test_wandb.py` fails if any of it changes."""
 
 from __future__ import annotations
 

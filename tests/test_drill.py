@@ -12,6 +12,7 @@ import drilling
 import supervised
 from drilling import verdict
 from harness import ROOT, contents, is_gone, wait_for
+from reprieve import trial
 from reprieve.cli import main
 from reprieve.drill import faults
 from training import count
@@ -198,6 +199,7 @@ state["lossy"] = Lossy()
         ("crash", [], {"step": "1 / (run.steps - 4)"}),
         ("hang", ["--timeout=1s"], {"before": "time.sleep(1000)"}),
         ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_DFL)"}),
+        ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_IGN)"}),
         ("notice", ["--grace=0.2"], {"step": "time.sleep(0.3)"}),
         ("steps", [], {"step": "continue"}),
     ],
@@ -259,6 +261,26 @@ def test_a_drill_that_is_ended_leaves_nothing(drill, variant, tmp_path, number):
     assert job.wait().codes != [0]
     assert is_gone(pid)
     assert not [*tmp_path.glob(".reprieve-*"), *tmp_path.glob("runs")]
+
+
+def test_what_the_command_leaves_behind_is_ended(drill, variant, tmp_path):
+    helper = "print(subprocess.Popen(['sleep', '600']).pid, file=open('pids', 'a'), flush=True)"
+    drill("--faults=kill", "--steps=4", *variant(f"import subprocess; {helper}")).expect(0)
+    pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert len(pids) == 3
+    wait_for(lambda: all(map(is_gone, pids)))
+
+
+def too_late(*words):
+    late = trial.Fault(name="kill", step=4, moment=trial.BEFORE, rank=0, kills=True)
+    faults.place = lambda *_, **__: [late]
+    drilling.drill(*words)
+
+
+def test_a_fault_with_no_resume_after_it_does_not_pass(launch, variant, tmp_path):
+    job = launch(too_late, tmp_path, "--json", "--faults=kill", "--steps=4", *variant())
+    found = verdict(job, 1)
+    assert (found["faults"][0]["result"], found["failure"]["cause"]) == ("not tried", "steps")
 
 
 def test_a_seed_places_the_faults():

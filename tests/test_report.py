@@ -91,6 +91,19 @@ def test_notices_that_are_close_missed_or_long(folder):
     assert {"notice", "margin"} <= set(column(found["advice"], "topic"))
 
 
+def test_a_notice_is_met_by_its_save_even_if_a_kill_follows(folder):
+    found = report(write(folder, journals.known()[:4]))
+    assert column(found["notices"], "result", "margin") == [("saved", 19)]
+    assert "notice" not in column(found["advice"], "topic")
+
+
+def test_a_hang_before_the_first_step_is_not_a_slow_start(folder):
+    why = "no progress for 60 s, the limit of --startup-timeout"
+    lines = [event("attempt", 8, 1, 0, age=8), event("hang", 70, 1, 0, reason=why)]
+    found = report(write(folder, lines))
+    assert (found["seconds"]["starting"], found["seconds"]["hung"]) == (10, 60)
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -5, 1e99, journals.EPOCH + 1e8, 1e9])
 def test_one_wrong_time_changes_nothing(folder, bad):
     lines = journals.known()

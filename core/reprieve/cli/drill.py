@@ -128,7 +128,9 @@ def drill(
     # In the working directory: /tmp may be too small, and the ranks may be on other nodes.
     with (
         explained(),
-        tempfile.TemporaryDirectory(prefix=".reprieve-drill-", dir=Path.cwd()) as name,
+        tempfile.TemporaryDirectory(
+            prefix=".reprieve-drill-", dir=Path.cwd(), ignore_cleanup_errors=True
+        ) as name,
     ):
         exercise = Drill(
             command=command,

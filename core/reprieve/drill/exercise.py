@@ -59,6 +59,8 @@ class _Run:
             self._drill.timeout, self._follow, lambda: self.trace.processes(self.before)
         )
         self.ended = time.time()
+        # What the command has started beside the ranks would pile up from launch to launch.
+        self.scratch.signal_group(signal.SIGTERM)
         self.trace.poll()
 
     def _follow(self) -> bool:
@@ -168,13 +170,15 @@ class Drill:
         # A short run may be over before all have struck.
         while left and len(rest := self._interrupted(left)) < len(left):
             left = rest
+        if left:
+            self._note(f"some faults do not fit into {base.steps} steps; raise --steps for those")
         if any(record["cycle"] for record in base.at("step")):
             raise Failed(causes.CYCLE)  # it is certain to, after a whole pass
         if all(row.result == "not tried" for row in self.rows):
             raise Failed(Cause("steps", "none of the faults could be tried", "raise --steps"))
 
     def _interrupted(self, ahead: list[tuple[trial.Fault, Row]]) -> list[tuple[trial.Fault, Row]]:
-        """One run, launched until its last step. Returns the faults that it has not met."""
+        """One run, launched until its last step. Returns the faults that are still to be tried."""
         run = _Run(self, self._plan([fault for fault, _ in ahead]))
         run.scratch.asked += self._asked
         struck: dict[int, Record] = {}  # by the fault's number
@@ -193,7 +197,12 @@ class Drill:
             except Failed as failure:
                 self._blame(failure, [(ahead[n][1], struck[n]) for n in sorted(struck)])
                 raise
-        return ahead[len(struck) :]
+        tried = len(struck)
+        # One that has struck as the run was ending had no resume, and so shows nothing.
+        if struck and (row := ahead[tried - 1][1]).resumed_from is None:
+            row.step = row.rank = row.seconds = None
+            row.result, tried = "not tried", tried - 1
+        return ahead[tried:]
 
     def _judge(self, run: _Run, struck: list[tuple[trial.Fault, Row, Record]]) -> None:
         for fault, row, record in struck:
@@ -224,15 +233,17 @@ class Drill:
         assert self.grace is not None
         attempt, events = record["attempt"], run.scratch.events()
         ending = run.ending(attempt)
-        if ending["outcome"] == "finished":
-            return
-        if ending["outcome"] != "preempted":
+        if ending["outcome"] == "finished" and record["step"] >= self._base.steps:
+            return  # no safe point was left at which to stop
+        if ending["outcome"] not in ("preempted", "finished"):
             problem = f"the run was not saved after the notice: {ending['reason']}"
             remedy = "enter the guard on the main thread, and give a grace for a step and a save"
             raise run.fail("notice", problem, remedy)
         if not any((e.attempt, e.details.get("reason")) == (attempt, "SIGTERM") for e in events):
             remedy = "have each wrapper pass SIGTERM on, and install no handler inside the guard"
             raise run.fail("notice", "the notice did not reach the guard", remedy)
+        if ending["outcome"] == "finished":
+            return
         relaunched = any(event.attempt > attempt for event in events)  # by the command's launcher
         row.seconds = round((ending["time"] if relaunched else run.ended) - record["time"], 3)
         if row.seconds > self.grace:

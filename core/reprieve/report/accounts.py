@@ -135,13 +135,15 @@ class _Ledger:
 
     def cut(self, kept: int) -> tuple[dict[str, float], list[tuple[float, int]]]:
         """When each part ends, if steps beyond `kept` are lost; and when some steps were taken."""
-        if self.start is None:
-            return {"starting": self.ended}, []
-        began = min(self.start.at, self.over)
         stalled = self.over
         if self.outcome == "hung":
-            stalled = max(began, self.over - _hung_for(self.own))
+            stalled -= _hung_for(self.own)
             self.doubts.add("hang")
+        if self.start is None:
+            hung = {"starting": stalled, "hung": self.ended}
+            return hung if self.outcome == "hung" else {"starting": self.ended}, []
+        began = min(self.start.at, self.over)
+        stalled = max(began, stalled)
 
         def within(at: float) -> float:
             return min(max(at, began), stalled)

@@ -86,12 +86,15 @@ def _notices(own: Sequence[Entry], account: Account) -> Iterator[Heard]:
     all_saved = end is not None and (
         account.outcome in accounts.CLEAN or (bool(saves) and end.number("steps_lost") == 0)
     )
+    stops = {notice.text("reason") for notice in of_kind(own, "notice")}
     for notice in of_kind(own, "notice", "deadline"):
         later = [save for save in saves if save.at >= notice.at]
         if notice.kind == "deadline":
             safe = later[0] if later else None
-        else:  # a save in flight may come first; and with no step taken, none is needed
-            safe = (later[-1] if later else end) if all_saved else None
+        elif all_saved:  # a save in flight may come first; and with no step taken, none is needed
+            safe = later[-1] if later else end
+        else:  # the kill may have come between the commit and the last word
+            safe = next((save for save in later if save.text("reason") in stops), None)
         took, grace = max(0.0, safe.at - notice.at) if safe else None, notice.number("grace")
         cause = requeue.text("cause") if requeue else None
         yield Heard(

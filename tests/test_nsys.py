@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+import reprieve
 import supervised
 from harness import findings, wait_for, waiting
 from profiled import by_hand, profiles, reports, saved
@@ -115,3 +116,15 @@ def test_a_rank_runs_without_an_nsys_that_cannot(run, script, stand_in, tmp_path
     job = run("--profile-with=nsys", "--nsys-traces=nonsense", script("print('ran')"), env=env)
     assert why in job.expect(0).output
     assert "ran\n" in job.output
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_environment_is_kept_out_of_a_report(command, monkeypatch, tmp_path, is_old):
+    refusal = 'case "$*" in *--discard*) echo unrecognised option; exit 1; esac'
+    monkeypatch.setenv("PATH", command("nsys", refusal * is_old)["PATH"])
+    plugin, words = nsys.Plugin(reprieve.Settings(directory="x", profile_with="nsys")), ["python"]
+    with mock.patch.object(nsys, "log") as log:
+        plugin.reprieve_prepare_worker(reprieve.Job(), words, {}, tmp_path)
+    assert words[0] == "nsys"
+    assert ("--discard-environment=true" in words) != is_old
+    assert ("secrets" in str(log.warning.mock_calls)) == is_old

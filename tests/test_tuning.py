@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch
 import yaml
 from click.testing import CliRunner
 
-from harness import rank
+from harness import events, rank
 from reprieve import Job, Settings
 from reprieve.cli import main
 from reprieve.errors import SettingError
@@ -22,6 +23,7 @@ from reprieve.plugins import compile_cache, tune
 from reprieve.storage.disk import Disk
 from reprieve_torch import guard
 from test_conformance import JOBS
+from training import count
 
 ALWAYS = {"TORCH_NCCL_HIGH_PRIORITY": "1"}
 MARGINS = ["NVTE_FWD_LAYERNORM_SM_MARGIN", "NVTE_BWD_LAYERNORM_SM_MARGIN"]
@@ -124,6 +126,16 @@ def test_tuning_in_a_script_and_facts_with_no_effect_are_told(launch, folder, mo
     monkeypatch.setattr(tune, "_CAPABILITY", [str(folder / "nvidia-smi")])
     result = CliRunner().invoke(main, ["doctor", "--json", "--tune=tp=2,chunk=1MiB,boost"])
     assert [each["check"] for each in json.loads(result.stdout)["findings"]].count("tune") == 3
+
+
+@pytest.mark.parametrize("own", [{}, {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}])
+def test_an_unknown_generation_matters_only_without_your_own_value(monkeypatch, own):
+    settings = Settings(directory="x", tune="tp=2")
+    monkeypatch.setattr(tune, "capability", lambda: None)
+    monkeypatch.setattr(os, "environ", dict(own))
+    assert bool(tune.check(settings)) != bool(own)
+    tune.Plugin(settings).reprieve_prepare_worker(Job(), os.environ)
+    assert bool(tune.check(settings)) != bool(own)
 
 
 def test_submit_hands_the_flags_on():
@@ -244,7 +256,7 @@ def test_a_file_that_is_being_written_waits_for_the_next_round(node):
     assert node("b").restore() == 1
 
 
-@pytest.mark.parametrize("harm", ["cut", "flipped", "escapes"])
+@pytest.mark.parametrize("harm", ["cut", "flipped", "escapes", "locked", "method"])
 def test_a_damaged_archive_is_passed_over_and_made_anew(node, folder, tmp_path, harm):
     node("a", kernel=bytes(range(256)) * 9).publish()
     [path] = folder.glob("compile-cache/*.zip")
@@ -253,6 +265,10 @@ def test_a_damaged_archive_is_passed_over_and_made_anew(node, folder, tmp_path, 
     if harm == "escapes":
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("triton/../../outside", "")
+    if harm in ("locked", "method"):  # one bit of the file's flags, or of its kind of compression
+        offset, bit = (8, 1) if harm == "locked" else (10, 4)
+        at = data.rindex(b"PK\1\2") + offset
+        path.write_bytes(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :])
     assert node("b").restore() == 0
     node("b", kernel=b"again").publish()
     assert (node("c").restore(), (tmp_path / "outside").exists()) == (1, False)
@@ -263,3 +279,16 @@ def test_a_cache_that_cannot_be_kept_costs_no_checkpoint(launch, folder, tmp_pat
     (folder / "compile-cache").write_text("")
     job = launch(caching, folder, "torch", tmp_path / "a", simulate="TERM@2").expect(75)
     assert ("cannot be kept" in job.output, (folder / "step-00000002").exists()) == (True, True)
+
+
+def test_an_archive_does_not_take_a_checkpoints_room(launch, node, folder, monkeypatch):
+    launch(count, folder).expect(0)
+    needed = events(folder, "save")[-1].details["bytes"]
+    cache = node("a", kernel=random.Random(0).randbytes(1000))
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: needed + 1000)
+    with pytest.raises(OSError, match="the room for a checkpoint"):
+        cache.publish()
+    assert not list(folder.glob("compile-cache/*"))
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: needed + 2000)
+    cache.publish()
+    assert node("b").restore() == 1

@@ -9,11 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+import reprieve
 import tracking
 import training
-from harness import checkpoints, findings
+from harness import checkpoints, events, findings, wait_for
 from reprieve.plugins import wandb_private
-from reprieve.plugins.wandb import AXIS
+from reprieve.plugins.wandb import AXIS, recall
 from reprieve_torch import guard
 from tracking import KEY, column, exiting, logs, offline
 
@@ -224,3 +225,55 @@ def test_a_process_that_enters_the_guard_again(launch, folder):
     launch(exiting, counts_twice, folder).expect(0)
     first, second = offline()
     assert (first.id, column(first.rows), column(second.rows)) == (second.id, [0, 1], [2, 3])
+
+
+def fails_at_3(run):
+    import wandb
+
+    wandb.log({}, step=run.steps, commit=True)
+    assert run.steps < 3
+
+
+def tries_again(folder):
+    import wandb
+
+    wandb.init()
+    for _ in range(2):
+        with contextlib.suppress(AssertionError):
+            training.count(folder, each=fails_at_3, wandb=True, save_every=2)
+
+
+def test_a_run_that_stays_open_for_a_second_guard_keeps_its_axis(launch, folder):
+    launch(exiting, tries_again, folder).expect(0)
+    assert column(offline()[0].rows) == [0, 1, 2, 3, 2, 3]
+
+
+def frozen_at_the_start(folder):
+    import wandb
+
+    class Stopping:
+        @reprieve.hookimpl
+        def reprieve_agreement(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    wandb.init()
+    freezes(2)
+    training.count(folder, wandb=True, grace=2, plugins=Stopping())
+
+
+def test_a_stop_before_the_first_step_does_not_wait_for_a_frozen_service(launch, folder):
+    job = launch(exiting, frozen_at_the_start, folder)
+    wait_for(lambda: events(folder, "end"))
+    job.processes[0].join(15)
+    codes = job.codes
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(int(Path("service").read_text()), signal.SIGKILL)
+    assert codes == [75]
+
+
+@pytest.mark.parametrize(
+    ("text", "known"), [('{"id": "mine"}', {"id": "mine"}), ("[]", {}), ("{}", {}), ("{", {})]
+)
+def test_a_file_that_is_written_by_hand_needs_only_the_id(tmp_path, text, known):
+    (tmp_path / "wandb.json").write_text(text)
+    assert recall(tmp_path) == known

@@ -17,7 +17,6 @@ import struct
 import tempfile
 import threading
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from reprieve.errors import describe
 from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
+from reprieve.plugins import room
 from reprieve.settings import Settings
 from reprieve.storage.base import Storage
 from reprieve.storage.disk import Disk
@@ -34,7 +34,6 @@ from reprieve.storage.places import storage_at
 
 FOLDER = "compile-cache"
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
-_DAMAGE = (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 _ROOT = b"<reprieve compile cache>"  # Triton's indexes hold absolute paths
 
 
@@ -46,6 +45,16 @@ def _is_whole(name: str, data: bytes) -> bool:
         return False
     table, size, count = struct.unpack_from("=Q10xHH", data, 40)
     return bool(0 < table + size * count <= len(data))
+
+
+def _members(packed: bytes) -> Iterator[tuple[str, bytes]]:
+    """Any damage is a ValueError. zipfile has many errors for it, and OSError is one."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            for name in archive.namelist():
+                yield name, archive.read(name)
+    except Exception as error:
+        raise ValueError(describe(error)) from error
 
 
 class Cache:
@@ -90,24 +99,25 @@ class Cache:
                 if not all((self._root / file).exists() for file in ledger.get(name, ["?"])):
                     ledger.pop(name, None)
                     try:
-                        ledger[name] = self._unpack(storage.read(f"{FOLDER}/{name}.zip"))
-                    except _DAMAGE as error:
+                        ledger[name] = self._unpack(f"{FOLDER}/{name}.zip")
+                    except (FileNotFoundError, ValueError) as error:
                         log.warning("%s/%s.zip is passed over: %s", FOLDER, name, describe(error))
                         storage.remove(f"{FOLDER}/{name}.zip")
                         storage.remove(f"{FOLDER}/node-{self._node}/{name}")
             return sum(map(len, ledger.values()))
 
-    def _unpack(self, packed: bytes) -> list[str]:
-        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-            for name in archive.namelist():
-                if name.partition("/")[0] not in _VARIABLES.values() or ".." in name.split("/"):
-                    raise ValueError(f"it holds {name!r}")
-                data, path = archive.read(name), self._root / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f"{path.name}.tmp")
-                draft.write_bytes(data.replace(_ROOT, bytes(self._root)))
-                draft.replace(path)
-            return archive.namelist()
+    def _unpack(self, archive: str) -> list[str]:
+        storage, names = self._storage, []
+        for name, data in _members(storage.retry(lambda: storage.read(archive))):
+            if name.partition("/")[0] not in _VARIABLES.values() or ".." in name.split("/"):
+                raise ValueError(f"it holds {name!r}")
+            path = self._root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f"{path.name}.tmp")
+            draft.write_bytes(data.replace(_ROOT, bytes(self._root)))
+            draft.replace(path)
+            names.append(name)
+        return names
 
     def _new_files(self, known: set[str]) -> Iterator[tuple[str, bytes]]:
         for path in sorted(self._root.glob("*/**/*")):
@@ -129,6 +139,7 @@ class Cache:
             if files := archive.namelist():
                 name = hashlib.sha256("\0".join(files).encode()).hexdigest()[:24]
                 if not self._storage.sizes(FOLDER, [f"{name}.zip"]):
+                    room.require(self._storage, packed.getbuffer().nbytes)
                     self._put(f"{name}.zip", packed.getvalue())
                 for each in (*ledger, name):  # the others may have been node 0's
                     self._put(f"node-{self._node}/{each}", b"")

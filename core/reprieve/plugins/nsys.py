@@ -28,12 +28,15 @@ _TRIAL_S = 60
 
 
 class Plugin(window.Tool):
+    _discards = True  # the environment, which a report would otherwise hold with all its keys
+
     def _command(self, report: Path) -> list[str]:
         return [
             *("nsys", "profile", f"--trace={','.join(self.settings.nsys_traces)}"),
             *("--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
             # Training goes on after the window. Sampling needs rights that clusters seldom give.
             *("--kill=none", "--wait=primary", "--sample=none", "--cpuctxsw=none"),
+            *["--discard-environment=true"] * self._discards,
             f"--output={str(report).replace('%', '%%')}",
         ]
 
@@ -42,11 +45,22 @@ class Plugin(window.Tool):
         """An nsys that cannot start would take its rank along, so it is tried first."""
         fault = "".join(finding.problem for finding in check(self.settings))
         try:
-            fault = fault or self._try()
+            fault = fault or self._try_both_ways()
         except (OSError, subprocess.TimeoutExpired) as error:
             fault = f"nsys cannot be run ({describe(error)})"
         if fault:
             log.warning("%s; the ranks run without it", fault)
+        return fault
+
+    def _try_both_ways(self) -> str:
+        if not self._try():
+            return ""
+        self._discards = False
+        if not (fault := self._try()):
+            log.warning(
+                "this nsys has no --discard-environment, so its reports hold the job's variables "
+                "and any secrets in them; do not share them, or use a newer nsys"
+            )
         return fault
 
     def _try(self) -> str:

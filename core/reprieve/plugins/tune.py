@@ -17,7 +17,8 @@ from reprieve.job import Job
 from reprieve.plugin_settings import Tuning
 from reprieve.settings import Settings
 
-_APPLIED = "_REPRIEVE_TUNED"
+_APPLIED = "_REPRIEVE_TUNED"  # from the launcher: the variables that it has set
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _ALLOCATORS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"\s*expandable_segments\s*:\s*true\s*", re.IGNORECASE)
 # With -n, sudo fails where it would ask for a password.
@@ -46,7 +47,7 @@ def wanted(tuning: Tuning) -> dict[str, str]:
     found: dict[str, object] = {"TORCH_NCCL_HIGH_PRIORITY": 1}
     if max(tuning.tensor, tuning.context) > 1:
         # Before Blackwell, a collective overlaps a kernel only if they are launched in order.
-        found["CUDA_DEVICE_MAX_CONNECTIONS"] = 32 if (capability() or 0) >= 10 else 1
+        found[_CONNECTIONS] = 32 if (capability() or 0) >= 10 else 1
     for way in ("FWD", "BWD") if tuning.layernorm_margin else ():
         found[f"NVTE_{way}_LAYERNORM_SM_MARGIN"] = tuning.layernorm_margin
     if tuning.pipeline > 1 and tuning.chunk:
@@ -73,7 +74,7 @@ class Plugin:
         if speaks:
             said = (f"{n}={new[n]}" if n in new else f"{n} is yours" for n in self._wanted)
             log.info("tuned: %s", ", ".join(said))
-        environ |= new | {_APPLIED: "1"}
+        environ |= new | {_APPLIED: ",".join(new)}
         for name in _ALLOCATORS if tuning.user_buffers or tuning.cuda_graphs else ():
             options = environ.get(name, "").split(",")
             kept = [option for option in options if not _EXPANDABLE.fullmatch(option)]
@@ -102,13 +103,12 @@ def check(settings: Settings) -> list[Finding]:
     if tuning.chunk and tuning.pipeline == 1:
         problem = "a chunk size has no effect without pipeline parallelism"
         found.append(Finding("tune", problem, "add pp=N, or take chunk out"))
-    if max(tuning.tensor, tuning.context) > 1 and capability() is None:
+    is_yours = os.environ.get(_CONNECTIONS) and _CONNECTIONS not in os.environ.get(_APPLIED, "")
+    if max(tuning.tensor, tuning.context) > 1 and not is_yours and capability() is None:
         problem = (
             "nvidia-smi does not give the GPU's generation here, so one before 10.0 is assumed"
         )
-        found.append(
-            Finding("tune", problem, "for a later one, set CUDA_DEVICE_MAX_CONNECTIONS=32")
-        )
+        found.append(Finding("tune", problem, f"for a later one, set {_CONNECTIONS}=32"))
     if tuning.boost and not (shutil.which("sudo") and shutil.which("nvidia-smi")):
         problem = "the voltage boost needs sudo and nvidia-smi, and they are not both on PATH"
         found.append(Finding("tune", problem, "take boost out, unless the nodes have them"))

@@ -47,6 +47,7 @@ def recall(directory: Path | str) -> dict[str, str]:
     storage = storage_at(directory)
     try:
         found = json.loads(storage.retry(lambda: storage.read(FILE)))
+        found = {"project": None, "entity": None, **found}
         return {name: str(found[name]) for name in ("id", "project", "entity") if found[name]}
     except FileNotFoundError:
         return {}
@@ -280,6 +281,8 @@ class Plugin:
         if (run := self._run) is not None:
             # Now, since a rank that the deadline cuts short gets no further call.
             threads.within(0, run.mark_preempting)
+        elif self._wandb is None:  # an attempt that stops as it loads has no start and no end
+            private.limit_exit_hook(self._patience())
 
     def _patience(self) -> float:
         left = self._settings.grace

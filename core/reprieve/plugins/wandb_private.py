@@ -57,7 +57,8 @@ def defines_metrics(run: Any) -> bool:
 
 def intercept_log(run: Any, make: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
     """Below `run.log`, which the script may have bound to a name already."""
-    run._log = make(run._log)
+    if "_log" not in vars(run):  # an earlier guard may have left the run open
+        run._log = make(run._log)
 
 
 def records(path: Path, most: int | None = None, *, last: bool = False) -> Iterator[Any]:

@@ -11,18 +11,17 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from reprieve import journal
 from reprieve.checkpoints.folder import WORK
 from reprieve.console import log
 from reprieve.errors import describe
 from reprieve.findings import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
+from reprieve.plugins import room
 from reprieve.settings import Settings
 from reprieve.storage.base import Storage
 from reprieve.storage.disk import Disk
 from reprieve.storage.places import storage_at
-from reprieve.units import show_bytes
 
 FOLDER = "profiles"
 _BLOCK = 1 << 22
@@ -123,11 +122,8 @@ def _rename(storage: Storage, name: str, export: Callable[[Path], object]) -> No
     draft = folder / f"{WORK}profile-{secrets.token_hex(6)}"
     try:
         export(draft)
-        saves = [event for event in journal.read(storage) if event.kind == "save"]
-        needed = max((event.details.get("bytes", 0) for event in saves[-1:]), default=0)
         # torch says nothing if a full disk cuts its trace short, so this also catches that.
-        if storage.free_bytes() <= needed:
-            raise OSError(f"it would take the room for a checkpoint of {show_bytes(needed)}")
+        room.require(storage)
         (folder / FOLDER).mkdir(exist_ok=True)
         draft.rename(folder / name)
     finally:

@@ -26,6 +26,7 @@ def write(folder, lines):
 def known():
     """A step takes a second. Preempted, killed, hung with a snapshot, and finished."""
     hang = {"reason": "no progress for 60 s, the limit of --step-timeout", "rank": 1}
+    hang["limit"] = 60
     beat = {"attempt": 2, "step": 190, "time": EPOCH + 1214}
     return [
         event("attempt", 8, 1, 0, age=8),

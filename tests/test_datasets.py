@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
+import drilling
 from harness import ROOT
 from reprieve.backend.data.hugging_face import drops_a_buffer
 from reprieve.cli import main
@@ -109,3 +110,11 @@ def test_the_example_resumes_and_its_export_loads(launch, tmp_path, model, adapt
     launch(finetune, tmp_path / "stopped", *words, ranks=2, env=env).expect(75)
     untrained = digest(transformers.AutoModelForCausalLM.from_pretrained(model).state_dict())
     assert weights("stopped") == weights("alone") != untrained
+
+
+def test_the_example_passes_the_drill(launch, tmp_path, model):
+    command = "python", ROOT / "examples/finetune.py", "real", f"--model={model}", "--stream"
+    job = launch(
+        drilling.drill, tmp_path, "--json", "--steps=8", "--faults=one,kill", "--", *command
+    )
+    assert [row["result"] for row in drilling.verdict(job, 0)["faults"]] == ["passed"] * 2

@@ -62,6 +62,7 @@ def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, fol
     blamed = [(event.details["rank"], event.details["reason"]) for event in events(folder, "hang")]
     assert [rank for rank, _ in blamed] == [1, 2, 0]
     assert "holds the GIL" in blamed[1][1]
+    assert events(folder, "hang")[0].details["limit"] > 0
     (first, stack), *others = events(folder, "hang")[0].details["stacks"]
     assert (first, "supervised.py" in stack[0]) == ([1], True)
     assert sorted(rank for ranks, _ in others for rank in ranks) == [0, 2]

@@ -98,8 +98,7 @@ def test_a_notice_is_met_by_its_save_even_if_a_kill_follows(folder):
 
 
 def test_a_hang_before_the_first_step_is_not_a_slow_start(folder):
-    why = "no progress for 60 s, the limit of --startup-timeout"
-    lines = [event("attempt", 8, 1, 0, age=8), event("hang", 70, 1, 0, reason=why)]
+    lines = [event("attempt", 8, 1, 0, age=8), event("hang", 70, 1, 0, limit=60)]
     found = report(write(folder, lines))
     assert (found["seconds"]["starting"], found["seconds"]["hung"]) == (10, 60)
 

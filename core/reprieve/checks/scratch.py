@@ -97,6 +97,8 @@ class Scratch:
                 give_up = time.monotonic() + min(timeout, _TO_LEAVE_S)
                 while not is_over() and time.monotonic() < give_up:
                     time.sleep(_TICK_S)
+            # What the command has started beside the ranks would pile up from launch to launch.
+            self.signal_group(signal.SIGKILL)
             self._tidy()
 
     def signal_group(self, number: int) -> None:

@@ -59,8 +59,6 @@ class _Run:
             self._drill.timeout, self._follow, lambda: self.trace.processes(self.before)
         )
         self.ended = time.time()
-        # What the command has started beside the ranks would pile up from launch to launch.
-        self.scratch.signal_group(signal.SIGTERM)
         self.trace.poll()
 
     def _follow(self) -> bool:

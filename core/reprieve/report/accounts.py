@@ -5,15 +5,12 @@ An attempt is cut into spans that follow one another with no gap, so the parts a
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import attrs
 
-from reprieve import units
 from reprieve.notices.notice import SNAPSHOT
 from reprieve.report.entries import Beat, Entry, first, of_kind
 
@@ -102,10 +99,7 @@ def _outcome(own: Sequence[Entry], *, alive: bool) -> str:
 
 def _hung_for(own: Sequence[Entry]) -> float:
     hang = first(own, "hang")
-    limit = re.match(r"no progress for ([\d.]+ \w+)", (hang and hang.text("reason")) or "")
-    with contextlib.suppress(ValueError):
-        return units.seconds(limit[1]) if limit else 0.0
-    return 0.0
+    return (hang and hang.number("limit")) or 0.0
 
 
 def _time_of(step: int, marks: Sequence[tuple[float, int]]) -> float:

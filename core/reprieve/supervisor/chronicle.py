@@ -58,7 +58,7 @@ class Chronicle:
     def note_failure(self, verdict: Verdict) -> None:
         about = {"reason": evidence.masked(verdict.why), "rank": verdict.rank}
         if verdict.hang:
-            self.report("hang", verdict.step, **about, stacks=verdict.stacks)
+            self.report("hang", verdict.step, **about, limit=verdict.hang, stacks=verdict.stacks)
         else:
             # SIGKILL leaves none, so one in the log would be of something else.
             tail = [] if verdict.code == 128 + signal.SIGKILL else verdict.tail

@@ -26,7 +26,7 @@ class Verdict:
     why: str = ""
     rank: int | None = None  # to blame
     step: int = 0  # the furthest that any rank got
-    hang: bool = False
+    hang: float = 0.0  # the limit that was passed, if it is one
     stacks: list[Any] = attrs.field(factory=list)
     tail: list[str] = attrs.field(factory=list)
     log: str | None = None
@@ -88,9 +88,8 @@ def _hang(ranks: Sequence[Rank], hang: Mapping[str, Any], step: int) -> Verdict:
         why += f"; the others wait for {show_ranks(blamed)}, which {sign}"
     stacks = hangs.by_stack(ranks, blamed)
     rank = blamed[0] if blamed else None
-    return Verdict(
-        action=FAILED, code=HUNG, why=why, rank=rank, step=step, hang=True, kind=sign, stacks=stacks
-    )
+    about = {"rank": rank, "step": step, "hang": hang["limit"], "kind": sign, "stacks": stacks}
+    return Verdict(action=FAILED, code=HUNG, why=why, **about)
 
 
 def _crash(ranks: Sequence[Rank], step: int) -> Verdict:

@@ -161,7 +161,8 @@ def submit_commands():
 
 @pytest.mark.parametrize("line", submit_commands())
 def test_a_submit_command_is_accepted_without_a_warning(line):
-    result = CliRunner().invoke(main, ["submit", "--print", *shlex.split(line, True)[2:]])
+    runner = CliRunner(env={"WANDB_API_KEY": "0" * 40})
+    result = runner.invoke(main, ["submit", "--print", *shlex.split(line, True)[2:]])
     assert (result.exit_code, result.stderr) == (0, "")
 
 

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import textwrap
@@ -48,6 +49,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-chromium", action="store_true", help="fail where browser tests would skip"
     )
+
+
+def pytest_collection_finish():
+    # A guard looks through all objects once, and half a million of them are the tests' imports.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -51,6 +51,14 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # These mostly wait for Slurm. Two workers take them all, and the others keep the cores busy.
+    waiting = (item for item in items if "cluster" in item.fixturenames)
+    for number, item in enumerate(waiting):
+        item.add_marker(pytest.mark.xdist_group(f"slurm-{number % 2}"))
+
+
 def pytest_collection_finish():
     # A guard looks through all objects once, and half a million of them are the tests' imports.
     gc.freeze()

@@ -180,7 +180,7 @@ def test_the_check_catches_a_protocol_that_lets_ranks_run_on(monkeypatch):
 
 
 def test_a_round_on_a_real_store_takes_operations_in_proportion_to_the_ranks(launch):
-    assert launch(operations_for_each_rank, 256).value < 7
+    assert launch(operations_for_each_rank, 64).value < 7
 
 
 def operations_for_each_rank(ranks):

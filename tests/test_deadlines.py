@@ -142,6 +142,15 @@ def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_failures(clock)
     assert Pace(History(holds=[0.01], saves=[20]), clock).interval == 200
 
 
+def test_snapshots_pass_their_share_only_where_failures_cost_more(clock):
+    def interval(*outcomes, hours=1):
+        return Pace(History.of(attempts(*outcomes, hours=hours)), clock).between_snapshots(2, 0.01)
+
+    assert interval() == interval("preempted") == interval("failed", hours=100) == 200
+    assert interval("failed", None) == math.sqrt(2 * 2 * 3600)
+    assert interval("failed", hours=0) == 20
+
+
 @pytest.mark.parametrize("value", ["long", None, -1, math.nan, math.inf, [1]])
 def test_nonsense_in_the_journal_is_not_remembered(value):
     history = History.of(attempts("preempted", seconds=value, held=value, longest_step=value))

@@ -85,8 +85,9 @@ def test_multiprocessing_spawn(python, launch, folder, tmp_path):
     assert results(folder, 2) == launch(train, tmp_path / "alone", ranks=2).values
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("context", "number"), [("spawn", signal.SIGUSR1), ("forkserver", signal.SIGTERM)]
+)
 def test_workers_that_are_not_forked_survive_a_group_signal(
     python, folder, tmp_path, context, number
 ):

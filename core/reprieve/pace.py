@@ -125,12 +125,21 @@ class Pace:
         return 1.5 * self.step + 2 * self.save + _SLACK_S
 
     @property
+    def _ran(self) -> float:
+        return self._history.ran + self._clock() - self._began
+
+    def between_snapshots(self, cost: float, share: float) -> float:
+        """They keep within their share, until failures make more of them the smaller loss."""
+        failures = self._history.failures
+        best = math.sqrt(2 * cost * self._ran / failures) if failures else math.inf
+        return min(cost / share, max(best, cost * _LEAST_INTERVAL_IN_SAVES))
+
+    @property
     def interval(self) -> float:
         """Between periodic saves: the one that loses least, by Young's and Daly's formula."""
         if not self._holds:
             return _FIRST_SAVE_S
-        ran = self._history.ran + self._clock() - self._began
-        between_failures = (ran + _PRIOR_S) / (self._history.failures + 1)
+        between_failures = (self._ran + _PRIOR_S) / (self._history.failures + 1)
         cost = statistics.median(self._holds)
         best = math.sqrt(2 * cost * between_failures) - cost
         # A background save also takes cores and bandwidth, which `cost` does not see.

@@ -20,6 +20,8 @@ from reprieve.store import StoreLost
 from reprieve.units import show_bytes
 
 _LEAST_INTERVAL_S = 1.0
+# The first snapshot into each slot also pays for its memory, so it says little of later ones.
+_SLOTS, _SHARE_AT_FIRST = 2, 0.05
 
 
 class Shelving:
@@ -36,6 +38,7 @@ class Shelving:
         )
         self._due = time.monotonic() + _LEAST_INTERVAL_S
         self._count = itertools.count(1)
+        self._taken = 0
         self._checked = 0  # the size for which there is known to be room
 
     def due(self) -> Notice | None:
@@ -65,11 +68,13 @@ class Shelving:
         self._saver.giving_way = True
 
     def charge(self, held: float, whole: float) -> None:
-        """Wait for long enough that the last snapshot's cost is within its share."""
         # Without a GPU, the rest of the work takes its cores from the training too.
         cost = held if self._on_gpu else whole
+        self._taken += 1
         if self._due < math.inf:
-            self._due = time.monotonic() + max(_LEAST_INTERVAL_S, whole, cost / self._share)
+            share = self._share if self._taken > _SLOTS else max(self._share, _SHARE_AT_FIRST)
+            wait = self._attempt.pace.between_snapshots(cost, share)
+            self._due = time.monotonic() + max(_LEAST_INTERVAL_S, whole, wait)
 
     def _check_room(self, snapshot: Snapshot | Exception) -> None:
         def capture() -> Snapshot:

@@ -74,6 +74,25 @@ def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, fol
     assert History.of(events(folder)).longest.keys() >= {"startup"}
 
 
+STUCK_AFTER_RAISING = """
+import atexit, time
+from reprieve_torch import guard
+
+atexit.register(time.sleep, 999)
+with guard("run", {}) as run:
+    run.step()
+    raise ValueError("a bad batch")
+"""
+
+
+def test_a_rank_that_raises_and_cannot_exit_has_crashed(run, script, tmp_path):
+    flags = "--max-restarts=0", "--step-timeout=3", "--eval-timeout=3"
+    run(*flags, script(STUCK_AFTER_RAISING)).expect(1)
+    assert reasons(tmp_path / "run", "crash") == [
+        "rank 0 failed with status 1: ValueError: a bad batch"
+    ]
+
+
 SLOW = """
 import os, signal, time, torch
 from reprieve_torch import guard

@@ -10,6 +10,7 @@ Usage: standby.py SOCKET RECIPE [the command, for `ps` to show]
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -306,7 +307,8 @@ def _interpret(command: list[str]) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if "__mp_main__" in sys.modules:  # multiprocessing's name for it
         sys.modules["__mp_main__"] = main
-    vars(main).update(__builtins__=sys.modules["builtins"], __annotations__={})
+    vars(main).update(__builtins__=sys.modules["builtins"])
+    vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {})
     sys.orig_argv = command
     as_module = command[2] == "-m"
     sys.argv = ["-m", *command[4:]] if as_module else command[2:]
@@ -320,7 +322,8 @@ def _interpret(command: list[str]) -> None:
         else:
             path = os.path.join(os.getcwd(), command[2])
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+            vars(main).update(__file__=path, __loader__=loader)
+            vars(main).update({"__cached__": None} if sys.version_info < (3, 15) else {})
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__ and error.__traceback__.tb_next  # less this one
@@ -340,6 +343,8 @@ def _main() -> None:
         _execute(request["command"])
     faulthandler.register(request["dump"], os.open(request["stacks"], os.O_WRONLY | os.O_APPEND))
     _reseed()
+    # Or Triton's bindings would list all that is frozen as leaks.
+    atexit.register(gc.unfreeze)
     sys.meta_path.insert(0, _Recorder(recipe))
     _interpret(request["command"])
 

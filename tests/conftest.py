@@ -32,7 +32,8 @@ os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # The fork server starts with the environment's path, not with pytest's.
 _here = Path(__file__).parent
-os.environ["PYTHONPATH"] = os.pathsep.join([str(_here), str(_here.parent / "examples/plugins")])
+_path = _here, _here.parent / "examples/plugins", _here / "site"
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, _path))
 torch.set_num_threads(1)
 
 hypothesis.settings.register_profile(

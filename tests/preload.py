@@ -1,5 +1,6 @@
 """The imports that the fork server makes once, for every job."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -33,3 +34,4 @@ import wandb  # noqa: F401
 torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
 # A job that collects garbage would otherwise copy every page of all this.
 gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton reports it all as leaked

@@ -125,14 +125,17 @@ def test_a_notice_that_ends_the_service_too(launch, folder, request, mode):
     assert checkpoints(folder) == ["step-00000003"]
     if mode == "online":
         [sent] = runs.values()
-        assert column(sent["rows"]) == [1, 2, 3, 4]
+        rows = sent["rows"]
         assert sent["states"][-2:] == ["preempting", "complete"]
         files = [path for path in Path().rglob("*") if path.is_file()]
         assert [path for path in files if KEY.encode() in path.read_bytes()] == []
     else:
         first, second = offline()
-        assert column(first.rows + second.rows) == [1, 2, 3, 4]
+        rows = first.rows + second.rows
         assert (second.id, second.ending, second.axes["*"]) == (first.id, (True, 75), AXIS)
+    # By value, since a service that ends between two logs of a step leaves that step two rows.
+    for name, steps in {"loss": [1, 2, 3], "rank": [1, 2, 3], "late": [4]}.items():
+        assert column([row for row in rows if name in row]) == steps
 
 
 def logs_long_rows():

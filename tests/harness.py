@@ -36,6 +36,14 @@ def wait_for(condition, what="the condition", patience_s=PATIENCE_S, pause_s=0.0
     return result
 
 
+def slow(*cases):
+    """For `parametrize`: cases that CI has no time for."""
+    import pytest
+
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*each, marks=pytest.mark.slow) for each in values]
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import checkpoints, contents, events, finish_saving, rank, wait_for
+from harness import checkpoints, contents, events, finish_saving, rank, slow, wait_for
 from reprieve.checkpoints import manifest, owner
 from reprieve.checkpoints.publishing import run_folder
 from reprieve.storage import disk
@@ -64,7 +64,7 @@ def inspect(directory):
     return run.steps
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 1), *slow((2, 0))])
 def test_a_kill_at_every_file_operation_of_a_save_and_a_prune(launch, tmp_path, ranks, victim):
     resumed, killed_in = [], set()
     for number in itertools.count(1):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from harness import events, rank
+from harness import events, rank, slow
 from loaders import (
     LOADERS,
     TWO,
@@ -23,8 +23,10 @@ from reprieve import ReprieveError, console
 from reprieve.backend.data import seeding
 from reprieve_torch import guard
 
+LONGEST = "torchdata, stateful items"
 
-@pytest.mark.parametrize("name", LOADERS)
+
+@pytest.mark.parametrize("name", [*(name for name in LOADERS if name != LONGEST), *slow(LONGEST)])
 def test_a_stop_at_every_batch_and_epoch_end(tmp_path, name):
     expected = check_every_stop(tmp_path, LOADERS[name], three_epochs)
     assert len(expected) >= 5

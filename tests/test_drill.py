@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import drilling
 import supervised
 from drilling import verdict
-from harness import ROOT, contents, is_gone, wait_for
+from harness import ROOT, contents, is_gone, slow, wait_for
 from reprieve import trial
 from reprieve.cli import main
 from reprieve.drill import faults
@@ -94,8 +94,8 @@ def test_an_example_passes(drill, path):
     ("launcher", "job", "kinds"),
     [
         ("torchrun --standalone --nproc-per-node=2", "training", "one"),
-        ("reprieve run --nproc-per-node=2", "training", "save"),
-        ("accelerate launch --num_processes=1", "with_accelerate", "group"),
+        *slow(("reprieve run --nproc-per-node=2", "training", "save")),
+        *slow(("accelerate launch --num_processes=1", "with_accelerate", "group")),
     ],
 )
 def test_through_a_launcher(drill, launcher, job, kinds):

@@ -11,7 +11,7 @@ import pytest
 
 import with_accelerate
 import with_lightning
-from harness import ROOT, checkpoints, events, is_gone, rank, results, wait_for, waiting
+from harness import ROOT, checkpoints, events, is_gone, rank, results, slow, wait_for, waiting
 from slurm_cluster import free_ports
 from training import count, train
 
@@ -76,6 +76,7 @@ def test_a_grace_longer_than_torchrun_allows_is_named(launch, folder):
     assert events(folder, "notice")[0].details["grace"] == 90
 
 
+@pytest.mark.slow
 def test_multiprocessing_spawn(python, launch, folder, tmp_path):
     parent = python(SCRIPT, folder, 2)
     os.kill(waiting(folder, 2)[1], signal.SIGTERM)
@@ -126,7 +127,9 @@ def test_children_of_lightnings_launcher_exit_0_or_it_would_kill_rank_0(launch, 
     launch(as_lightnings_launcher, folder, ranks=3).expect(75, 0, 0)
 
 
-@pytest.mark.parametrize("module", [with_lightning, with_accelerate], ids=lambda m: m.__name__)
+@pytest.mark.parametrize(
+    "module", [with_lightning, *slow(with_accelerate)], ids=lambda m: m.__name__
+)
 def test_a_framework_under_torchrun(python, launch, folder, tmp_path, module):
     options = {"devices": 2} if module is with_lightning else {}
     launcher = python(*TORCHRUN, SCRIPT, folder, job=module.__name__, **options)
@@ -150,6 +153,7 @@ def test_accelerate_launch_and_its_short_kill_timer(python, launch, folder, tmp_
     assert launch(with_accelerate.train, folder).value == expected
 
 
+@pytest.mark.slow
 def test_the_demo(python, tmp_path):
     assert python(ROOT / "examples/demo.py").wait(280) == 0
     assert "the same weights, bit for bit" in (tmp_path / "output").read_text()

@@ -18,6 +18,7 @@ from harness import (
     findings,
     requeued,
     results,
+    slow,
     wait_for,
     waiting,
 )
@@ -32,7 +33,7 @@ TWO = "--nproc-per-node=2"
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "module",
-    [training, with_lightning, with_accelerate, with_transformers],
+    [training, *slow(with_lightning, with_accelerate, with_transformers)],
     ids=lambda module: module.__name__,
 )
 def test_a_kill_a_freeze_and_a_notice_leave_the_bits_alone(run, launch, folder, tmp_path, module):

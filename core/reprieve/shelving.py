@@ -21,7 +21,7 @@ from reprieve.units import show_bytes
 
 _LEAST_INTERVAL_S = 1.0
 # The first snapshot into each slot also pays for its memory, so it says little of later ones.
-_SLOTS, _SHARE_AT_FIRST = 2, 0.05
+_SHARE_AT_FIRST = 0.05
 
 
 class Shelving:
@@ -38,7 +38,7 @@ class Shelving:
         )
         self._due = time.monotonic() + _LEAST_INTERVAL_S
         self._count = itertools.count(1)
-        self._taken = 0
+        self._untouched = len(launcher.slots)
         self._checked = 0  # the size for which there is known to be room
 
     def due(self) -> Notice | None:
@@ -70,9 +70,9 @@ class Shelving:
     def charge(self, held: float, whole: float) -> None:
         # Without a GPU, the rest of the work takes its cores from the training too.
         cost = held if self._on_gpu else whole
-        self._taken += 1
+        share = max(self._share, _SHARE_AT_FIRST) if self._untouched > 0 else self._share
+        self._untouched -= 1
         if self._due < math.inf:
-            share = self._share if self._taken > _SLOTS else max(self._share, _SHARE_AT_FIRST)
             wait = self._attempt.pace.between_snapshots(cost, share)
             self._due = time.monotonic() + max(_LEAST_INTERVAL_S, whole, wait)
 

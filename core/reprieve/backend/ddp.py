@@ -8,7 +8,7 @@ differently from the same step in an undisturbed run. Two ranks hide this, since
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from reprieve.backend import private, sharded
 from reprieve.backend.codec import identity, is_plain
+from reprieve.backend.objects import family
 from reprieve.errors import SettingError
 
 
@@ -31,7 +32,7 @@ def find(objects: Iterable[object]) -> list[DistributedDataParallel]:
             order.setdefault(id(parameter), len(order))
 
     def scan() -> list[tuple[int, DistributedDataParallel]]:
-        classes = list(_family(DistributedDataParallel))
+        classes = list(family(DistributedDataParallel))
         return [
             (min(places), found)
             for found in gc.get_referrers(*classes)
@@ -43,12 +44,6 @@ def find(objects: Iterable[object]) -> list[DistributedDataParallel]:
         return []
     gc.collect()  # a discarded wrapper may linger on some ranks only
     return [found for _, found in sorted(scan(), key=lambda pair: pair[0])]
-
-
-def _family(kind: Any) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _family(subclass)
 
 
 def _parameters(item: object) -> Iterable[torch.Tensor]:

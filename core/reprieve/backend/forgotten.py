@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -38,19 +38,13 @@ def held(saved: Iterable[object], depth: int = _DEPTH) -> dict[int, object]:
     return found
 
 
-def _family(kind: Any) -> Iterator[type]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _family(child)
-
-
 def _parameters(optimizer: Any) -> set[int]:
     return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
 
 
 def _scan(saved: list[object]) -> list[tuple[str, str]]:
     kept = held(saved)
-    kinds = {kind for root in (Optimizer, LRScheduler, GradScaler) for kind in _family(root)}
+    kinds = {kind for root in (Optimizer, LRScheduler, GradScaler) for kind in objects.family(root)}
     # Not isinstance, which would wake every lazy module and proxy in the process.
     live = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in kept]
     optimizers = [each for each in kept.values() if isinstance(each, Optimizer)]

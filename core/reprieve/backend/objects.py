@@ -147,3 +147,10 @@ def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[Any]]:
 
 def parameter_dtypes(optimizer: torch.optim.Optimizer) -> list[str]:
     return sorted({str(p.dtype) for group in optimizer.param_groups for p in group["params"]})
+
+
+def family(kind: Any) -> Iterator[type]:
+    """`kind` and all its subclasses."""
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from family(subclass)

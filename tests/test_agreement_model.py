@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, slow
 from reprieve import Notice, agreement, threads
 from reprieve.agreement import StoreAgreement
 from reprieve.store import MemoryStore, StoreLost
@@ -179,8 +179,9 @@ def test_the_check_catches_a_protocol_that_lets_ranks_run_on(monkeypatch):
         all(explore(seed, monkeypatch, NeverHolds) for seed in range(100))
 
 
-def test_a_round_on_a_real_store_takes_operations_in_proportion_to_the_ranks(launch):
-    assert launch(operations_for_each_rank, 64).value < 7
+@pytest.mark.parametrize("ranks", [64, *slow(256)])
+def test_a_round_on_a_real_store_takes_operations_in_proportion_to_the_ranks(launch, ranks):
+    assert launch(operations_for_each_rank, ranks).value < 7
 
 
 def operations_for_each_rank(ranks):

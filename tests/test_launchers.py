@@ -87,7 +87,12 @@ def test_multiprocessing_spawn(python, launch, folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("context", "number"), [("spawn", signal.SIGUSR1), ("forkserver", signal.SIGTERM)]
+    ("context", "number"),
+    [
+        ("spawn", signal.SIGUSR1),
+        ("forkserver", signal.SIGTERM),
+        *slow(("spawn", signal.SIGTERM), ("forkserver", signal.SIGUSR1)),
+    ],
 )
 def test_workers_that_are_not_forked_survive_a_group_signal(
     python, folder, tmp_path, context, number

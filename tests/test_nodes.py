@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 import training
 from harness import events, results, wait_for
 from reprieve.cli import main
+from reprieve.supervisor.crew import Crew
 from supervised import all_go, family, job, reasons, reprieve_run
 
 _NEW_NETWORK = 0x40000000
@@ -26,6 +28,9 @@ def on_a_node(place, number, *words):
     subprocess.run(["ip", "-batch", "-"], input=steps, text=True, check=True)
     os.environ["GLOO_SOCKET_IFNAME"] = "cable"
     wait_for(lambda: not (place / f"hold-{number}").exists())
+    if (place / f"slow-{number}").exists():
+        diagnose = Crew._diagnose
+        Crew._diagnose = lambda crew: time.sleep(2) or diagnose(crew)
     reprieve_run(place, f"--local-addr=10.0.0.{number + 1}", *words)
 
 
@@ -66,6 +71,7 @@ def test_a_killed_and_a_hung_rank_restart_both_nodes(nodes, launch, folder, tmp_
     faults = [("kill", 0, "snapshot"), ("sleep", 1, 3), ("raise", 1, 4)]
     words = job(folder, *faults, epochs=25, pause=0.04)
     flags = ["--step-timeout=8", "--eval-timeout=8", "--snapshot-share=100%", "--max-restarts=9"]
+    (tmp_path / "slow-0").touch()  # to look at its rank, which must be waiting for the other still
     both = nodes(*flags, *words)
     assert [node.wait().codes for node in both] == [[0], [0]], both[0].output + both[1].output
     assert reasons(folder, "save")[0] == "snapshot"

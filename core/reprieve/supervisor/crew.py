@@ -22,6 +22,12 @@ from reprieve.supervisor.workers import Worker
 _AFTER_GRACE_S = 5.0
 _AFTER_SECOND_CTRL_C_S = 5.0
 _FOR_A_TRACEBACK_S, _FOR_STACKS_S, _FOR_THE_KERNEL_S = 10.0, 2.0, 30.0
+_FOR_OTHER_NODES_S = 10.0
+
+
+def _has_raised(worker: Worker) -> bool:
+    """Of itself, and not for the loss of a peer."""
+    return worker.facts.get("outcome") == "failed" and not worker.facts["secondary"]
 
 
 class Crew:
@@ -190,6 +196,7 @@ class Crew:
         self._wait(_FOR_STACKS_S, lambda: not silent())
         for worker in running:
             self._diagnoses[worker.rank] = {
+                "raised": _has_raised(worker),
                 "stopped": launchers.is_stopped(worker.innermost),
                 "silent": worker in silent(),
                 "collectives": worker.cells[beacon.COLLECTIVES],
@@ -200,17 +207,15 @@ class Crew:
         for worker in running:
             self._logs.append(worker.rank, f"\nreprieve: stacks at the hang\n{worker.stacks()}")
             self._diagnoses[worker.rank]["stack"] = hangs.main_thread(worker.stacks())
+        # Killing these would wake the ranks that wait for them, before their launchers have looked.
+        self._wait(_FOR_OTHER_NODES_S, self._link.gather("diagnosed").is_set)
 
     def _let_the_first_speak(self) -> None:
         """The rank that failed first may not be the first to exit, and has yet to say why."""
-
-        def is_first(worker: Worker) -> bool:
-            return worker.facts.get("outcome") == "failed" and not worker.facts["secondary"]
-
         if not any((worker.status or 0) < 0 for worker in self.workers):
-            spoken = any(is_first(worker) and not worker.running for worker in self.workers)
+            spoken = any(_has_raised(worker) and not worker.running for worker in self.workers)
             self._wait(
-                _FOR_A_TRACEBACK_S * (not spoken), lambda: not any(map(is_first, self._running))
+                _FOR_A_TRACEBACK_S * (not spoken), lambda: not any(map(_has_raised, self._running))
             )
         # To a guard, SIGTERM would be a notice. Other scripts may want to clean up.
         plain = [worker for worker in self._running if not worker.guarded]

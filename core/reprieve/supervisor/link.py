@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import queue
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,18 @@ class Link:
     def next_round(self) -> Exchange:
         self._round += 1
         return functools.partial(self._exchange, self._round)
+
+    def gather(self, name: str) -> threading.Event:
+        """Set once every node has called this in this round, which some may never do."""
+        gathered, round = threading.Event(), self._round
+
+        def wait() -> None:
+            with contextlib.suppress(RuntimeError):  # nobody is left to wait for
+                self._exchange(round, name, None, len)
+            gathered.set()
+
+        threads.start("gather", wait)
+        return gathered
 
     def _key(self, topic: str) -> str:
         # A notice outlasts the workers that it came for.

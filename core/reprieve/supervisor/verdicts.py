@@ -75,7 +75,7 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
         return Verdict(action=FAILED, code=1, why=why, step=step, meet_again=True)
     if hang := next((alarm for alarm in alarms if "phase" in alarm), None):
         # A rank that has raised may then be stuck on its way out, with the others waiting for it.
-        if any(each.get("outcome") == "failed" and not each["secondary"] for each in facts):
+        if any(rank.get("raised") for rank in ranks):
             return attrs.evolve(_crash(ranks, step), meet_again=regroup)
         verdict = _hang([rank for rank in ranks if "stack" in rank], hang, step)
         return attrs.evolve(verdict, meet_again=regroup)

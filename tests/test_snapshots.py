@@ -1,10 +1,12 @@
 """Snapshots in shared memory, and the checkpoints that the launcher makes of them."""
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +20,9 @@ from harness import (
 )
 from reprieve import Job, Notice, beacon
 from reprieve.checkpoints import shelf
+from reprieve.checkpoints.saving import Saver
 from reprieve.hooks import Plugins
+from reprieve.pace import History, Pace
 from reprieve.shelving import Shelving
 from reprieve.supervisor.chronicle import Chronicle
 from reprieve.supervisor.rescue import Rescue
@@ -96,6 +100,29 @@ def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_pa
     for cut in range(0, new.index(b'"step"'), 499):
         assert rescued(cut, new[:cut] + old[cut:]) == ["step-00000002"]
     assert rescued("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []
+
+
+def test_the_wait_for_a_snapshot_follows_its_cost_and_not_its_waits(monkeypatch):
+    clock = SimpleNamespace(now=0, thread_time=lambda: 0.2, monotonic=lambda: clock.now)
+    monkeypatch.setattr("reprieve.shelving.time", clock)
+    launcher = SimpleNamespace(share=0.01, slots=[os.devnull] * 2)
+    attempt = SimpleNamespace(beacon=SimpleNamespace(launcher=launcher), pace=Pace(History()))
+    monkeypatch.setattr(shelf.Shelf, "empty", lambda self: None)
+
+    def waits(on_gpu):
+        saver = Saver(folder=None, peers=None, engine=None, confirm_owner=None)
+        with contextlib.ExitStack() as stack:
+            snapshots = Shelving(attempt, saver, on_gpu=on_gpu)
+            stack.callback(snapshots.close, needed=True)
+            for _ in range(3):
+                clock.now = 0
+                snapshots.charge(held=0.11, whole=1.5)
+                while not snapshots.due():
+                    clock.now += 1
+                yield clock.now
+
+    assert list(waits(on_gpu=False)) == [6, 6, 31]
+    assert list(waits(on_gpu=True)) == [2, 2, 11]
 
 
 def small_shared_memory(directory, *words):

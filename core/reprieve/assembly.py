@@ -91,8 +91,8 @@ def assemble(settings: Settings, backend: Backend) -> Attempt:
 def warn_of_the_set_up(attempt: Attempt) -> None:
     """What is known at start-up to stand in the way of a clean preemption."""
     if attempt.job.rank == 0:
-        for lack in system.what_is_lacking():
-            log.warning("%s", lack)
+        for lack, effect in system.what_is_lacking().items():
+            log.warning("this system has no %s, so %s", lack, effect)
         found = startup.check(attempt.settings, attempt.scheduler) + choice.check(attempt.settings)
         found += processes.check_allocation(attempt.launched, attempt.job.world_size, attempt.nodes)
         for finding in found:

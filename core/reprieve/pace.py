@@ -25,6 +25,11 @@ _PRIOR_S = 3600.0
 _FIRST_SAVE_S, _LEAST_INTERVAL_S, _LEAST_INTERVAL_IN_SAVES = 60.0, 10.0, 10
 
 
+def best_interval(cost: float, between_failures: float) -> float:
+    """Young's: from one save to the next, so that saving and redoing lose the least together."""
+    return math.sqrt(2 * cost * between_failures)
+
+
 def _numbers(events: Sequence[Event], detail: str) -> list[float]:
     values = (event.details.get(detail) for event in events)
     return [v for v in values if isinstance(v, (int, float)) and 0 <= v < math.inf]
@@ -131,7 +136,7 @@ class Pace:
     def between_snapshots(self, cost: float, share: float) -> float:
         """They keep within their share, until failures make more of them the smaller loss."""
         failures = self._history.failures
-        best = math.sqrt(2 * cost * self._ran / failures) if failures else math.inf
+        best = best_interval(cost, self._ran / failures) if failures else math.inf
         return min(cost / share, max(best, cost * _LEAST_INTERVAL_IN_SAVES))
 
     @property
@@ -141,7 +146,7 @@ class Pace:
             return _FIRST_SAVE_S
         between_failures = (self._ran + _PRIOR_S) / (self._history.failures + 1)
         cost = statistics.median(self._holds)
-        best = math.sqrt(2 * cost * between_failures) - cost
+        best = best_interval(cost, between_failures) - cost
         # A background save also takes cores and bandwidth, which `cost` does not see.
         least = _LEAST_INTERVAL_IN_SAVES * statistics.median(self._saves or [0])
         return max(best, least, _LEAST_INTERVAL_S)

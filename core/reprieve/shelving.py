@@ -14,6 +14,7 @@ from reprieve.checkpoints.saving import Saver
 from reprieve.checkpoints.subject import Snapshot, Spoiled
 from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
+from reprieve.notices import polling
 from reprieve.notices.notice import SNAPSHOT, Notice
 from reprieve.peers import PeerLost, Stalled
 from reprieve.store import StoreLost
@@ -33,6 +34,8 @@ class Shelving:
         self._attempt, self._share, self._on_gpu = attempt, launcher.share, on_gpu
         self._shelf = shelf.Shelf(launcher.slots)
         self._shelf.empty()  # of an earlier guard in this process
+        if not on_gpu:
+            self._shelf.streams = 1  # the cores are the training's, and one thread can be timed
         self._saver = attrs.evolve(
             saver, folder=shelf.OnShelf(self._shelf), confirm_owner=lambda: None
         )
@@ -42,7 +45,8 @@ class Shelving:
         self._checked = 0  # the size for which there is known to be room
 
     def due(self) -> Notice | None:
-        if time.monotonic() < self._due:
+        # At the nearest poll. The first one after would add half a poll to every wait.
+        if time.monotonic() + polling.INTERVAL_S / 2 < self._due:
             return None
         self._due = time.monotonic() + 60  # in case the request is dropped
         return Notice(f"{SNAPSHOT} {next(self._count)}", stop=False)
@@ -68,8 +72,9 @@ class Shelving:
         self._saver.giving_way = True
 
     def charge(self, held: float, whole: float) -> None:
-        # Without a GPU, the rest of the work takes its cores from the training too.
-        cost = held if self._on_gpu else whole
+        """On the thread that was started for the snapshot."""
+        # Without a GPU, its work takes a core from the training too. Its waits take nothing.
+        cost = held if self._on_gpu else min(whole, held + time.thread_time())
         share = max(self._share, _SHARE_AT_FIRST) if self._untouched > 0 else self._share
         self._untouched -= 1
         if self._due < math.inf:

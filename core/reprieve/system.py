@@ -26,16 +26,16 @@ def at_fork(**handlers: Callable[[], None]) -> None:
         os.register_at_fork(**handlers)
 
 
-def what_is_lacking() -> list[str]:
-    found = []
+def what_is_lacking() -> dict[str, str]:
+    """Each thing, and what that means for a guard."""
+    found = {}
     if not HAS_SIGNALS:
-        found.append(
-            "this system has no POSIX signals, so none is taken for a notice; periodic saves, "
-            "time_limit, `reprieve stop` and plugins still work"
+        found["POSIX signals"] = (
+            "none is taken for a notice; periodic saves, time_limit, `reprieve stop` and plugins "
+            "still work"
         )
     if not os.path.exists("/proc/self/stat"):
-        found.append(
-            "this system has no /proc, so the launcher and the folder's disk go unchecked, "
-            "and time_limit counts from the import"
+        found["/proc"] = (
+            "the launcher and the folder's disk go unchecked, and time_limit counts from the import"
         )
     return found

@@ -31,7 +31,7 @@ class _Untouched(click.Command):
 def run(words: list[str]) -> None:
     """Launch a script's ranks in torchrun's place, and keep them going."""
     if lacking := system.what_is_lacking():
-        raise click.ClickException(f"{lacking[0].partition(',')[0]}; use torchrun there")
+        raise click.ClickException(f"this system has no {next(iter(lacking))}; use torchrun there")
     # Before torch is imported: that takes seconds, and a notice may come in them.
     inbox = Inbox()
     inbox.take(signal.Signals[name] for name in _ALWAYS)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import math
 import statistics
 from collections.abc import Iterator
 
 import attrs
 
+from reprieve.pace import best_interval
 from reprieve.report.entries import of_kind
 from reprieve.report.figures import Figures
 from reprieve.units import show_seconds
@@ -37,19 +37,18 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _best_interval(run: Figures) -> float | None:
-    """By Young's formula."""
+def _interval_for(run: Figures) -> float | None:
     costs = [s.held for s in run.saves if s.held is not None]
     costs = costs or [s.seconds for s in run.saves if s.seconds is not None]
     if not costs or not run.failures:
         return None
     between = (run.seconds["training"] + run.seconds["redone"]) / len(run.failures)
     wholes = [save.seconds or 0 for save in run.saves]
-    return max(math.sqrt(2 * statistics.median(costs) * between), statistics.median(wholes), 10)
+    return max(best_interval(statistics.median(costs), between), statistics.median(wholes), 10)
 
 
 def _redone(run: Figures) -> tuple[str, str]:
-    steps, best = sum(each.steps_lost for each in run.attempts), _best_interval(run)
+    steps, best = sum(each.steps_lost for each in run.attempts), _interval_for(run)
     remedy = 'Set `save_every="auto"`'
     remedy += (
         f"; this rate of failures calls for a save every {show_seconds(best)}." if best else "."

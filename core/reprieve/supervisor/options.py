@@ -83,8 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     add("time-limit", _limit, "DURATION", about, default=float("inf"))
     about = "How often the whole job is requeued once the restarts are used up. [default: 2]"
     add("retries", lambda text: units.whole(text, 0), "N", about, default=2)
-    about = "The share of time for snapshots in memory, until a failure; or off. [default: 0.4%%]"
-    add("snapshot-share", _share, "PERCENT", about, default=0.004)
+    about = "The share of time for snapshots in memory, until a failure; or off. [default: 0.2%%]"
+    add("snapshot-share", _share, "PERCENT", about, default=0.002)
     about = "Run this in a sh of its own, once on each node before the workers. Repeatable."
     add("setup", str, "COMMAND", about, action="append")
     about = "Import everything anew in each restart, and keep no process ready for that."

@@ -220,7 +220,7 @@ def test_a_failed_emergency_save_keeps_the_last_checkpoint_and_requeues(launch, 
 
 
 def test_a_failed_last_save_is_a_failure(launch, folder):
-    launch(disk_fills, folder, 0).expect(1)
+    assert "the last save failed: " in launch(disk_fills, folder, 0).expect(1).output
     assert launch(count, folder, state={"large": torch.zeros(100_000)}).value == 2
 
 

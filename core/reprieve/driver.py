@@ -39,7 +39,6 @@ from reprieve.units import show_seconds
 
 _ASKED = Notice("save=True", stop=False)
 _PERIODIC = Notice("periodic", stop=False)
-_LAST = Notice("finished", stop=False)
 
 
 def _strongest(stops: Iterable[Any]) -> dict[str, Any] | None:
@@ -338,7 +337,7 @@ class Driver:
         if self.loaded and self.loaded.finished and self._point == 1:
             self._life.feed(Input.COMMIT)
         else:
-            self.saves.make(_LAST, lambda: self._life.feed(Input.COMMIT), last=True)
+            self.saves.make_last(lambda: self._life.feed(Input.COMMIT))
         # Nobody goes before rank 0 has pruned: a launcher may not wait for it.
         self.attempt.peers.share(lambda: None)
         self._life.end(Input.FINISH)

@@ -16,11 +16,14 @@ from reprieve.console import log
 from reprieve.errors import ReprieveError, describe
 from reprieve.hooks import hookimpl
 from reprieve.notices.notice import Notice, is_snapshot
+from reprieve.peers import PeerLost, Stalled
 from reprieve.shelving import Shelving
+from reprieve.store import StoreLost
 from reprieve.units import show_bytes, show_seconds
 
 # How much longer than the last a save is expected to take, at most.
 _SAFETY = 1.25
+_LAST = Notice("finished", stop=False)
 
 
 class Saves:
@@ -103,6 +106,15 @@ class Saves:
             self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
         finally:
             self._attempt.pace.restart_step()
+
+    def make_last(self, on_commit: Callable[[], None]) -> None:
+        try:
+            self.make(_LAST, on_commit, last=True)
+        except (PeerLost, Stalled, StoreLost):
+            raise
+        except ReprieveError as error:
+            remedy = "mend that, and run the same command to resume from the checkpoint before"
+            raise ReprieveError(f"the last save failed: {describe(error)}; {remedy}") from error
 
     def start(self, notice: Notice, *, for_certain: bool) -> None:
         """Take a snapshot, and leave the rest to another thread.

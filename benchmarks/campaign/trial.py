@@ -166,8 +166,9 @@ class Trial:
             last = [e.details for e in own if e.kind == "end"][-1:]
             if set(running.codes) == {75} and [e["steps_lost"] for e in last] != [0]:
                 raise Harm("lost checkpoints", f"a notice ended in {last}")
-        if self.disk_failed and min(before.values(), default=0) and self._is_at_the_end(own):
-            allowed.add(1)  # the last save has to succeed
+        # The last save has to succeed. The journal cannot say that it failed, on such a disk.
+        if self.disk_failed and "the last save failed" in running.output:
+            allowed.add(1)
         if not {*running.codes} <= allowed:
             raise Harm("wrong exit codes", f"{running.codes}, not among {sorted(allowed)}")
         self.finished = set(running.codes) == {0}
@@ -176,10 +177,6 @@ class Trial:
                 raise Harm("lost checkpoints", f"resumed from {start.step}, not {self._newest}")
             self.flipped = None
         self.inspect(at_least=max([e.step for e in saves] + [self._newest]))
-
-    def _is_at_the_end(self, own):
-        last = max((event.step for event in own), default=0)
-        return last >= events(self.place / "alone/run")[-1].step - 6
 
     def _stop(self):
         for process in filter(None, [self.store]):

@@ -124,6 +124,9 @@ def launch(tmp_path):
     jobs, numbers = [], itertools.count()
 
     def launch(function, *args, ranks=1, env=None, port=None, **kwargs):
+        sharded = any(isinstance(arg, str) and arg in ("FSDP2", "HSDP", "2D") for arg in args)
+        if sharded and ranks > 1 and torch.__version__ < (2, 7):
+            pytest.skip("this torch's FSDP2 does not run on a CPU")
         place = tmp_path / f"job-{next(numbers)}"
         jobs.append(Job(place, function, args, kwargs, ranks=ranks, env=env, port=port))
         return jobs[-1]

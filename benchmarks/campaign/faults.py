@@ -127,14 +127,15 @@ def read_only_folder(trial):
         subprocess.run(["chattr", "-R", f"{sign}i", trial.disk / "run"], capture_output=True)
 
     change("+")
+    assert not os.access(trial.disk / "run", os.W_OK), "this kernel's tmpfs has no immutable flag"
     return _for_a_while(trial, lambda: change("-"))
 
 
 def slow_disk(trial):
-    """Every write to a frozen filesystem waits."""
-    subprocess.run(["fsfreeze", "--freeze", trial.disk], check=True)
-    failed = trial.disk_failed
-    ends = _for_a_while(trial, lambda: subprocess.run(["fsfreeze", "--unfreeze", trial.disk]))
+    """Every `fsync` waits. Freezing a real filesystem could stall more than the trial."""
+    flag, failed = trial.place / "slow", trial.disk_failed
+    flag.touch()
+    ends = _for_a_while(trial, flag.unlink)
     trial.disk_failed = failed
     return ends and attrs.evolve(ends, clean=True)
 
@@ -178,5 +179,6 @@ def possible(trial):
         found += [sigkill_to_a_rank] * 6 + [sigstop_for_good] * 2
     else:
         found += [flipped_bit] + [lost_store, sigstop_for_good] * (trial.size > 1)
-    found += [sigstop_for_a_while, clock_jump] + [sigkill_to_a_loader_worker] * 2 * trial.workers
-    return found + [full_disk, read_only_folder, slow_disk] * bool(trial.disk)
+    found += [sigstop_for_a_while, clock_jump, slow_disk]
+    found += [sigkill_to_a_loader_worker] * 2 * trial.workers
+    return found + [full_disk, read_only_folder] * bool(trial.disk)

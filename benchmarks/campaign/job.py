@@ -1,4 +1,4 @@
-"""The tests' noisy jobs, which here report each batch and have a clock that can be set.
+"""The tests' noisy jobs, which here report each batch and whose clock and disk can be upset.
 
 As a script, for `reprieve run`: job.py PLACE ADAPTER WORKERS
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from harness import rank
+from reprieve.notices.signals import Signals
 
 EPOCHS, GRACE_S = 16, 8
 ADAPTERS = {
@@ -25,11 +26,27 @@ ADAPTERS = {
 PROGRESS = struct.Struct("qq")  # a process id, and its count of batches
 
 
-def train(place, adapter, workers):
-    place, batches, true_time = Path(place), 0, time.time
-    progress = os.open(place / f"progress-{rank()}", os.O_WRONLY | os.O_CREAT)
+def _instrument(place):
+    true_time, true_fsync, true_close = time.time, os.fsync, Signals.close
     offset = os.open(place / "clock", os.O_RDONLY)
+
+    def fsync(descriptor):
+        while (place / "slow").exists():
+            time.sleep(0.01)
+        true_fsync(descriptor)
+
+    def close(self, **options):
+        (place / f"left-{os.getpid()}").touch()
+        true_close(self, **options)
+
     time.time = lambda: true_time() + struct.unpack("d", os.pread(offset, 8, 0))[0]
+    os.fsync, Signals.close = fsync, close
+
+
+def train(place, adapter, workers):
+    place, batches = Path(place), 0
+    progress = os.open(place / f"progress-{rank()}", os.O_WRONLY | os.O_CREAT)
+    _instrument(place)
 
     def each(_):
         nonlocal batches

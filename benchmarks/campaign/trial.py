@@ -47,11 +47,11 @@ def _host_store(pipe):
 
 @contextlib.contextmanager
 def _small_disk(place):
-    """A real ext4 of its own, where one may be mounted."""
-    image, disk = place / "image", place / "disk"
+    """A tmpfs of its own, where one may be mounted."""
+    disk = place / "disk"
     disk.mkdir()
-    script = 'truncate -s 24M "$0" && mkfs.ext4 -q -m0 "$0" && mount -o loop "$0" "$1"'
-    mounted = not subprocess.run(["sh", "-c", script, image, disk], capture_output=True).returncode
+    command = ["mount", "-t", "tmpfs", "-o", "size=24m", "none", disk]
+    mounted = not subprocess.run(command, capture_output=True).returncode
     try:
         (disk / "run").mkdir()
         (place / "run").symlink_to(disk / "run")
@@ -169,6 +169,10 @@ class Trial:
         # The last save has to succeed. The journal cannot say that it failed, on such a disk.
         if self.disk_failed and "the last save failed" in running.output:
             allowed.add(1)
+        # A rank that a dead peer's error has taken out of its guard has no handler any more.
+        ended = [p.pid for p in running.processes if p.exitcode == -signal.SIGTERM]
+        if cleared and all((self.place / f"left-{pid}").exists() for pid in ended):
+            allowed.add(-signal.SIGTERM)
         if not {*running.codes} <= allowed:
             raise Harm("wrong exit codes", f"{running.codes}, not among {sorted(allowed)}")
         self.finished = set(running.codes) == {0}

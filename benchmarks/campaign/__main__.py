@@ -5,40 +5,51 @@ Three trials run at a time. The faults of the disk need root. A trial that finds
 
 import collections
 import itertools
+import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent.parent
+LANES = 3
 sys.path.insert(0, str(HERE.parent / "tests"))
+
+
+def attempt(seed, root):
+    """The faults that struck, and the kinds of harm that they did."""
+    from campaign.trial import Harm, Trial
+
+    trial, said, harms = Trial(seed, root / str(seed)), "no harm", []
+    try:
+        trial.carry_out()
+        shutil.rmtree(trial.place)
+    except Harm as harm:
+        harms.append(harm.args[0])
+        said = f"{': '.join(harm.args)}, after {trial.log[-3:]}; see {trial.place}"
+    print(f"seed {seed}, {trial}: {trial.struck.total()} faults, {said}", flush=True)
+    return trial.struck, harms
 
 
 def main(wanted=1000, first=0):
     import conftest  # noqa: F401  # for the tests' environment, which is apart from any scheduler
-    from campaign.trial import HARMS, Harm, Trial
+    from campaign.trial import HARMS
 
     os.environ["PYTHONPATH"] += f"{os.pathsep}{HERE}"
     root, seeds = Path(tempfile.mkdtemp(prefix="campaign-")), itertools.count(first)
     struck, harms = collections.Counter(), collections.Counter(dict.fromkeys(HARMS, 0))
-
-    def work(_):
-        while struck.total() < wanted:
-            seed = next(seeds)
-            trial, said = Trial(seed, root / str(seed)), "no harm"
-            try:
-                trial.carry_out()
-                shutil.rmtree(trial.place)
-            except Harm as harm:
-                harms[harm.args[0]] += 1
-                said = f"{': '.join(harm.args)}, after {trial.log[-3:]}; see {trial.place}"
-            struck.update(trial.struck)
-            print(f"seed {seed}, {trial}: {trial.struck.total()} faults, {said}", flush=True)
-
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(work, range(3)))
+    # Not threads: starting a job polls all others, and the loser of two polls reads status 255.
+    with ProcessPoolExecutor(LANES, multiprocessing.get_context("fork")) as pool:
+        running = {pool.submit(attempt, next(seeds), root) for _ in range(LANES)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for faults, found in (each.result() for each in done):
+                struck.update(faults)
+                harms.update(found)
+                if struck.total() < wanted:
+                    running.add(pool.submit(attempt, next(seeds), root))
     print(f"\n{struck.total()} faults in {next(seeds) - first} runs")
     for name, count in (*sorted(struck.items()), *harms.items()):
         print(f"| {name.replace('_', ' ')} | {count} |")

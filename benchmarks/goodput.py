@@ -7,6 +7,7 @@ saves at the interval that Young's formula gives for the cost of its save, as me
 """
 
 import contextlib
+import itertools
 import math
 import os
 import random
@@ -91,6 +92,10 @@ def median_step(done):
     return statistics.median(row[2] for row in done)
 
 
+def redone(done):
+    return [round(a[0] - b[0] + 1) for a, b in itertools.pairwise(done) if b[0] <= a[0]]
+
+
 def best_interval(kind, step_s):
     """In steps."""
     _, done, _ = run(kind, 70, 10)
@@ -108,6 +113,7 @@ def faults(seconds, step_s):
         if every:
             print(f"{NAMES[kind]}: a save costs {cost:.2f} s, so it comes every {every} steps")
         results[kind] = run(kind, steps, every, gaps(seconds))
+        print(f"{NAMES[kind]}: steps done twice after each kill: {redone(results[kind][1])}")
     alone, done, _ = results["bare"]
     beside_steps = alone - steps * median_step(done)
     print("| | Seconds | Kills | Steps done twice | Median step, ms | Goodput | Lost, s |")

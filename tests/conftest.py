@@ -124,7 +124,8 @@ def launch(tmp_path):
     jobs, numbers = [], itertools.count()
 
     def launch(function, *args, ranks=1, env=None, port=None, **kwargs):
-        sharded = any(isinstance(arg, str) and arg in ("FSDP2", "HSDP", "2D") for arg in args)
+        words = {arg for arg in (*args, *kwargs.values()) if isinstance(arg, str)}
+        sharded = words & {"FSDP2", "HSDP", "2D"}
         if sharded and ranks > 1 and torch.__version__ < (2, 7):
             pytest.skip("this torch's FSDP2 does not run on a CPU")
         place = tmp_path / f"job-{next(numbers)}"

@@ -51,7 +51,9 @@ HIDE_PROC = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc && exe
 
 
 @pytest.mark.parametrize("lack", ["/proc", "POSIX signals"])
-def test_a_guard_degrades_and_the_launcher_refuses(folder, lack):
+def test_a_guard_degrades_and_the_launcher_refuses(folder, monkeypatch, lack):
+    # A conda Python finds its libraries by way of /proc/self/exe.
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{sys.prefix}/lib", prepend=":")
     before = HIDE_PROC if lack == "/proc" else []
     if subprocess.run([*before, "true"], capture_output=True).returncode:
         pytest.skip("hiding /proc needs root")

@@ -166,7 +166,8 @@ def compiling(directory, node, device="cpu", **settings):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(node)
     # These two take most of the time that a first kernel does.
     torch._inductor.config.cpp.vec_isa_ok = False
-    torch._inductor.config.cpp_cache_precompile_headers = False
+    if hasattr(torch._inductor.config, "cpp_cache_precompile_headers"):
+        torch._inductor.config.cpp_cache_precompile_headers = False
     compiled = torch.compile(lambda x: (x * 2 + 1).relu())
     with guard(directory, {}, compile_cache=True, **settings) as run:
         while run.steps < 4:

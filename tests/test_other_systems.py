@@ -51,12 +51,12 @@ HIDE_PROC = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc && exe
 
 
 @pytest.mark.parametrize("lack", ["/proc", "POSIX signals"])
-def test_a_guard_degrades_and_the_launcher_refuses(folder, monkeypatch, lack):
-    # A conda Python finds its libraries by way of /proc/self/exe.
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{sys.prefix}/lib", prepend=":")
+def test_a_guard_degrades_and_the_launcher_refuses(folder, lack):
     before = HIDE_PROC if lack == "/proc" else []
     if subprocess.run([*before, "true"], capture_output=True).returncode:
         pytest.skip("hiding /proc needs root")
+    if before and subprocess.run([*before, sys.executable, "-c", "import torch"]).returncode:
+        pytest.skip("this build of torch needs /proc itself")
     code = JOB.format(prepare="" if before else AS_ON_WINDOWS)
     done = subprocess.run([*before, sys.executable, "-c", code, folder], stderr=-1, text=True)
     assert f"warning: this system has no {lack}, so" in done.stderr

@@ -1,6 +1,8 @@
 """A run folder that a release wrote opens whole in this one."""
 
 import collections
+import json
+import os
 import random
 import shutil
 
@@ -12,6 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
+import released_jobs
 from harness import ROOT, events, rank
 from loaders import Rewinding
 from reprieve.checkpoints import manifest
@@ -67,3 +70,17 @@ def test_it_resumes_as_if_this_release_had_written_it(launch, folder, tmp_path, 
     assert [event.step for event in events(folder, "start")] == [0, 3]
     for each in (0, 1):
         assert trace(folder, each) == trace(tmp_path / "alone", each)[3:]
+
+
+def in_folder(working_directory, job, *args, **settings):
+    os.chdir(working_directory)
+    return job("run", *args, **settings)
+
+
+@pytest.mark.parametrize("name", released_jobs.RUNS)
+def test_a_run_stopped_mid_epoch_finishes_as_its_release_finished_it(launch, tmp_path, name):
+    job, argument, _, ranks = released_jobs.RUNS[name]
+    shutil.copytree(FIXTURES / "mid-epoch" / name / "run", tmp_path / "run")
+    expected = json.loads((FIXTURES / "mid-epoch" / name / "expected.json").read_text())
+    assert launch(in_folder, tmp_path, job, argument, ranks=ranks).values == expected
+    assert [event.step for event in events(tmp_path / "run", "start")] == [0, released_jobs.STOP_AT]

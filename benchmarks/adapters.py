@@ -59,7 +59,7 @@ def measure(name, loop, rank, ranks, port, scratch):
             microseconds(loop, way, f"{scratch}/{way}-{index}", ranks)
             for way in ("bare", "reprieve")
         ]
-        with mock.patch("reprieve.backend.data.indexed.seeded", lambda _, work, keys: work(keys)):
+        with mock.patch("reprieve.pytorch.data.map_style.seeded", lambda _, work, keys: work(keys)):
             times.append(microseconds(loop, "reprieve", f"{scratch}/unseeded-{index}", ranks))
         rounds.append(times)
     bare = statistics.median(times[0] for times in rounds)

@@ -13,16 +13,16 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests/support"))
 
+import conftest  # noqa: E402, F401  # for the tests' environment
 import psutil  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
-import conftest  # noqa: E402, F401  # for the tests' environment
 from harness import events, wait_for  # noqa: E402
-from reprieve.checkpoints.owner import read_progress  # noqa: E402
-from reprieve.storage.disk import Disk  # noqa: E402
+from reprieve.checkpoint.disk import Disk  # noqa: E402
+from reprieve.checkpoint.lock import read_progress  # noqa: E402
 from slurm_cluster import Cluster  # noqa: E402
 
 MODEL, STEPS = "distilbert/distilgpt2", 20

@@ -22,8 +22,8 @@ import torch.distributed as dist
 
 import reprieve
 from gpt2 import prime
-from reprieve.agreement import StoreAgreement
-from reprieve.backend.store import TorchStore
+from reprieve.pytorch.distributed import TorchStore
+from reprieve.runtime.agreement import StoreAgreement
 from reprieve_torch import guard
 
 

@@ -1,21 +1,21 @@
 import gc
+import importlib.util
 import itertools
 import os
+import signal
 import textwrap
 import threading
 import time
-from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 
 import s3_server
 import slurm_cluster
 import supervised
-from harness import Job, events, wait_for
-from reprieve import lifecycle
-from reprieve.notices import clouds
+from harness import ROOT, Job, events, wait_for
+from reprieve.cluster import clouds
+from reprieve.runtime import watchdog
 from training import trace
 
 # Tests describe their own scheduler. They must never act on a job that they happen to run in.
@@ -30,19 +30,38 @@ if clouds.which("auto"):
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # Or else a library that asks for a GPU would start CUDA in the fork server, and no job could.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-# The fork server starts with the environment's path, not with pytest's.
-_here = Path(__file__).parent
-_path = _here, _here.parent / "examples/plugins", _here / "site"
+# Jobs start with the environment's path, not with pytest's. They too must import this checkout.
+_path = [ROOT / "core", *ROOT.glob("adapters/*"), ROOT / "examples/plugins"]
+_path += [ROOT / "tests/support", ROOT / "tests/support/site"]
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, _path))
 torch.set_num_threads(1)
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=100, database=None
-)
-hypothesis.settings.load_profile("seeded")
+# A process inherits the signals that its parent ignores: SIGHUP under nohup, and SIGINT and SIGQUIT
+# after a shell's `&`. Reprieve respects that, so the jobs that tests send these to must not inherit
+# it. Unlike SIG_IGN, a handler that does nothing protects pytest alone, since exec resets it.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
+# The GPU tests need no Hypothesis, and may run where it is not installed.
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=100, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--fast-tier",
+        action="store_true",
+        help="run only the fast tier, unless tests are chosen by a path, -k or -m",
+    )
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail where there is no CUDA device"
+    )
     parser.addoption(
         "--require-slurm", action="store_true", help="fail where Slurm tests would skip"
     )
@@ -52,8 +71,23 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_ignore_collect(collection_path, config):
+    # The other folders import packages that a GPU machine with no network may lack.
+    is_folder_of_tests = collection_path.parent == ROOT / "tests" and collection_path.is_dir()
+    if config.option.markexpr == "gpu" and is_folder_of_tests and collection_path.name != "gpu":
+        return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent == ROOT / "tests/unit":
+            item.add_marker(pytest.mark.fast)
+    chosen = config.option.file_or_dir or config.option.keyword or config.option.markexpr
+    if config.option.fast_tier and not chosen:
+        config.option.markexpr = "fast and not slow"
+
     # These mostly wait for Slurm. Two workers take them all, and the others keep the cores busy.
     waiting = (item for item in items if "cluster" in item.fixturenames)
     for number, item in enumerate(waiting):
@@ -67,7 +101,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        (pytest.fail if item.config.option.require_gpu else pytest.skip)("no CUDA device")
 
 
 @pytest.fixture
@@ -193,4 +227,4 @@ def never():
     event = threading.Event()
     yield event
     event.set()
-    wait_for(lambda: lifecycle.time is time, "the patches to go")
+    wait_for(lambda: watchdog.time is time, "the patches to go")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent.parent
 LANES = 3
-sys.path.insert(0, str(HERE.parent / "tests"))
+sys.path.insert(0, str(HERE.parent / "tests/support"))
 
 
 def attempt(seed, root):
@@ -35,6 +35,7 @@ def attempt(seed, root):
 
 def main(wanted=1000, first=0):
     import conftest  # noqa: F401  # for the tests' environment, which is apart from any scheduler
+
     from campaign.trial import HARMS
 
     os.environ["PYTHONPATH"] += f"{os.pathsep}{HERE}"

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from harness import rank
-from reprieve.notices.signals import Signals
+from reprieve.runtime.signals import Signals
 
 EPOCHS, GRACE_S = 16, 8
 ADAPTERS = {

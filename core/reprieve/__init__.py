@@ -4,12 +4,12 @@ This package holds what plugins and adapters share, and imports no torch. Only t
 here are public. Training scripts start from an adapter, such as `reprieve_torch.guard`.
 """
 
+from reprieve.checkpoint.journal import Event
 from reprieve.errors import Preempted, ReprieveError
 from reprieve.hooks import Agreement, CheckpointWriter, Scheduler, hookimpl
 from reprieve.job import Job
-from reprieve.journal import Event
 from reprieve.machine import State
-from reprieve.notices.notice import Notice
+from reprieve.notice import Notice
 from reprieve.settings import Settings
 
 __all__ = [

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
-from reprieve.console import log
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.settings import suggest
+from reprieve.util.log import log
 
 if TYPE_CHECKING:
+    from reprieve.checkpoint.journal import Event
     from reprieve.job import Job
-    from reprieve.journal import Event
     from reprieve.machine import State
-    from reprieve.notices.notice import Notice
+    from reprieve.notice import Notice
     from reprieve.settings import Settings
 
 hookimpl = pluggy.HookimplMarker("reprieve")

@@ -27,7 +27,7 @@ class Job:
     @classmethod
     def current(cls) -> Job:
         """The job that this process's environment describes."""
-        from reprieve.schedulers.detect import detect
+        from reprieve.cluster.detect import detect
 
         return detect()[0]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from reprieve import units
+from reprieve.util import units
 
 _TOOLS = ("torch", "nsys", "memory", "shapes")
 _MOST_RANKS = 1 << 20

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from reprieve.backend import ddp
-from reprieve.backend.run import Guard, Run
-from reprieve.backend.session import Session
 from reprieve.errors import SettingError
-from reprieve_accelerate import _private
+from reprieve.pytorch import ddp
+from reprieve.pytorch.guard import Guard, Run
+from reprieve.pytorch.session import Session
+from reprieve_accelerate import _private_api
 
 
 class _Counter:
@@ -56,7 +56,7 @@ def guard(
     """
     ddp.check_accelerator(accelerator)
     found: dict[str, object] = {"accelerator": _Counter(accelerator), "scaler": accelerator.scaler}
-    for role, objects in _private.prepared(accelerator).items():
+    for role, objects in _private_api.prepared(accelerator).items():
         for index, item in enumerate(objects):
             found[f"{role} {index + 1}" if index else role] = item
     if "model" not in found and not state:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from reprieve.backend.codec import Encoder
-from reprieve.console import log
 from reprieve.errors import ReprieveError
+from reprieve.pytorch.state.encode import Encoder
+from reprieve.util.log import log
 
 _UNSAVEABLE = object()
 

@@ -13,8 +13,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from reprieve import trial
-from reprieve.plugins import tensorboard, wandb
+from reprieve import dry_run
+from reprieve.plugins import tensorboard
+from reprieve.plugins.wandb import plugin
 from reprieve.settings import Settings
 
 
@@ -28,13 +29,13 @@ def watch(settings_of: Callable[[Any], Settings | None]) -> None:
 
 def _set_up(plain: Callable[[Any], None], settings_of: Callable[..., Any], trainer: Any) -> None:
     if trainer.is_global_zero and (settings := settings_of(trainer)):
-        scratch = trial.scratch()
-        directory = scratch / trial.RUN if scratch else settings.directory
+        scratch = dry_run.scratch()
+        directory = scratch / dry_run.RUN if scratch else settings.directory
         # The guard comes next, and has more to say about a folder that cannot be read.
         with contextlib.suppress(OSError):
             for logger in _of_kind(trainer.loggers, "WandbLogger") if settings.wandb else ():
-                known = wandb.recall(directory).get("id")
-                logger._wandb_init = wandb.steered(logger._wandb_init, known)
+                known = plugin.recall(directory).get("id")
+                logger._wandb_init = plugin.steered(logger._wandb_init, known)
             for logger in _of_kind(trainer.loggers, "TensorBoardLogger"):
                 if settings.tensorboard and logger._experiment is None:
                     _keep_version(trainer, logger, tensorboard.recall(directory))

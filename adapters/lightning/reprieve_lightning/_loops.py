@@ -15,10 +15,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from reprieve.backend import hosted
-from reprieve.backend.hosted import HostedRun, patched, skip
 from reprieve.errors import SettingError
-from reprieve_lightning._lapped import Lapped
+from reprieve.pytorch import framework
+from reprieve.pytorch.framework import HostedRun, patched, skip
+from reprieve_lightning._exhausted_loader import Lapped
 from reprieve_lightning._state import PER_RANK, TrainerState
 
 Plain = Callable[..., Any]
@@ -239,7 +239,7 @@ class Fit:
     def _recount(self) -> None:
         """On another world size, the epoch has another number of batches."""
         progress, total = self._epoch_loop.batch_progress, self._trainer.num_training_batches
-        drawn = min(total, max(hosted.position(loader)[0] for loader in self._loaders))
+        drawn = min(total, max(framework.position(loader)[0] for loader in self._loaders))
         if progress.is_last_batch and total < math.inf:
             drawn = total
         progress.is_last_batch |= drawn == total
@@ -312,7 +312,7 @@ class Fit:
             cycles = combined._mode == "max_size_cycle"
             loaders = [
                 Lapped(loader, cycles=cycles, over=over)
-                if over or hosted.passes_done(loader)
+                if over or framework.passes_done(loader)
                 else loader
                 for loader in loaders
             ]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from reprieve.console import log
+from reprieve.util.log import log
 
 _SHOWN = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _META = (

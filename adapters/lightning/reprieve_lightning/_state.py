@@ -10,12 +10,13 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from reprieve import trial
-from reprieve.backend import objects, private, restoring, sharded
-from reprieve.backend.codec import ON_CPU, Encoder
-from reprieve.backend.hosted import patched
-from reprieve.checkpoints.tree import Captured
+from reprieve import dry_run
+from reprieve.checkpoint.tree import Captured
 from reprieve.errors import ReprieveError
+from reprieve.pytorch import private_api
+from reprieve.pytorch.framework import patched
+from reprieve.pytorch.state import dtensor, objects, restoring
+from reprieve.pytorch.state.encode import ON_CPU, Encoder
 from reprieve_lightning import _metrics
 from reprieve_lightning._attributes import Attributes
 
@@ -56,7 +57,7 @@ class TrainerState(objects.Guided):
     def live_state(self) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
         # Not the buffers: their saved values are needed again after DDP has overwritten them.
-        buffers = {name for name, b in module.named_buffers() if not sharded.is_dtensor(b)}
+        buffers = {name for name, b in module.named_buffers() if not dtensor.is_dtensor(b)}
         weights = {name: t for name, t in module.state_dict().items() if name not in buffers}
         return {
             "own": {"checkpoint": {"state_dict": weights, "optimizer_states": trainer.optimizers}}
@@ -70,14 +71,14 @@ class TrainerState(objects.Guided):
 
     def divert_checkpoints(self) -> None:
         for number, callback in enumerate(self._model_checkpoints().values()):
-            callback.dirpath = trial.elsewhere(f"lightning-{number}") or callback.dirpath
+            callback.dirpath = dry_run.elsewhere(f"lightning-{number}") or callback.dirpath
 
     def loads_plainly(self) -> bool:
         trainer = self._trainer
         hooks = [each.on_load_checkpoint for each in (trainer.lightning_module, *trainer.callbacks)]
         modules = (str(getattr(hook, "__module__", "")) for hook in hooks)
         stock = all(name.endswith((".core.hooks", ".callbacks.callback")) for name in modules)
-        return stock and private.loads_plainly(trainer.lightning_module)
+        return stock and private_api.loads_plainly(trainer.lightning_module)
 
     def rescale_schedules(self, restore: Callable[[], None]) -> None:
         """One that was made for the run's length goes on from the same share of the new one."""
@@ -104,8 +105,8 @@ class TrainerState(objects.Guided):
                 module.state_dict() if self._is_parallel() else plain()
             ),
             optimizer_state=lambda plain, optimizer: (
-                sharded.optimizer_state(optimizer)
-                if self._is_parallel() or sharded.zero_inside(optimizer)
+                dtensor.optimizer_state(optimizer)
+                if self._is_parallel() or dtensor.zero_inside(optimizer)
                 else plain(optimizer)
             ),
         ):
@@ -185,7 +186,7 @@ class TrainerState(objects.Guided):
             parameter = module.get_parameter(name)
             parameter.grad = gradient.to(parameter.device)
         for optimizer in self._trainer.optimizers:
-            private.mark_stepped(optimizer)
+            private_api.mark_stepped(optimizer)
 
 
 def _saveable(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from reprieve.backend.run import Guard, Run
-from reprieve.backend.session import Session
+from reprieve.pytorch.guard import Guard, Run
+from reprieve.pytorch.session import Session
 
 
 def guard(

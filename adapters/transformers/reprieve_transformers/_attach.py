@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from reprieve.backend import ddp
-from reprieve.checkpoints.folder import RunFolder
-from reprieve.checkpoints.publishing import run_folder
-from reprieve.console import log
+from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.folder import RunFolder
+from reprieve.dry_run import RUN, elsewhere
 from reprieve.errors import SettingError
+from reprieve.pytorch import ddp
 from reprieve.settings import resolve
-from reprieve.trial import RUN, elsewhere
+from reprieve.util.log import log
 from reprieve_transformers._loop import Training
 
 T = TypeVar("T")

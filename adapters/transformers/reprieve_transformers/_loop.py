@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from reprieve.backend import hosted
-from reprieve.backend.data.source import length_of
-from reprieve.backend.hosted import HostedRun, patched, skip
-from reprieve.backend.objects import is_stateful
+from reprieve.pytorch import framework
+from reprieve.pytorch.data.source import length_of
+from reprieve.pytorch.framework import HostedRun, patched, skip
+from reprieve.pytorch.state.objects import is_stateful
 
 Plain = Callable[..., Any]
 
@@ -162,7 +162,7 @@ class Training:
         due = self._epoch * per_epoch
         if self._begun:
             self._loader = self._run.loader(loader, "train", self._epoch)
-            drawn, is_open = hosted.position(self._loader)
+            drawn, is_open = framework.position(self._loader)
             window = trainer.args.gradient_accumulation_steps
             if not is_open:
                 due += per_epoch
@@ -225,11 +225,11 @@ class Training:
         if continuing:
             self._continue_epoch(plain, given)
         else:
-            plain(**given | {"train_dataloader": hosted.draw_on(self._loader)})
+            plain(**given | {"train_dataloader": framework.draw_on(self._loader)})
 
         self._call = None
         # A run that ends at max_steps keeps its place, in case that grows.
-        drawn, is_open = hosted.position(self._loader)
+        drawn, is_open = framework.position(self._loader)
         at_limit = trainer.state.global_step >= trainer.state.max_steps
         if not (at_limit and is_open and drawn < given["steps_in_epoch"]):
             self._epoch, self._begun = epoch + 1, False
@@ -247,13 +247,13 @@ class Training:
             )
         if call == "epoch":
             return
-        drawn, is_open = hosted.position(self._loader)
+        drawn, is_open = framework.position(self._loader)
         if drawn < given["steps_in_epoch"]:
             # On another world size this may fall inside a window, where the Trainer cannot start.
             drawn -= drawn % trainer.args.gradient_accumulation_steps
         ending = trainer.control.should_epoch_stop or trainer.control.should_training_stop
         resumed = {
-            "train_dataloader": hosted.draw_on(self._loader)
+            "train_dataloader": framework.draw_on(self._loader)
             if is_open and not ending
             else iter(()),
             # These make the Trainer count its batches from there.

@@ -9,17 +9,17 @@ from typing import Any
 
 import click
 
-from reprieve import console, threads, units
-from reprieve.checkpoints import manifest
-from reprieve.checkpoints.folder import RunFolder, newest_first
-from reprieve.checkpoints.publishing import run_folder
+from reprieve.checkpoint import manifest
+from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.folder import RunFolder, newest_first
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
-from reprieve.cli.asking import Request
 from reprieve.cli.common import Read, examples, explained, json_option, line
 from reprieve.cli.folders import no_run, open_run
+from reprieve.cli.stop_save import Request
 from reprieve.errors import ReprieveError
-from reprieve.report.evidence import masked
+from reprieve.util import log, threads, units
+from reprieve.util.redact import masked
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
@@ -68,7 +68,7 @@ def main() -> None:
     s3://bucket/runs/gpt. A DURATION is written as 90s, 10m, 1h30m or 01:30:00. Each command has a
     --help of its own.
     """
-    console.attach()
+    log.attach()
 
 
 def _status_of(directory: str) -> dict[str, Any]:
@@ -212,7 +212,7 @@ def export(directory: str, output: Path, key: str | None, force: bool) -> None:
         raise click.BadParameter(f"{output} exists; add --force to replace it", param_hint="OUTPUT")
     with explained():
         folder, names = _checkpoints(directory)
-        from reprieve.backend.export import export
+        from reprieve.pytorch.export import export
 
         try:
             export(folder.complete(names[0]), output, key)

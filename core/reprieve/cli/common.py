@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from reprieve.console import printable
 from reprieve.errors import ReprieveError, SettingError, describe
-from reprieve.plugins import choice
+from reprieve.plugins import registry
+from reprieve.util.log import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
@@ -21,7 +21,7 @@ def examples(*lines: str) -> str:
 
 
 def plugin_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for name, (metavar, about) in reversed(choice.FLAGS.items()):
+    for name, (metavar, about) in reversed(registry.FLAGS.items()):
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         form: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
         command = click.option(*spellings, help=about, **form)(command)

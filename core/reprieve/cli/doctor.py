@@ -10,14 +10,15 @@ from pathlib import Path
 import attrs
 import click
 
-from reprieve import units
-from reprieve.checks import command as trying
-from reprieve.checks import folder, processes, script
 from reprieve.cli.common import Read, WithCommand, explained, json_option, line, plugin_options
-from reprieve.findings import Finding
-from reprieve.plugins import choice
-from reprieve.schedulers.detect import detect
+from reprieve.cluster.detect import detect
+from reprieve.cluster.preflight import signal_delivery
+from reprieve.diagnostics.doctor import command as trying
+from reprieve.diagnostics.doctor import folder, script
+from reprieve.event import Finding
+from reprieve.plugins import registry
 from reprieve.settings import resolve
+from reprieve.util import units
 
 _MOST_SCRIPT_BYTES = 1 << 17
 _SCRIPTS = (".sbatch", ".sh", ".slurm", ".sl", ".job", ".batch", ".bash", ".py", ".yaml", ".yml")
@@ -75,9 +76,9 @@ def doctor(
 
     found: list[Finding] = []
     with explained():
-        os.environ.update(choice.variables(flags))
+        os.environ.update(registry.variables(flags))
         settings, _ = resolve({"directory": "."}, os.environ)
-        found += choice.check(settings)
+        found += registry.check(settings)
         settings = attrs.evolve(settings, grace=grace or settings.grace)
         for target in targets:
             if _is_script(target):
@@ -89,8 +90,8 @@ def doctor(
             found += trying.check(command, settings, timeout, say)
         if not targets and not command:
             job, scheduler = detect()
-            found += scheduler.findings(settings) + processes.check_timer(settings.grace)
-            found += processes.check_init()
+            found += scheduler.findings(settings) + signal_delivery.check_timer(settings.grace)
+            found += signal_delivery.check_init()
             say(f"checked this process, under {job.scheduler or 'no scheduler'}")
 
     found = list(dict.fromkeys(found))

@@ -14,13 +14,13 @@ from typing import Any
 import attrs
 import click
 
-from reprieve import units
 from reprieve.cli.common import Read, WithCommand, examples, explained, json_option, line
-from reprieve.drill.exercise import Drill, Failed
-from reprieve.drill.faults import FEWEST_STEPS, KINDS
-from reprieve.drill.traces import Comparison
+from reprieve.diagnostics.drill.faults import FEWEST_STEPS, KINDS
+from reprieve.diagnostics.drill.runner import Drill, Failed
+from reprieve.diagnostics.drill.traces import Comparison
 from reprieve.settings import suggest
-from reprieve.units import show_seconds
+from reprieve.util import units
+from reprieve.util.units import show_seconds
 
 _EXAMPLE = "reprieve drill -- python train.py"
 _MOST_STEPS, _CHANGES_SHOWN, _CHANGES_IN_JSON = 100_000, 4, 100

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from reprieve.checkpoints.folder import RunFolder
-from reprieve.checkpoints.publishing import run_folder
-from reprieve.storage import places
+from reprieve.checkpoint import locate
+from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.folder import RunFolder
 
 
 def open_run(text: str) -> RunFolder:
     try:
-        place = places.location(text)
+        place = locate.location(text)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="DIRECTORY") from None
     if isinstance(place, Path) and not place.is_dir():

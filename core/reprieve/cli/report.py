@@ -10,12 +10,12 @@ from typing import Any
 import attrs
 import click
 
+from reprieve.checkpoint.history import Source
 from reprieve.cli.common import examples, explained, json_option, line
 from reprieve.cli.folders import no_run, open_run
+from reprieve.diagnostics.report import page, summary
+from reprieve.diagnostics.report.advice import advise
 from reprieve.errors import ReprieveError, describe
-from reprieve.report import figures, page
-from reprieve.report.advice import advise
-from reprieve.report.entries import Source
 
 
 def _default_output(place: Path | str) -> Path:
@@ -67,7 +67,7 @@ def report(directory: str, output: Path | None, as_json: bool) -> None:
         source = Source.read(storage)
         if not source.events:
             raise no_run(directory, "no journal")
-        run = figures.gather(source)
+        run = summary.gather(source)
         advice = advise(run)
         if output or not as_json:
             output = output or _default_output(storage.location)

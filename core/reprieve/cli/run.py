@@ -8,14 +8,14 @@ import signal
 
 import click
 
-from reprieve import system
 from reprieve.cli.common import explained
-from reprieve.ending import exit_now
+from reprieve.cluster.detect import detect
 from reprieve.hooks import Plugins
-from reprieve.plugins import choice
-from reprieve.schedulers.detect import detect
+from reprieve.launcher.event_loop import Inbox
+from reprieve.plugins import registry
+from reprieve.runtime.shutdown import exit_now
 from reprieve.settings import resolve
-from reprieve.supervisor.inbox import Inbox
+from reprieve.util import linux
 
 _OF_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _ALWAYS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -30,7 +30,7 @@ class _Untouched(click.Command):
 @click.command(cls=_Untouched)
 def run(words: list[str]) -> None:
     """Launch a script's ranks in torchrun's place, and keep them going."""
-    if lacking := system.what_is_lacking():
+    if lacking := linux.what_is_lacking():
         raise click.ClickException(f"this system has no {next(iter(lacking))}; use torchrun there")
     # Before torch is imported: that takes seconds, and a notice may come in them.
     inbox = Inbox()
@@ -39,7 +39,7 @@ def run(words: list[str]) -> None:
         settings, _ = resolve({"directory": "."}, os.environ)
         inbox.take(settings.signals)
         gc.disable()
-        from reprieve.supervisor import launcher, options
+        from reprieve.launcher import agent, options
 
         gc.freeze()
         gc.enable()
@@ -49,10 +49,10 @@ def run(words: list[str]) -> None:
         job, scheduler = detect(environ, plugins)
         arguments = options.parse(words, job)
         inbox.take(arguments.signals)
-        os.environ.update(choice.variables(vars(arguments)))
+        os.environ.update(registry.variables(vars(arguments)))
         settings, _ = resolve({"directory": "."}, os.environ)
-        for plugin in choice.switched_on(settings):
+        for plugin in registry.switched_on(settings):
             plugins.add(plugin)
-        code = launcher.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
+        code = agent.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
     # A thread may still be inside a call to a store that will never answer.
     exit_now(code)

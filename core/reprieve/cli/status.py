@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from reprieve.checkpoints.folder import RunFolder
-from reprieve.checkpoints.manifest import Damaged
-from reprieve.journal import Event
-from reprieve.report.entries import Source
-from reprieve.units import show_bytes
+from reprieve.checkpoint.folder import RunFolder
+from reprieve.checkpoint.history import Source
+from reprieve.checkpoint.journal import Event
+from reprieve.checkpoint.manifest import Damaged
+from reprieve.util.units import show_bytes
 
 _ATTEMPTS_SHOWN = 20
 

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import click
 
-from reprieve import units
-from reprieve.checks import script as script_checks
+from reprieve.checkpoint import locate
 from reprieve.cli.common import Read, WithCommand, examples, explained, line, plugin_options
-from reprieve.plugins import choice
-from reprieve.schedulers import sbatch
-from reprieve.storage import places
-from reprieve.submission import kubernetes, slurm
-from reprieve.submission.request import Request, find_run, launcher_of, lead_for, name_for
+from reprieve.cluster import sbatch
+from reprieve.cluster.submit import kubernetes, slurm
+from reprieve.cluster.submit.request import Request, find_run, launcher_of, lead_for, name_for
+from reprieve.diagnostics.doctor import script as script_checks
+from reprieve.plugins import registry
+from reprieve.util import units
 
 _EXAMPLE = "reprieve submit --nodes 2 --time 4h -- python train.py"
 
@@ -162,12 +162,12 @@ def submit(
     if asked and lead:
         raise click.UsageError("give --lead or --signal, and not both")
     try:
-        place = find_run(command) if run is None else places.location(run)
+        place = find_run(command) if run is None else locate.location(run)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--run") from None
     with explained():
         chosen_lead = asked.lead if asked else lead or lead_for(place)
-        variables = choice.variables(plugins)
+        variables = registry.variables(plugins)
     _check_key(passed, [*setup, *command], wanted=bool(plugins["wandb"]) and not image)
     request = Request(
         command=command,
@@ -229,9 +229,9 @@ def _check_key(passed: Sequence[sbatch.Option], words: Sequence[str], *, wanted:
             "which the job inherits, or run `wandb login`"
         )
     if wanted:
-        from reprieve.plugins import wandb_key
+        from reprieve.plugins.wandb import api_key
 
-        for finding in wandb_key.check_export(export):
+        for finding in api_key.check_export(export):
             _note(f"warning: {finding}")
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from reprieve import threads
-from reprieve.checkpoints import manifest, verifying
-from reprieve.checkpoints.folder import RunFolder, newest_first
-from reprieve.checkpoints.manifest import Damaged
-from reprieve.console import progress
-from reprieve.units import show_bytes
+from reprieve.checkpoint import checksums, manifest
+from reprieve.checkpoint.folder import RunFolder, newest_first
+from reprieve.checkpoint.manifest import Damaged
+from reprieve.util import threads
+from reprieve.util.log import progress
+from reprieve.util.units import show_bytes
 
 
 def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
@@ -19,7 +19,7 @@ def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
         manifest.check_trees(found.manifest)
 
         def verify(item: tuple[str, Any]) -> None:
-            verifying.verify(folder.storage, f"{found.folder}/{item[0]}", item[1])
+            checksums.verify(folder.storage, f"{found.folder}/{item[0]}", item[1])
             advance(item[1]["bytes"])
 
         with progress(f"verifying {name}", found.manifest.size) as advance:

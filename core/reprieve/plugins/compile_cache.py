@@ -20,17 +20,18 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from reprieve import threads, trial
-from reprieve.console import log
+from reprieve import dry_run
+from reprieve.checkpoint.disk import Disk
+from reprieve.checkpoint.locate import storage_at
+from reprieve.checkpoint.storage import Storage
 from reprieve.errors import describe
-from reprieve.findings import Finding
+from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.plugins import room
+from reprieve.plugins import artifacts
 from reprieve.settings import Settings
-from reprieve.storage.base import Storage
-from reprieve.storage.disk import Disk
-from reprieve.storage.places import storage_at
+from reprieve.util import threads
+from reprieve.util.log import log
 
 FOLDER = "compile-cache"
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
@@ -139,7 +140,7 @@ class Cache:
             if files := archive.namelist():
                 name = hashlib.sha256("\0".join(files).encode()).hexdigest()[:24]
                 if not self._storage.sizes(FOLDER, [f"{name}.zip"]):
-                    room.require(self._storage, packed.getbuffer().nbytes)
+                    artifacts.require(self._storage, packed.getbuffer().nbytes)
                     self._put(f"{name}.zip", packed.getvalue())
                 for each in (*ledger, name):  # the others may have been node 0's
                     self._put(f"node-{self._node}/{each}", b"")
@@ -170,7 +171,7 @@ class Plugin:
 
     @hookimpl
     def reprieve_on_start(self, settings: Settings, job: Job, step: int) -> None:
-        if not trial.scratch():  # or else each of its runs would compile
+        if not dry_run.scratch():  # or else each of its runs would compile
             self._began = step
             self._try(lambda: self._open(settings, job), "used")
 

@@ -17,15 +17,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reprieve import threads, trial
-from reprieve.console import log
+from reprieve import dry_run
+from reprieve.checkpoint.journal import Event
+from reprieve.checkpoint.locate import storage_at
 from reprieve.errors import describe
-from reprieve.findings import Finding
+from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.journal import Event
 from reprieve.settings import Settings
-from reprieve.storage.places import storage_at
+from reprieve.util import threads
+from reprieve.util.log import log
 
 FILE = "tensorboard.json"
 _AT_A_SAVE_S, _AT_THE_END_S = 0.2, 5.0
@@ -124,7 +125,7 @@ class Plugin:
             return self._placed.get(asked, asked)
 
     def _choose(self, asked: str) -> str:
-        if scratch := trial.scratch():
+        if scratch := dry_run.scratch():
             return str(scratch / "tensorboard" / str(len(self._placed)))
         # A folder that is first opened later may well be numbered on purpose, as by the epoch.
         if asked in self._known or self._first is None:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
-from reprieve import threads
 from reprieve.errors import SettingError, describe
 from reprieve.hooks import Agreement
 from reprieve.job import Job
-from reprieve.notices.notice import Notice
-from reprieve.store import MemoryStore, Store, StoreLost
+from reprieve.notice import Notice
+from reprieve.runtime.kvstore import MemoryStore, Store, StoreLost
 from reprieve.testing import calls
+from reprieve.util import threads
 
 _SAVE, _OTHER = Notice("a save", stop=False), Notice("another save", stop=False)
 _STOP = Notice("a stop", grace=12.5, requeue=False)
@@ -72,10 +72,10 @@ def check_agreement(
 def _process_group() -> tuple[int, int, Store] | None:
     if "torch.distributed" not in sys.modules:
         return None
-    from reprieve.backend import store
+    from reprieve.pytorch import distributed
 
-    rank, size = store.ranks()
-    return (rank, size, store.connector()()) if size > 1 else None
+    rank, size = distributed.ranks()
+    return (rank, size, distributed.connector()()) if size > 1 else None
 
 
 class _Rank:

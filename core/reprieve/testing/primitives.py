@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from reprieve.testing.world import Task, running
+from reprieve.testing.simulator import Task, running
 
 _EPOCH = 1_700_000_000.0
 

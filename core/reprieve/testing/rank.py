@@ -9,17 +9,17 @@ from typing import Any
 
 import attrs
 
-from reprieve.agreement import StoreAgreement
-from reprieve.assembly import Backend
-from reprieve.checkpoints.subject import Files, Inventory
-from reprieve.driver import Driver
+from reprieve.checkpoint.interfaces import Files, Inventory
 from reprieve.errors import exit_status
 from reprieve.hooks import Agreement, hookimpl, require
 from reprieve.machine import State
-from reprieve.notices.notice import Notice
+from reprieve.notice import Notice
+from reprieve.runtime.agreement import StoreAgreement
+from reprieve.runtime.driver import Driver
+from reprieve.runtime.kvstore import Store
+from reprieve.runtime.startup import Backend
 from reprieve.settings import Settings
-from reprieve.store import Store
-from reprieve.testing.world import Killed, Process, running
+from reprieve.testing.simulator import Killed, Process, running
 
 
 class _NoTensors:

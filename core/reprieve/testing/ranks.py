@@ -11,16 +11,16 @@ from typing import Any
 
 import attrs
 
+from reprieve.checkpoint.journal import Event
 from reprieve.errors import ReprieveError, SettingError
 from reprieve.hooks import hookimpl
-from reprieve.journal import Event
 from reprieve.machine import State
-from reprieve.notices.notice import Notice
+from reprieve.notice import Notice
 from reprieve.settings import resolve
-from reprieve.testing import seams
+from reprieve.testing import fakes
 from reprieve.testing.calls import require_count, require_seconds
 from reprieve.testing.rank import Rank
-from reprieve.testing.world import Process, World
+from reprieve.testing.simulator import Process, World
 
 _REFUSED = {
     "directory": "the ranks have a temporary folder of their own",
@@ -79,7 +79,7 @@ class Ranks:
         self._settings = attrs.evolve(
             self._settings, directory=self._borrowed.enter_context(folder)
         )
-        seams.install()
+        fakes.install()
         self._open = True
         with self._acting():
             self._launch()
@@ -91,7 +91,7 @@ class Ranks:
         self._open = False
         with self._borrowed:
             self._clear()
-            seams.remove(after=self._world.bury())
+            fakes.remove(after=self._world.bury())
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[None]:
@@ -106,7 +106,7 @@ class Ranks:
 
     def _launch(self) -> None:
         world, plugins = self._world, self._plugins
-        store = seams.SharedStore(world)
+        store = fakes.SharedStore(world)
         group: list[Rank] = []
         self._ranks = group
         for number in range(self._size):

@@ -1,4 +1,4 @@
-"""The contract of a `CheckpointWriter`. What needs torch is in `reprieve.backend.contracts`."""
+"""The contract of a `CheckpointWriter`. What needs torch is in `tensor_samples.py`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from reprieve.checkpoints import manifest, verifying
+from reprieve.checkpoint import checksums, manifest
+from reprieve.checkpoint.disk import Disk
 from reprieve.errors import describe
 from reprieve.hooks import CheckpointWriter
-from reprieve.storage.disk import Disk
 from reprieve.testing import calls
 
 _REMEDIES = {
@@ -61,7 +61,7 @@ def _fail(rule: str, problem: str, cause: BaseException | None = None) -> NoRetu
 
 def _listing(folder: Path) -> dict[str, str]:
     return {
-        path.name: verifying.checksum(Disk(folder), path.name) if path.is_file() else ""
+        path.name: checksums.checksum(Disk(folder), path.name) if path.is_file() else ""
         for path in folder.iterdir()
     }
 
@@ -70,9 +70,9 @@ class _Check:
     def __init__(
         self, make: Callable[[], Any], root: Path, training: calls.Caller, patience_s: float
     ) -> None:
-        from reprieve.backend import contracts
+        from reprieve.testing import tensor_samples
 
-        self._torch, self._training, self._patience_s = contracts, training, patience_s
+        self._torch, self._training, self._patience_s = tensor_samples, training, patience_s
         self._folders = (root / str(number) for number in itertools.count())
         self._writer, self._reader = (self._call("members", "make()", make) for _ in range(2))
 

@@ -1,1 +1,0 @@
-"""Tensors into files and back: the built-in writers, and the bridge to a plugin's."""

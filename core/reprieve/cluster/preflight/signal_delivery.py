@@ -1,0 +1,49 @@
+"""Whether a notice gets through the processes above this one, and whether all ranks are there."""
+
+from __future__ import annotations
+
+import os
+from pathlib import PurePath
+
+from reprieve.cluster import parent_launcher
+from reprieve.diagnostics.doctor.shell import SHELLS
+from reprieve.event import Finding
+from reprieve.job import Job
+from reprieve.util.units import show_seconds
+
+
+def check_timer(grace: float) -> list[Finding]:
+    timer = parent_launcher.kill_timer()
+    if timer and timer.seconds < grace:
+        short = show_seconds(timer.seconds)
+        problem = (
+            f"grace is {show_seconds(grace)}, but {timer.launcher} kills its workers {short} "
+            f"after a signal, so SIGTERM is given {short}"
+        )
+        return [Finding("timer", problem, f"for more, {timer.remedy}")]
+    return []
+
+
+def check_init() -> list[Finding]:
+    # Slurm signals every process itself.
+    if 1 not in parent_launcher.ancestors() or "SLURM_JOB_ID" in os.environ:
+        return []
+    program, *arguments = parent_launcher.command_of(1).split("\0")
+    name = PurePath(program).name
+    # A shell with nothing to run is a prompt, and whoever sits at it has Ctrl-C.
+    if name not in SHELLS or not any(word and word[0] != "-" for word in arguments):
+        return []
+    problem = f"{name} is the container's first process, and passes no SIGTERM on"
+    return [Finding("shell", problem, "start the command with `exec`, or give it with no shell")]
+
+
+def check_allocation(launched: Job, ranks: int, nodes: int) -> list[Finding]:
+    """`launched` is what the environment says. The others are what the process group has."""
+    if launched.world_size != ranks and launched.world_size > 1:
+        problem = f"{launched.world_size} processes were launched, but this run has {ranks}"
+        remedy = "call reprieve.Job.current().export() and init_process_group() before the guard"
+        return [Finding("ranks", problem, remedy)]
+    if len(launched.hosts) > nodes:
+        problem = f"the job has {len(launched.hosts)} nodes, but this run's ranks are on {nodes}"
+        return [Finding("ranks", problem, "launch ranks on every node, or ask for fewer")]
+    return []

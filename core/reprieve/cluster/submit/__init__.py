@@ -1,0 +1,1 @@
+"""The batch scripts and manifests that `reprieve submit` writes."""

@@ -1,0 +1,1 @@
+"""The commands that examine a job or a run: doctor, drill and report."""

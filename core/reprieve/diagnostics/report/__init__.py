@@ -1,0 +1,1 @@
+"""`reprieve report`, which turns a journal into figures and an HTML page."""

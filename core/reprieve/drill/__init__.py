@@ -1,1 +1,0 @@
-"""`reprieve drill`: a command undisturbed, then under faults, and what differs and why."""

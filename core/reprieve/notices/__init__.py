@@ -1,1 +1,0 @@
-"""Where notices come from. Private: see `reprieve.__all__`."""

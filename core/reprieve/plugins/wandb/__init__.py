@@ -1,0 +1,1 @@
+"""Keeps one Weights & Biases run over all attempts."""

@@ -1,0 +1,1 @@
+"""What a guard records while it runs under `reprieve drill`."""

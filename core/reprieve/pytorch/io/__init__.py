@@ -1,0 +1,1 @@
+"""Moves tensors to and from the files of a checkpoint."""

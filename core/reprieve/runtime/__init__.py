@@ -1,0 +1,1 @@
+"""One attempt of a guarded job. Nothing here imports torch."""

@@ -1,0 +1,157 @@
+"""A resume, as all ranks make it together: rank 0 picks, all read, and only then all restore."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from reprieve.checkpoint import manifest, reshard
+from reprieve.checkpoint.folder import Checkpoint, RunFolder
+from reprieve.checkpoint.interfaces import Engine, Subject
+from reprieve.checkpoint.manifest import Damaged
+from reprieve.checkpoint.shards import View
+from reprieve.errors import ReprieveError
+from reprieve.runtime.rank_sync import Peers
+from reprieve.util.log import log
+
+
+@attrs.frozen(kw_only=True)
+class Loaded:
+    name: str
+    step: int
+    finished: bool
+    world_size: int
+    seconds: float
+    listing: Checkpoint  # its files, without its state
+
+
+def engine_for(checkpoint: Checkpoint, engines: Sequence[Engine]) -> Engine:
+    for engine in engines:
+        if engine.name == checkpoint.manifest.writer:
+            return engine
+    raise ReprieveError(
+        f"{checkpoint} was written by the writer {checkpoint.manifest.writer!r}; pass the plugin "
+        "that provides it"
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Loader:
+    folder: RunFolder
+    peers: Peers
+    engines: Sequence[Engine]
+    subject: Subject
+    on_damage: Callable[[str, str], None]  # on rank 0, with the new name and the fault
+
+    def load(self) -> Loaded | None:
+        """Restore the newest good checkpoint. None: there has never been one."""
+        began = time.monotonic()
+        faults: dict[str, str] = {}
+        picked: dict[str, Checkpoint] = {}
+
+        def pick() -> str | None:
+            return self.folder.storage.retry(lambda: self._pick(faults, picked))
+
+        while name := self.peers.share(pick):
+            try:
+                self._together(functools.partial(self._open, name, picked))
+                self._restore(found := picked[name], faults)
+            except Damaged as fault:
+                faults[name] = str(fault)
+                continue
+            contents = attrs.evolve(found.manifest, state={}, shared={}, layouts={})
+            return Loaded(
+                name=name,
+                step=contents.step,
+                finished=contents.finished,
+                world_size=contents.world_size,
+                seconds=round(time.monotonic() - began, 3),
+                listing=attrs.evolve(found, manifest=contents),
+            )
+        return None
+
+    def _pick(self, faults: dict[str, str], picked: dict[str, Checkpoint]) -> str | None:
+        for name in self.folder.checkpoints():
+            if name in faults:
+                continue
+            try:
+                picked[name] = self.folder.complete(name)
+                manifest.check_trees(picked[name].manifest)
+                return name
+            except Damaged as fault:
+                faults[name] = str(fault)
+        faults |= dict.fromkeys(self.folder.damaged(), "set aside earlier")
+        if faults:
+            listed = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+            raise ReprieveError(
+                f"{self.folder.storage.location} has checkpoints, but none can be loaded "
+                f"({listed}). Restore one from a backup, or move them away to start from the "
+                "beginning"
+            )
+        return None
+
+    def _open(self, name: str, picked: dict[str, Checkpoint]) -> None:
+        if name not in picked:
+            self.folder.storage.await_visible(f"{name}/{manifest.FILE}")
+            picked[name] = self.folder.storage.retry(lambda: self.folder.read(name))
+
+    def _together(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
+    ) -> Any:
+        """If one rank finds damage, all raise it. An I/O error just fails the start."""
+        return self.peers.together(work, decide, passing=Damaged)
+
+    def _restore(self, found: Checkpoint, faults: dict[str, str]) -> None:
+        fetch = functools.partial(engine_for(found, self.engines).read, found)
+        contents, rank, world_size = found.manifest, self.peers.rank, self.peers.world_size
+        restorations: list[Callable[[], None]] = []
+
+        def compare(reports: list[Any]) -> list[str]:
+            paths = reshard.differences(contents, self.subject, reports)
+            if path := next((path for path in paths if not path.startswith(".")), None):
+                raise ReprieveError(
+                    f"in {found}, {reshard.refusal(path, contents.world_size, world_size)}"
+                )
+            return paths
+
+        def read() -> None:
+            with _fitting(found):
+                restorations.append(self.subject.read(view, fetch))
+
+        def restore() -> None:
+            with _fitting(found):
+                restorations[0]()
+
+        if contents.world_size == world_size:
+            view = View.of(contents, rank)
+        else:
+            differing = self._together(
+                lambda: reshard.digests(contents, self.subject, fetch, rank, world_size), compare
+            )
+            view = reshard.view_of(contents, rank, differing)
+        self._together(read)
+        # Set aside only once another has loaded, so that a start that fails moves nothing.
+        self.peers.together(restore, lambda _: self._set_aside(faults))
+
+    def _set_aside(self, faults: dict[str, str]) -> None:
+        for name, fault in faults.items():
+            moved = self.folder.set_aside(name)
+            log.warning("%s is damaged (%s); set aside as %s", name, fault, moved)
+            self.on_damage(moved, fault)
+
+
+@contextlib.contextmanager
+def _fitting(found: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Damaged:
+        raise
+    except ReprieveError as error:
+        raise ReprieveError(
+            f"{found} does not fit this job: {error}. Undo that change, or use a new run folder"
+        ) from error

@@ -1,1 +1,0 @@
-"""Where a run's files lie: on a filesystem, or in an object store. Private."""

@@ -1,1 +1,0 @@
-"""What `reprieve submit` writes. Private: see `reprieve.__all__`."""

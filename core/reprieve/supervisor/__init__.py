@@ -1,1 +1,0 @@
-"""`reprieve run`. Private: see `reprieve.__all__`."""

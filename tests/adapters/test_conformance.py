@@ -1,0 +1,93 @@
+"""What every adapter promises. Each job has three epochs of three steps, the last one short."""
+
+import signal
+
+import pytest
+
+from checkpoint_files import flip
+from conformance import JOBS
+from harness import checkpoints, events
+from stopping import Recorder, Watcher, requeues
+from torch_writer import TorchFiles
+from training import EPOCHS, STEPS, trace
+
+
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
+
+
+def test_a_stop_at_every_step(job, same_as_alone):
+    check = same_as_alone(job)
+    for step in range(1, STEPS + 1):
+        folder = check({"simulate": f"TERM@{step}"})
+        assert events(folder, "start")[1].step == step
+    assert events(folder, "end")[-1].step == STEPS
+
+
+def test_a_stop_at_every_epoch_end_and_inside_a_window(job, same_as_alone):
+    check = same_as_alone(job)
+    for place in [
+        *(("epoch end", epoch) for epoch in range(EPOCHS - 1)),
+        ("batch", 1),
+        ("batch", 8),
+    ]:
+        check({"stop_in": place})
+
+
+def test_a_stop_after_each_step(job, same_as_alone):
+    same_as_alone(job)(*({"simulate": f"USR1@{step}"} for step in range(1, STEPS + 1)))
+
+
+def test_one_rank_of_three_is_signalled(job, same_as_alone):
+    check = same_as_alone(job, ranks=3)
+    check({"simulate": "TERM@1:2"}, {"simulate": "TERM@3"}, {"simulate": "TERM@5:0"})
+    check({"simulate": "TERM@4:1"})
+
+
+def test_a_group_signal_with_workers(job, same_as_alone):
+    same_as_alone(job, workers=2)({"stop_in": ("batch", 2), "to_group": signal.SIGTERM})
+
+
+def test_a_damaged_newest_checkpoint(job, launch, folder, tmp_path):
+    launch(job, folder, save_every=2, simulate="TERM@5").expect(75)
+    flip(folder / "step-00000005/rank-00000.safetensors")
+    assert launch(job, folder).value == launch(job, tmp_path / "alone").value
+    assert events(folder, "start")[1].step == 4
+
+
+def test_a_finished_run_started_again_does_nothing(job, launch, folder):
+    value = launch(job, folder).value
+    before = trace(folder), checkpoints(folder)
+    assert launch(job, folder).value == value
+    assert (trace(folder), checkpoints(folder)) == before
+
+
+def test_a_finished_run_can_be_extended(job, launch, folder):
+    launch(job, folder, epochs=2).expect(0)
+    launch(job, folder).expect(0)
+    assert [event.step for event in events(folder, "end")] == [6, STEPS]
+
+
+def test_plugins_and_settings_are_the_same_everywhere(job, launch, folder):
+    plugins = [Recorder(folder), Watcher(folder), TorchFiles()]
+    launch(job, folder, plugins=plugins, env={"REPRIEVE_SIMULATE": "USR2@2"}, exit_code=99).expect(
+        99
+    )
+    assert requeues(folder) == [["requeue", "SIGUSR2", ["step-00000002"]]]
+    assert [row[0] for row in trace(folder) if len(row) == 1][-4:] == [
+        "SIGNALLED",
+        "AGREED",
+        "CHECKPOINTED",
+        "EXITED",
+    ]
+    assert (folder / "step-00000002/rank-00000.pt").exists()
+
+
+def fail(_):
+    raise ZeroDivisionError
+
+
+def test_an_exception_is_shown_and_recorded(job, launch, folder):
+    assert "ZeroDivisionError" in launch(job, folder, each=fail).expect(1).output
+    assert events(folder, "end")[0].details["outcome"] == "failed"

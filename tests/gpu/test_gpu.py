@@ -1,0 +1,189 @@
+"""CUDA and NCCL. These skip without a device."""
+
+import importlib
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import supervised
+from background import found, meddling, overlapped
+from compile_jobs import check_that_another_node_compiles_nothing
+from cuda_jobs import DETERMINISTIC, on_cuda
+from harness import checkpoints, results
+from reprieve.pytorch.io import buffers
+from reprieve_torch import guard
+from training import digest, train
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_resume_on_cuda_is_exact(launch, folder, tmp_path):
+    expected = launch(on_cuda, tmp_path / "alone", env=DETERMINISTIC).value
+    launch(on_cuda, folder, simulate="TERM@4", env=DETERMINISTIC).expect(75)
+    assert launch(on_cuda, folder, env=DETERMINISTIC).value == expected
+
+
+def test_a_resume_over_nccl_is_exact(launch, folder, tmp_path):
+    size = min(3, torch.cuda.device_count())
+    if size < 2:
+        pytest.skip("needs two CUDA devices")
+
+    def ranks(directory, **options):
+        return [
+            launch(on_cuda, directory, own, size, env=DETERMINISTIC, **options)
+            for own in range(size)
+        ]
+
+    expected = [job.value for job in ranks(tmp_path / "alone", tag="a")]
+    for job in ranks(folder, tag="b", simulate="TERM@4:1"):
+        job.expect(75)
+    assert [job.value for job in ranks(folder, tag="c")] == expected
+
+
+def adapted(directory, framework, **options):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    return importlib.import_module(f"with_{framework}").train(directory, **options)
+
+
+ADAPTERS = {
+    "lightning": {"trainer": {"accelerator": "cuda"}},
+    "lightning, fp16": {"trainer": {"accelerator": "cuda", "precision": "16-mixed"}},
+    "accelerate": {"cpu": False},
+    "accelerate, fp16": {"cpu": False, "precision": "fp16"},
+    "transformers": {"arguments": {"use_cpu": False}},
+    "transformers, fp16": {"arguments": {"use_cpu": False, "fp16": True}},
+}
+# An adapter refuses an older version than this, so its tests are skipped there.
+OLDEST = {"lightning": "2.5", "accelerate": "1.6", "transformers": "5.27"}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_each_adapter_resumes_exactly(same_as_alone, name):
+    framework = name.partition(",")[0]
+    pytest.importorskip(framework, OLDEST[framework])
+    job = partial(adapted, framework=framework)
+    check = same_as_alone(job, env=DETERMINISTIC, save_every=2, **ADAPTERS[name])
+    check({"simulate": "TERM@2"}, {"simulate": "TERM@6"})
+
+
+def test_three_ranks_on_one_device_resume_exactly(same_as_alone):
+    """Over gloo, since NCCL takes one rank for each device."""
+    check = same_as_alone(on_cuda, ranks=3, env=DETERMINISTIC, save_every=2)
+    check({"simulate": "TERM@1:2"}, {"simulate": "TERM@5:0"})
+
+
+def wrapped(directory, how, **settings):
+    """In a group of one rank, over NCCL."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.manual_seed(0)
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
+    model = nn.Sequential(nn.Linear(256, 256), nn.Dropout(), nn.Linear(256, 256)).cuda()
+    if how == "Accelerate's FSDP2":
+        from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+        import reprieve_accelerate
+
+        accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        guarded = reprieve_accelerate.guard(directory, accelerator=accelerator, **settings)
+    else:
+        model = fully_shard(model) if how == "FSDP2" else DistributedDataParallel(model)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        guarded = guard(directory, {"model": model, "optimizer": optimizer}, **settings)
+    assert isinstance(next(model.parameters()), DTensor) == (how != "DDP")
+    with guarded as run:
+        while run.steps < 6:
+            model(torch.randn(8, 256, device="cuda")).pow(2).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.step()
+    return digest(model.state_dict(), optimizer.state_dict())
+
+
+@pytest.mark.parametrize("how", ["DDP", "FSDP2", "Accelerate's FSDP2"])
+def test_a_wrapped_model_resumes_exactly(same_as_alone, how):
+    if how == "Accelerate's FSDP2":
+        pytest.importorskip("accelerate", OLDEST["accelerate"])
+    same_as_alone(wrapped, how=how, env=DETERMINISTIC, save_every=2)({"simulate": "TERM@3"})
+
+
+def test_the_launcher_restarts_from_a_snapshot(run, launch, folder, tmp_path):
+    options = {"epochs": 40, "device": "cuda"}
+    words = supervised.job(folder, ("kill", 0, "snapshot"), pause=0.02, **options)
+    run("--snapshot-share=100%", *words, env=DETERMINISTIC).expect(0)
+    assert supervised.reasons(folder, "save") == ["snapshot", "finished"]
+    assert results(folder) == launch(train, tmp_path / "a", env=DETERMINISTIC, **options).values
+
+
+STANDBY = """
+import os, pathlib, sys, time
+warm = "timm" in sys.modules
+import timm, torch
+torch.ones(1, device="cuda").item()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    while len(pathlib.Path("imported").read_text().split()) < 2:
+        time.sleep(0.05)
+    exit(1)
+pathlib.Path("warm").write_text(str(warm))
+"""
+
+
+@pytest.mark.parametrize("starts", [False, True])
+def test_a_standby_is_used_unless_a_library_starts_cuda(run, script, tmp_path, starts):
+    (tmp_path / "site-packages").mkdir()
+    call = "init" if starts else "is_available"
+    library = f"import torch\ntorch.cuda.{call}()\nprint(1, file=open('imported', 'a'))\n"
+    script(library, "site-packages/timm.py")
+    path = os.pathsep.join(["site-packages", *sys.path])
+    run(script(STANDBY), env={"PYTHONPATH": path, "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}).expect(0)
+    assert (tmp_path / "warm").read_text() == str(not starts)
+
+
+def tensors_and_pinning(directory):
+    buffers.BOUNCE_BYTES = 1000
+    saved = torch.randn(70, 90, device="cuda").T
+    box = {}
+    for state in ({"value": saved}, box):
+        with guard(directory, {"box": state}) as run, torch.no_grad():
+            assert all(b.is_pinned() for b in run.loader(DataLoader(range(4), 2, pin_memory=True)))
+    return torch.equal(box["value"], saved) and box["value"].is_cuda
+
+
+def test_a_cuda_tensor_comes_back_on_the_device(launch, folder):
+    assert launch(tensors_and_pinning, folder).value
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_the_copy_to_the_host_overlaps_the_next_step(launch, folder, closure):
+    assert launch(overlapped, folder, closure, "cuda").value == found(folder, 1)
+
+
+def test_a_write_before_the_copy_has_the_save_made_again(launch, folder):
+    results = launch(meddling, folder, "through .data", device="cuda").value
+    assert [found(folder, step) for step in (3, 4)] == [results[3], results[4]]
+    assert "step-00000002" not in checkpoints(folder)
+
+
+def pinned(elements):
+    buffer = buffers.HostBuffer(torch.empty(elements, device="cuda"))
+    return buffer.tensor.is_pinned()
+
+
+@pytest.mark.parametrize("elements", [100, 1 << 20])
+def test_host_buffers_are_pinned(launch, elements):
+    assert launch(pinned, elements).value
+
+
+def test_another_node_compiles_nothing(launch, folder, tmp_path):
+    check_that_another_node_compiles_nothing(launch, folder, tmp_path, "cuda")

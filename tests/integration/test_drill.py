@@ -1,0 +1,317 @@
+"""`reprieve drill`, on scripts that are right and on scripts that are not."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import drilling
+import supervised
+from drilling import verdict
+from harness import ROOT, contents, is_gone, slow, wait_for
+from reprieve import dry_run
+from reprieve.cli import main
+from reprieve.diagnostics.drill import faults
+from training import count
+
+MISTAKES = sorted(path for path in (ROOT / "examples/mistakes").glob("*_*.py"))
+NAMED = {
+    "optimizer_left_out": "the optimizer `optimizer`",
+    "scheduler_left_out": "the scheduler `scheduler`",
+    "scaler_left_out": "the scaler `scaler`",
+    "ema_left_out": "EMA copy `ema`",
+    "shadow_left_out": "EMA copy `shadow`",
+    "generator_left_out": "`noise`",
+    "decay_at_epoch_start": "param_groups/0/lr",
+    "built_in_enumerate": "index is 0",
+    "count_in_a_variable": "seen",
+    "no_seed": "begin with other values",
+}
+
+
+@pytest.fixture
+def drill(launch, tmp_path):
+    env = {"PYTHONPATH": f"{ROOT}/examples/mistakes:{os.environ['PYTHONPATH']}"}
+    return lambda *words, **more: launch(drilling.drill, tmp_path, *words, env=env, **more)
+
+
+@pytest.fixture
+def variant(script):
+    """A right script, with a line or two more."""
+    script((ROOT / "examples/mistakes/parts.py").read_text(), "parts.py")
+
+    def variant(before="", step="pass", after="", settings=""):
+        return "--", "python", script(TEMPLATE.format(**locals()))
+
+    return variant
+
+
+TEMPLATE = """\
+import os, random, signal, sys, time, torch
+from parts import build, learn
+from reprieve_torch import guard
+model, optimizer, loader = build()
+state = dict(model=model, optimizer=optimizer, extra=dict())
+{before}
+with guard("runs/real", state, {settings}) as run:
+    loader = run.loader(loader)
+    for epoch in run.epochs(2):
+        for x, y in loader:
+            learn(model, optimizer, x, y)
+            {step}
+            run.step()
+{after}
+"""
+
+
+@pytest.mark.parametrize("path", MISTAKES, ids=lambda path: path.stem)
+def test_a_mistake_is_named_and_passes_once_mended(drill, script, path):
+    code = path.read_text()
+    failure = verdict(drill("--json", "--", "python", path), 1)["failure"]
+    assert failure["cause"] == re.search(r"The cause is `(.*?)`", code)[1], failure
+    assert NAMED.get(path.stem, "") in failure["problem"]
+
+    script((path.parent / "parts.py").read_text(), "parts.py")
+    mended = script(re.sub(r"# mend: (.*\n).*\n", r"\1", code))
+    found = verdict(drill("--json", "--", "python", mended), 0)
+    assert ({row["result"] for row in found["faults"]}, found["notes"]) == ({"passed"}, [])
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/train*.py")), ids=lambda path: path.stem
+)
+def test_an_example_passes(drill, path):
+    arguments = ["runs/example"] * (path.stem == "train")
+    found = verdict(drill("--json", "--", "python", path, *arguments), 0)
+    assert {row["fault"] for row in found["faults"] if row["result"] == "passed"} == {*faults.KINDS}
+    assert found["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("launcher", "job", "kinds"),
+    [
+        ("torchrun --standalone --nproc-per-node=2", "training", "one"),
+        *slow(("reprieve run --nproc-per-node=2", "training", "save")),
+        *slow(("accelerate launch --num_processes=1", "with_accelerate", "group")),
+    ],
+)
+def test_through_a_launcher(drill, launcher, job, kinds):
+    command = *launcher.split(), *supervised.job("real", job=job)
+    found = verdict(drill("--json", f"--faults={kinds}", "--", *command), 0)
+    assert {row["result"] for row in found["faults"]} == {"passed"}
+    assert found["ranks"] == (1 if "accelerate" in launcher else 2)
+
+
+RANKS = """
+import importlib, multiprocessing.connection, sys, tempfile, harness, pathlib
+
+def main(folder, rank):
+    harness._join_group(pathlib.Path(folder), rank, 3, None)
+    importlib.import_module(sys.argv[1]).train("real", epochs=2)
+
+folder = tempfile.mkdtemp(dir=".")
+ranks = [multiprocessing.Process(target=main, args=(folder, rank)) for rank in range(3)]
+for rank in ranks:
+    rank.start()
+ended = multiprocessing.connection.wait([rank.sentinel for rank in ranks])
+next(rank for rank in ranks if rank.sentinel in ended).join()
+for rank in ranks:
+    if any(each.exitcode == -9 for each in ranks):  # as a launcher would
+        rank.kill()
+    rank.join()
+sys.exit(any(rank.exitcode for rank in ranks))
+"""
+
+
+@pytest.mark.parametrize(
+    "job", ["training", "with_lightning", "with_accelerate", "with_transformers"]
+)
+def test_each_adapter_on_three_ranks(drill, script, tmp_path, job):
+    found = verdict(drill("--json", "--", "python", script(RANKS), job), 0)
+    assert ({row["result"] for row in found["faults"]}, found["ranks"]) == ({"passed"}, 3)
+    assert not [*tmp_path.rglob("*.ckpt")]
+
+
+def test_a_failure_says_where_and_how_to_repeat_it(drill, variant):
+    words = variant("calls = 0", "calls += 1; model[0].bias.data += calls")
+    first = drill("--seed=5", "--faults= KILL ;last", *words).expect(1).output
+    assert first.count(" failed\n") == 1
+    assert re.search(r"first differ at step \d+\n  model/state/0.bias differs by about", first)
+    assert "likely cause: a resume resets calls" in first
+    repeat = shlex.split(re.search(r"to repeat: reprieve drill (.*)", first)[1])
+    again = drill(*repeat).expect(1).output
+    assert again.partition("failed: ")[2] == first.partition("failed: ")[2]
+
+
+def test_the_first_step_that_differs_is_found(drill, variant):
+    words = variant(step="if run.resumed and run.steps == 10: model[0].bias.data += 1")
+    found = verdict(drill("--json", "--faults=first", *words), 1)
+    [row], failure = found["faults"], found["failure"]
+    assert (row["step"], row["resumed_from"], row["result"]) == (7, 7, "failed")
+    assert (failure["step"], failure["cause"]) == (11, "unknown")
+    assert [each["path"] for each in failure["differences"]] == ["model/state/0.bias"]
+    assert verdict(drill("--json", "--faults=first", "--steps=10", *words), 0)["steps"] == 10
+
+
+def test_a_tolerance_serves_noisy_kernels_and_still_finds_a_mistake(drill, variant):
+    noise = "model[0].weight.data *= 1 + random.SystemRandom().random() / 1e5"
+    failure = verdict(drill("--json", "--faults=all", *variant(step=noise)), 1)["failure"]
+    assert (failure["cause"], "--tolerance" in failure["remedy"]) == ("unrepeatable", True)
+    drill("--faults=all", "--tolerance=1%", *variant(step=noise)).expect(0)
+    words = variant("del state['optimizer']", noise)
+    found = verdict(drill("--json", "--faults=all", "--tolerance=1e-2", *words), 1)
+    assert found["failure"]["cause"] == "missing"
+
+
+def test_timings_are_left_out_and_so_is_what_is_ignored(drill, variant):
+    step = "state['extra'].update(took=time.time(), resumed=run.resumed)"
+    found = verdict(drill("--json", "--faults=all", *variant(step=step)), 1)
+    assert [each["path"] for each in found["failure"]["differences"]] == ["extra/resumed"]
+    assert "extra/took differs even between" in found["notes"][0]
+    drill("--faults=all", "--ignore=ext*", *variant(step=step)).expect(0)
+
+
+NOISY_DATA = """\
+class Noisy(torch.utils.data.Subset):
+    own = random.Random(0)
+    def __getitems__(self, indices):
+        return [(x + self.own.random(), y) for x, y in map(self.dataset.__getitem__, indices)]
+loader = torch.utils.data.DataLoader(Noisy(loader.dataset, range(48)), 8)
+"""
+LOSSY = """\
+class Lossy:
+    count = 0
+    def state_dict(self): return dict(count=self.count)
+    def load_state_dict(self, state): pass
+state["lossy"] = Lossy()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cause", "options", "parts"),
+    [
+        ("data", [], {"before": NOISY_DATA}),
+        ("state", [], {"before": LOSSY, "step": "state['lossy'].count += 1"}),
+        ("crash", [], {"before": "sys.exit('no such file')"}),
+        ("crash", [], {"step": "1 / (run.steps - 4)"}),
+        ("hang", ["--timeout=1s"], {"before": "time.sleep(1000)"}),
+        ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_DFL)"}),
+        ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_IGN)"}),
+        ("notice", ["--grace=0.2"], {"step": "time.sleep(0.3)"}),
+        ("steps", [], {"step": "continue"}),
+    ],
+)
+def test_other_failures(drill, variant, cause, options, parts):
+    failure = verdict(drill("--json", "--faults=all", *options, *variant(**parts)), 1)["failure"]
+    assert failure["cause"] == cause, failure
+
+
+WRAPPER = """
+import multiprocessing, runpy, sys, time
+child = multiprocessing.Process(target=runpy.run_path, args=("script.py",))
+child.start()
+child.join()
+time.sleep(float(sys.argv[1]) * (child.exitcode == 75))
+"""
+
+
+def test_a_wrapper_that_hides_the_status_or_outlasts_the_grace(drill, variant, script):
+    variant()
+    words = "--json", "--faults=all", "--steps=4", "--", "python", script(WRAPPER, "wrapper.py")
+    assert "exits with 0 after a notice" in verdict(drill(*words, "0"), 0)["notes"][0]
+    assert verdict(drill("--grace=8s", *words, "8"), 1)["failure"]["cause"] == "slow"
+
+
+def test_a_command_that_is_not_forked(drill, variant):
+    words = "--faults=group", "--steps=4", "--", sys.executable, variant()[-1]
+    assert "passed: the runs agree" in drill(*words, forked=False).expect(0).output
+    assert "cannot be started" in drill("--", "pyton", forked=False).expect(1).output
+
+
+REQUEUE = """\
+import reprieve
+class Queue:
+    @reprieve.hookimpl
+    def reprieve_requeue(self):
+        open("requeued", "w")
+assert os.environ["WANDB_MODE"] == "offline"
+"""
+
+
+def test_it_leaves_everything_real_alone(drill, variant, launch, tmp_path):
+    launch(count, tmp_path / "runs/real", simulate="TERM@2").expect(75)
+    [checkpoint] = tmp_path.glob("runs/real/step-*")
+    real = contents(checkpoint), (tmp_path / "runs/real/journal.jsonl").read_bytes()
+    words = variant(REQUEUE, after="open('published', 'w')", settings="plugins=[Queue()]")
+    before = {*tmp_path.rglob("*")}
+    assert "passed: the runs agree at each of 12 steps" in drill(*words).expect(0).output
+    new = [path for path in {*tmp_path.rglob("*")} - before if not re.search("job-|pyc", str(path))]
+    assert new == []
+    assert (contents(checkpoint), (tmp_path / "runs/real/journal.jsonl").read_bytes()) == real
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_drill_that_is_ended_leaves_nothing(drill, variant, tmp_path, number):
+    job = drill(*variant(step="open('pid', 'w').write(str(os.getpid())); time.sleep(0.5)"))
+    pid = int(wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    job.signal(number)
+    assert job.wait().codes != [0]
+    assert is_gone(pid)
+    assert not [*tmp_path.glob(".reprieve-*"), *tmp_path.glob("runs")]
+
+
+def test_what_the_command_leaves_behind_is_ended(drill, variant, tmp_path):
+    helper = "print(subprocess.Popen(['sleep', '600']).pid, file=open('pids', 'a'), flush=True)"
+    drill("--faults=kill", "--steps=4", *variant(f"import subprocess; {helper}")).expect(0)
+    pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert len(pids) == 3
+    wait_for(lambda: all(map(is_gone, pids)))
+
+
+def too_late(*words):
+    late = dry_run.Fault(name="kill", step=4, moment=dry_run.BEFORE, rank=0, kills=True)
+    faults.place = lambda *_, **__: [late]
+    drilling.drill(*words)
+
+
+def test_a_fault_with_no_resume_after_it_does_not_pass(launch, variant, tmp_path):
+    job = launch(too_late, tmp_path, "--json", "--faults=kill", "--steps=4", *variant())
+    found = verdict(job, 1)
+    assert (found["faults"][0]["result"], found["failure"]["cause"]) == ("not tried", "steps")
+
+
+def test_a_seed_places_the_faults():
+    def place(seed, wanted=faults.KINDS, steps=30):
+        return faults.place(wanted, seed=seed, steps=steps, ranks=4, epoch_end=2)
+
+    assert place(1) == place(1) != place(2)
+    assert place(1, ["save"]) == [fault for fault in place(1) if fault.name == "save"]
+    assert all(0 <= fault.step < steps for steps in (3, 4, 9) for fault in place(0, steps=steps))
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("python train.py", "give the command after --"),
+        ("-- 'python train.py'", "without quotes"),
+        ("--faults kil -- true", "did you mean kill?"),
+        ("--faults , -- true", "is no fault"),
+        ("--tolerance 5 -- true", "below 1"),
+        ("--tolerance nan -- true", "below 1"),
+        ("--steps 2 -- true", "from 3 to"),
+    ],
+)
+def test_bad_usage(words, said):
+    result = CliRunner().invoke(main, ["drill", *shlex.split(words)])
+    assert (result.exit_code, said in result.stderr) == (2, True), result.stderr
+
+
+def test_every_cause_and_fault_is_in_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "core/reprieve/drill").glob("*.py"))
+    named = {*re.findall(r'(?:Cause|fail)\(\s*"([\w-]+)"', source), "path", "range", "enumerate"}
+    listed = re.findall(r"^\| `(\w[\w-]*)` ", (ROOT / "docs/drill.md").read_text(), re.MULTILINE)
+    assert set(listed) == named | set(faults.KINDS)

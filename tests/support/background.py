@@ -1,0 +1,124 @@
+"""Jobs that hold a background save at a chosen moment, on any device."""
+
+import sys
+import threading
+import traceback
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness import finish_saving, wait_for
+from reprieve.pytorch.state import staging
+from reprieve_torch import guard
+from training import digest
+
+
+def hold(owner, name):
+    """Calls of this function wait until the event is set, unless they hold training anyway."""
+    plain, gate = getattr(owner, name), threading.Event()
+
+    def held(*arguments):
+        if threading.current_thread().name == "reprieve-save":
+            gate.wait()
+        return plain(*arguments)
+
+    setattr(owner, name, held)
+    return gate
+
+
+def saved(folder, step):
+    paths = (folder / f"step-{step:08d}").glob("*.safetensors")
+    return {k: v for path in paths for k, v in safetensors.torch.load_file(path).items()}
+
+
+def set_up(device="cpu"):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256)).to(device)
+    if dist.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def backward():
+        optimizer.zero_grad()
+        model(torch.randn(8, 256, device=device)).pow(2).mean().backward()
+
+    return getattr(model, "module", model), optimizer, backward
+
+
+def expected(model, optimizer):
+    weight = model[0].weight
+    values = weight, optimizer.state[weight]["exp_avg"], model[1].running_mean
+    return digest(*(value.clone() for value in values))  # NumPy must not see the live ones
+
+
+def found(folder, step):
+    names = "model/state/0.weight", "optimizer/state/state/0/exp_avg", "model/state/1.running_mean"
+    return digest(*map(saved(folder, step).get, names))
+
+
+def overlapped(directory, closure, device="cpu"):
+    gate, (model, optimizer, backward) = hold(staging.Staged, "take"), set_up(device)
+    order = []
+
+    def forward_and_backward():
+        backward()
+        order.append("backward")
+        # The copy is let go only once the training thread is waiting for it.
+        threading.Thread(
+            target=lambda: (wait_for(is_waiting), order.append("copy"), gate.set())
+        ).start()
+
+    with guard(directory, {"model": model, "optimizer": optimizer}, save_every=1) as run:
+        backward()
+        optimizer.step()
+        result, address = expected(model, optimizer), model[0].weight.data_ptr()
+        run.step()
+        if closure:
+            optimizer.step(closure=forward_and_backward)
+        else:
+            forward_and_backward()
+            optimizer.step()
+        order.append("step")
+        run.step()
+    assert (order, model[0].weight.data_ptr()) == (["backward", "copy", "step"], address)
+    return result
+
+
+def is_waiting(where="finish"):
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    return where in [frame.name for frame in frames]
+
+
+WRITES = {
+    "in place": lambda weight: weight.detach().mul_(2),
+    "through .data": lambda weight: weight.data.clamp_(-0.01, 0.01),
+    "through NumPy": lambda weight: weight.detach().numpy().fill(3),
+    "of the sign": lambda weight: weight.data.neg_(),
+    "through a view": lambda weight: weight.data[5:7].zero_(),
+    "by a collective": lambda weight: dist.all_reduce(weight.data),
+}
+
+
+def meddling(directory, how, by_sums=False, device="cpu", asked=False, **settings):
+    """Writes to a weight while the save of step 2 has yet to copy it."""
+    gate, (model, optimizer, backward) = hold(staging.Staged, "take"), set_up(device)
+    if by_sums:
+        staging.is_checked_by_sums = lambda tensor: True
+    if asked:
+        threading.Thread(
+            target=lambda: (wait_for(lambda: is_waiting("settle")), gate.set())
+        ).start()
+    results, state = {}, {"model": model, "optimizer": optimizer}
+    with guard(directory, state, keep=9, save_every=None if asked else 2, **settings) as run:
+        while run.steps < 5:
+            backward()
+            optimizer.step()
+            results[run.steps + 1] = expected(model, optimizer)
+            run.step(save=asked and run.steps == 1)
+            if run.steps == 2:
+                WRITES[how](model[0].weight)
+                gate.set()
+                finish_saving()
+    return results

@@ -1,0 +1,13 @@
+"""The same noisy job under each adapter."""
+
+import training
+import with_accelerate
+import with_lightning
+import with_transformers
+
+JOBS = {
+    "torch": training.train,
+    "lightning": with_lightning.train,
+    "accelerate": with_accelerate.train,
+    "transformers": with_transformers.train,
+}

@@ -1,0 +1,290 @@
+"""What `reprieve submit` writes. Its scripts run here in bash, and in `test_slurm_real.py`."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import kubernetes_validate
+import pytest
+import yaml
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reprieve.cli import main
+from reprieve.cluster import sbatch
+from reprieve.cluster.detect import detect
+from reprieve.cluster.submit.request import quoted
+from reprieve.diagnostics.doctor import script as checks
+from timing import remember
+from user_input import AWKWARD
+
+AWKWARD += ["--", "--time=1", "\n#SBATCH -N9", "é\t", "1e-3", "y", "{retries}"]
+ECHO = ["env", sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+KUBERNETES = "--scheduler kubernetes --image example/train:1 --volume runs:/runs"
+
+
+def submit(options, *command, code=0):
+    words = shlex.split(options) if isinstance(options, str) else options
+    command = command or ("python", "train.py")
+    result = CliRunner().invoke(main, ["submit", "--print", *words, "--", *command])
+    assert result.exit_code == code, result.output
+    return result
+
+
+def directives(options, *command):
+    return sbatch.read(submit(options, *command).stdout).options
+
+
+def test_the_script_is_one_that_the_doctor_passes():
+    result = submit("--nodes 2 --time 4h")
+    assert sbatch.read(result.stdout).options == {
+        "job-name": "train",
+        "nodes": "2",
+        "ntasks-per-node": "1",
+        "time": "04:00:00",
+        "signal": "USR1@60",
+        "requeue": None,
+        "open-mode": "append",
+    }
+    assert (checks.check(result.stdout), result.stderr) == ([], "")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-N2 -t 90 -phigh", {"nodes": "2", "time": "01:30:00", "partition": "high"}),
+        (
+            "--time '1.5 H' --exclusive --mem 4G",
+            {"time": "01:30:00", "exclusive": None, "mem": "4G"},
+        ),
+        ("--time=2-12", {"time": "2-12:00:00"}),
+        ("--time=610s", {"time": "00:11:00"}),
+        ("--time=0", {"time": "UNLIMITED"}),
+        ("--gres=gpu:8 -J 'my run'", {"gres": "gpu:8", "job-name": "my run"}),
+        ("-n 3", {"ntasks": "3", "ntasks-per-node": "absent"}),
+        ("--lead 5m", {"signal": "USR1@300"}),
+        ("--signal USR2@200 --no-requeue", {"signal": "USR2@200", "requeue": "absent"}),
+        ("--time 2m", {"signal": "absent"}),
+    ],
+)
+def test_options_as_people_type_them(options, expected):
+    found = directives(options)
+    assert {name: found.get(name, "absent") for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        ("python3 -u t.py --lr 1", "python3 -m reprieve run --retries=2 t.py --lr 1"),
+        ("python t.py --note torchrun", "python -m reprieve run --retries=2 t.py --note torchrun"),
+        ("python -O t.py", "python -m reprieve run --retries=2 --no-python python -O t.py"),
+        ("python -m a.b", "python -m reprieve run --retries=2 -m a.b"),
+        ("/v/bin/torchrun --tee 3 t.py", "/v/bin/reprieve run --retries=2 --tee 3 t.py"),
+        ("python -m torch.distributed.run t.py", "python -m reprieve run --retries=2 t.py"),
+        ("reprieve run --step-timeout 9 t.py", "reprieve run --retries=2 --step-timeout 9 t.py"),
+        (
+            "apptainer exec --nv a.sif torchrun t.py",
+            """bash -c 'trap "" USR1; exec apptainer exec --nv a.sif torchrun t.py'""",
+        ),
+    ],
+)
+@pytest.mark.parametrize("gpus", ["--gpus-per-node 4", "--gres=gpu:4", "-G 8"])
+def test_one_launcher_on_each_node_starts_a_rank_for_each_gpu(command, line, gpus):
+    result = submit(f"-N2 {gpus}", *command.split())
+    assert (sbatch.read(result.stdout).options["ntasks-per-node"], result.stderr) == ("1", "")
+    assert f"--kill-on-bad-exit={int('reprieve' not in line)} {line}\n" in result.stdout
+    assert "export PET_NPROC_PER_NODE=4\n" in result.stdout
+
+
+def test_other_commands_run_once_for_each_gpu():
+    assert directives("--gres=gpu:8", "bash", "train.sh")["ntasks-per-node"] == "8"
+    assert "exec env A=1 python t.py" in submit("", "A=1", "python", "t.py").stdout
+    assert "reprieve run" not in submit("--ntasks-per-node=4").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "said"),
+    [
+        ("", ["python train.py"], "without quotes"),
+        ("", ["mpirun", "python", "t.py"], "leave mpirun out"),
+        ("-N2", ["accelerate", "launch", "t.py"], "start the script with python"),
+        (KUBERNETES, ["conda", "run", "torchrun", "t.py"], "put what comes before in --setup"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(options, command, said):
+    assert said in submit(options, *command, code=2).stderr
+
+
+def test_a_wrapper_shell_outlives_the_warning(attempt):
+    done, _ = attempt(submit("", "sh", "-c", "kill -USR1 $$; echo alive").stdout)
+    assert done.stdout == "alive\n"
+
+
+def test_the_lead_grows_with_the_runs_saves(folder):
+    remember(folder, seconds=100, longest_step=10)
+    assert directives("", "python", "t.py", f"--out={folder}")["signal"] == "USR1@221"
+    assert directives(f"--run {folder}")["signal"] == "USR1@221"
+    assert directives(f"--run {folder}-new")["signal"] == "USR1@60"
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("python train.py", "put -- before the command"),
+        ("--time 4:00", "could be minutes:seconds or hours:minutes"),
+        ("--time 1.5", "give a unit"),
+        ("--time soon", "give a duration"),
+        ("--time", "needs a value"),
+        ("--lead 2d", "65535"),
+        ("--signal USR1@soon", "as in USR1@120"),
+        ("--signal USR1 --lead 5m", "not both"),
+        ("--retries -1", "--retries"),
+        ("--wrap true", "not in --wrap"),
+        (["--comment", "a\nrm -r x"], "one line of text"),
+        (["--job-name", "a\rb"], "one line of text"),
+        (["--a\nb"], "one line of text"),
+        ("--image x", "need --scheduler kubernetes"),
+        ("--scheduler kubernetes", "give the container's image"),
+        (f"{KUBERNETES} -p gpu", "--partition is not an option for Kubernetes"),
+        (f"{KUBERNETES} --nodes 2-4", "give a number"),
+        (f"{KUBERNETES} --job-name My_Run", "small letters"),
+        (f"{KUBERNETES} --volume /runs", "checkpoints:/runs"),
+    ],
+)
+def test_bad_usage_names_the_remedy(options, said):
+    assert said in submit(options, code=2).stderr
+
+
+def test_a_lead_that_is_asked_for_and_too_long_draws_a_warning():
+    assert "may be stopped as it starts" in submit("--time 5m --lead 10m").stderr
+
+
+def test_without_sbatch_it_says_so(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    result = CliRunner().invoke(main, ["submit", "--", "python", "t.py"])
+    assert (result.exit_code, "sbatch is not on PATH" in result.stderr) == (1, True)
+
+
+@given(st.text(st.characters(exclude_categories=["C", "Z"], include_characters=" "), min_size=1))
+def test_a_directive_reads_back_as_it_was_given(value):
+    assert sbatch.read(sbatch.directive("comment", value)).options == {"comment": value}
+
+
+@given(st.lists(st.binary().map(lambda raw: raw.replace(b"\0", b"")), min_size=1, max_size=5))
+def test_bash_reads_any_argument_back(words):
+    line = "printf '%s\\0' " + " ".join(quoted(os.fsdecode(word)) for word in words)
+    assert subprocess.check_output(["bash", "-c", line]).split(b"\0")[:-1] == words
+
+
+@pytest.fixture
+def attempt(command, tmp_path):
+    """Runs a script once, as task 3 of an array. Returns the result, and the requeues so far."""
+    command("scontrol", 'echo "$@" >>calls')
+    env = os.environ | command("srun", 'shift 2; exec "$@"')
+    env |= {"SLURM_JOB_ID": "100", "SLURM_ARRAY_JOB_ID": "100", "SLURM_ARRAY_TASK_ID": "3"}
+    (tmp_path / "calls").touch()
+
+    def attempt(text):
+        (tmp_path / "job").write_text(text)
+        done = subprocess.run(
+            ["bash", "job"], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        return done, (tmp_path / "calls").read_text().splitlines()
+
+    return attempt
+
+
+def test_arguments_arrive_unchanged(attempt):
+    for words in (AWKWARD, [word for word in AWKWARD if word != ":"]):
+        done, calls = attempt(submit("", *ECHO, *words).stdout)
+        assert (json.loads(done.stdout), done.returncode, calls) == (words, 0, [])
+
+
+def test_a_failure_is_retried_twice(attempt):
+    text = submit("", "sh", "-c", "exit 3").stdout
+    assert [len(attempt(text)[1]) for _ in range(3)] == [1, 2, 2]
+    assert attempt(text)[0].returncode == 3
+    assert set(attempt(text)[1]) == {"requeue Incomplete 100_3"}
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "requeues"), [("stop", 1, 0), ("again", 1, 1), ("", 75, 0), ("", 130, 0)]
+)
+def test_a_stop_is_no_failure(attempt, tmp_path, word, status, requeues):
+    text = submit("", "sh", "-c", f'printf "{word}" >$_REPRIEVE_VERDICT; exit {status}').stdout
+    assert len(attempt(text)[1]) == requeues
+    assert not list(tmp_path.glob(".reprieve-*"))
+
+
+@pytest.mark.parametrize(("requeue", "word"), [(True, "again"), (False, "stop")])
+def test_a_guard_without_scontrol_leaves_word(launch, folder, tmp_path, requeue, word):
+    from training import count
+
+    env = {"SLURM_JOB_ID": "1", "PATH": "/nowhere", "_REPRIEVE_VERDICT": str(tmp_path / "word")}
+    launch(count, folder, env=env, simulate="USR1@2", requeue=requeue).expect(75)
+    assert (tmp_path / "word").read_text() == word
+
+
+def test_a_set_up_line_that_fails_ends_the_job(attempt):
+    done, calls = attempt(
+        submit(["--setup", "echo one\r\n(exit 4) && true"], "echo", "trained").stdout
+    )
+    assert (done.stdout, done.returncode, calls) == ("one\n", 4, [])
+
+
+def manifest(options="", *command):
+    service, job = yaml.safe_load_all(submit(f"{KUBERNETES} {options}", *command).stdout)
+    for document in (service, job):
+        for version in ("1.31", kubernetes_validate.utils.latest_version()):
+            kubernetes_validate.validate(document, version, strict=True)
+    return service, job["spec"], job["spec"]["template"]["spec"]["containers"][0]
+
+
+def test_the_manifest_is_an_indexed_job_that_outlives_evictions():
+    service, job, container = manifest(
+        "--nodes 4 --gpus-per-node 8 --time 4h --lead 2m --mem 32G -c8"
+    )
+    pod = job["template"]["spec"]
+    assert (job["completionMode"], job["completions"], job["parallelism"]) == ("Indexed", 4, 4)
+    assert (pod["terminationGracePeriodSeconds"], job["backoffLimit"]) == (120, 8)
+    rules = job["podFailurePolicy"]["rules"]
+    actions = {str(rule.get("onExitCodes", {}).get("values")): rule["action"] for rule in rules}
+    assert actions == {"[76]": "FailJob", "None": "Ignore", "[75]": "Ignore"}
+
+    env = {each["name"]: each.get("value", "3") for each in container["env"]}
+    assert (env["REPRIEVE_GRACE"], env["REPRIEVE_TIME_LIMIT"]) == ("120", "14400")
+    given = {"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
+    found, _ = detect(env | given)
+    assert (found.node, env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == (3, "4", "8")
+    assert container["command"][:4] == ["python", "-m", "reprieve", "run"]
+    assert container["resources"]["requests"] == {"memory": "32Gi", "cpu": "8"}
+    assert (
+        found.address == f"train-0.{service['metadata']['name']}" == f"train-0.{pod['subdomain']}"
+    )
+
+
+def test_the_schema_check_can_fail():
+    _, job = yaml.safe_load_all(submit(KUBERNETES).stdout)
+    job["spec"]["podFailurePolicy"]["rules"][0]["onExitCode"] = {}
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(job, "1.31", strict=True)
+
+
+@pytest.mark.parametrize("setup", ["", "--setup 'test $(echo 1) = 1'"])
+def test_a_pods_arguments_arrive_unchanged(setup):
+    *_, container = manifest(setup, *ECHO, *AWKWARD)
+    # As the kubelet reads them: $$ is $, and $(NAME) is a variable.
+    words = [re.sub(r"\$(\$)|\$\(\w+\)", r"\1", word) for word in container["command"]]
+    assert json.loads(subprocess.check_output(words)) == AWKWARD
+    assert '- "1e-3"\n' in submit(KUBERNETES, "python", "1e-3").stdout
+
+
+def test_set_up_lines_leave_no_shell_as_the_first_process():
+    *_, container = manifest("--setup true", "sh", "-c", "echo $$")
+    words = [word.replace("$$", "$") for word in container["command"]]
+    process = subprocess.Popen(words, stdout=subprocess.PIPE)
+    assert int(process.communicate()[0]) == process.pid

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import supervised
 from campaign import faults, job
 from harness import Job, events, wait_for
-from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.locate import run_folder
 from reprieve.cli.verify import check as verify
 
 HARMS = (

@@ -4,8 +4,8 @@ This package holds what plugins and adapters share, and imports no torch. Only t
 here are public. Training scripts start from an adapter, such as `reprieve_torch.guard`.
 """
 
-from reprieve.checkpoint.journal import Event
 from reprieve.errors import Preempted, ReprieveError
+from reprieve.event import Event
 from reprieve.hooks import Agreement, CheckpointWriter, Scheduler, hookimpl
 from reprieve.job import Job
 from reprieve.machine import State

@@ -14,7 +14,7 @@ from reprieve.settings import suggest
 from reprieve.util.log import log
 
 if TYPE_CHECKING:
-    from reprieve.checkpoint.journal import Event
+    from reprieve.event import Event
     from reprieve.job import Job
     from reprieve.machine import State
     from reprieve.notice import Notice
@@ -134,22 +134,25 @@ class _Specs:
 
 
 _HOOKS = [name for name in vars(_Specs) if name.startswith("reprieve_")]
+# Each implementation of these hooks is called on its own, by `Plugins.callers`.
+_ISOLATED = [name for name in _HOOKS if not getattr(_Specs, name).reprieve_spec["firstresult"]]
 
 
 class Plugins:
     """One run's plugins. The user's come before installed ones, and those before the built-ins."""
 
-    def __init__(self, given: Sequence[object]) -> None:
+    def __init__(self, given: Sequence[object], installed: Sequence[object] | None = None) -> None:
         self._manager = pluggy.PluginManager("reprieve")
         self._manager.add_hookspecs(_Specs)
         self._reported: set[tuple[str, str]] = set()
-        # pluggy calls the last one registered first.
-        for plugin in (*_installed(), *reversed(given)):
+        installed = installed_plugins() if installed is None else installed
+        # pluggy calls the plugin that was registered last first.
+        for plugin in (*installed, *reversed(given)):
             self.add(plugin)
         self.hook = self._manager.hook
 
     def add(self, plugin: object) -> None:
-        """A built-in, which comes later, marks its hooks `trylast` where the order matters."""
+        """Register a plugin. Built-ins are added last, so they use `trylast` to let others win."""
         label = _label(plugin)
         if isinstance(plugin, type):
             raise SettingError(f"the plugin {label} is a class; pass an instance: {label}()")
@@ -166,6 +169,12 @@ class Plugins:
                 raise SettingError(
                     f"the plugin {label} has {hook}, which is not a hook; {suggest(hook, _HOOKS)}"
                 )
+            if hook in _ISOLATED and options and (options["wrapper"] or options["hookwrapper"]):
+                raise SettingError(
+                    f"{label}.{name} is a wrapper, which would never run, since each plugin's "
+                    f"{hook} is called on its own; make it a plain @reprieve.hookimpl that does "
+                    "not yield"
+                )
         for name in _HOOKS:
             if name not in marked and hasattr(plugin, name):
                 raise SettingError(f"{label}.{name} would never be called; add @reprieve.hookimpl")
@@ -179,20 +188,22 @@ class Plugins:
         except pluggy.PluginValidationError as error:
             raise SettingError(f"the plugin {label} cannot be used: {error}") from None
 
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self.hook, hook).get_hookimpls())
+
     def callers(self, hook: str) -> list[Callable[..., Any]]:
-        """One function per implementation, which logs an exception and returns None.
+        """Return a function for each implementation, which logs an exception and returns None.
 
         pluggy's own call would let one plugin's exception, or its slowness, reach the others.
         """
-        return [self._shielded(hook, impl) for impl in getattr(self.hook, hook).get_hookimpls()][
-            ::-1
-        ]
+        in_order = reversed(getattr(self.hook, hook).get_hookimpls())
+        return [self._isolated(hook, implementation) for implementation in in_order]
 
     def observe(self, hook: str, **arguments: object) -> None:
         for call in self.callers(hook):
             call(**arguments)
 
-    def _shielded(self, hook: str, impl: pluggy.HookImpl) -> Callable[..., Any]:
+    def _isolated(self, hook: str, impl: pluggy.HookImpl) -> Callable[..., Any]:
         def call(**arguments: object) -> Any:
             try:
                 return impl.function(*(arguments[name] for name in impl.argnames))
@@ -221,9 +232,9 @@ def _label(plugin: object) -> str:
     return str(getattr(plugin, "__name__", type(plugin).__name__))
 
 
-def _installed() -> list[object]:
+def installed_plugins() -> list[object]:
     found = []
-    # Sorted, because every rank must end up with the same agreement and the same writer.
+    # They are sorted because every rank must end up with the same agreement and the same writer.
     for entry in sorted(importlib.metadata.entry_points(group="reprieve"), key=lambda e: e.name):
         try:
             plugin = entry.load()

@@ -1,10 +1,13 @@
-"""A request to stop or to save."""
+"""A notice asks the ranks to save, and usually to stop. It is how a preemption enters a run."""
 
 from __future__ import annotations
 
+import enum
 import math
-import re
+import signal
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any, ClassVar
 
 import attrs
 
@@ -12,12 +15,24 @@ from reprieve.errors import SettingError
 from reprieve.util import units
 
 
+class Origin(enum.Enum):
+    """Where a notice came from. Decisions go by this, and never by the text of its reason."""
+
+    OTHER = "other"  # A plugin, a STOP file, or the drill.
+    SIGNAL = "signal"  # The reason is the signal's name.
+    CTRL_C = "Ctrl-C"
+    CLOUD = "cloud"
+    TIME_LIMIT = "time limit"
+    NEW_NODES = "new nodes"  # `reprieve run` stops the workers to let more nodes join.
+    FAILURE = "failure"  # `reprieve run` asks for a requeue after a crash or a hang.
+
+
 def _grace(value: float | str | timedelta | None) -> float | None:
     if value is None or value == math.inf:
         return None if value is None else math.inf
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    # A source that subtracts the time from a deadline may find that it has passed.
+    # A source that subtracts the time from a deadline may find that the deadline has passed.
     if isinstance(value, (int, float)) and value <= 0:
         return 0.0
     try:
@@ -26,7 +41,7 @@ def _grace(value: float | str | timedelta | None) -> float | None:
         raise SettingError(f"a notice's grace={value!r} cannot be used: {error}") from None
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Notice:
     """Asks every rank to save and stop, or with `stop=False` only to save.
 
@@ -39,30 +54,55 @@ class Notice:
     stop: bool = attrs.field(default=True, converter=bool, kw_only=True)
     requeue: bool = attrs.field(default=True, converter=bool, kw_only=True)
 
-
-TIME_LIMIT = "time limit"  # the reason of the notice that a countdown gives
-# No kill follows a Ctrl-C, and the person who pressed it can press it again.
-CTRL_C = Notice("Ctrl-C", grace=math.inf, requeue=False)
-
-
-# From `reprieve run`, which starts the workers again by itself. It watches for hangs meanwhile.
-REGROUP = Notice("more nodes have come", grace=3600, requeue=False)
-SNAPSHOT = "snapshot"  # how the reason of a request for one starts
+    # The origin is no attrs field, since plugins compare notices and rebuild them from their
+    # fields.
+    _origin: ClassVar[Origin] = Origin.OTHER
 
 
-def is_snapshot(notice: Notice) -> bool:
-    return not notice.stop and re.fullmatch(rf"{SNAPSHOT} \d+", notice.reason) is not None
+def origin_of(notice: Notice) -> Origin:
+    return notice._origin
 
 
-def kept_for_exit(grace: float) -> float:
-    """The part of a grace that is kept for the requeue and the exit."""
-    return min(5.0, grace / 4)
+def with_origin(notice: Notice, origin: Origin) -> Notice:
+    """Return a copy of `notice` that is marked with its origin."""
+    copy = attrs.evolve(notice)
+    vars(copy)["_origin"] = origin
+    return copy
+
+
+def signal_notice(number: int, grace: float | None = None) -> Notice:
+    return with_origin(Notice(signal.Signals(number).name, grace=grace), Origin.SIGNAL)
+
+
+# No kill follows a Ctrl-C, and the person who pressed it can press it again to abort.
+CTRL_C = with_origin(Notice("Ctrl-C", grace=math.inf, requeue=False), Origin.CTRL_C)
+TIME_LIMIT = with_origin(Notice("time limit"), Origin.TIME_LIMIT)
+# The launcher restarts the workers by itself, and watches them for hangs until they have stopped.
+NEW_NODES = with_origin(Notice("more nodes have come", grace=3600, requeue=False), Origin.NEW_NODES)
+
+
+def with_grace(notice: Notice, grace: float) -> Notice:
+    return with_origin(attrs.evolve(notice, grace=grace), origin_of(notice))
 
 
 def strongest(*notices: Notice | None) -> Notice | None:
-    """A stop beats a save, and that a snapshot. A person's stop beats a platform's.
+    """Pick the notice to act on when there are several.
 
-    Otherwise the first wins.
+    A stop beats a save. A stop without a requeue, which a person asked for, beats a platform's.
+    Among equals the first wins.
     """
     given = [notice for notice in notices if notice is not None]
-    return max(given, key=lambda n: (n.stop, not n.requeue, not is_snapshot(n)), default=None)
+    return max(given, key=lambda notice: (notice.stop, not notice.requeue), default=None)
+
+
+def encode_notice(notice: Notice | None) -> dict[str, Any] | None:
+    """Return the notice as JSON values, for another process."""
+    return None if notice is None else attrs.asdict(notice) | {"origin": origin_of(notice).value}
+
+
+def decode_notice(encoded: Mapping[str, Any] | None) -> Notice | None:
+    if encoded is None:
+        return None
+    fields = dict(encoded)
+    origin = Origin(fields.pop("origin"))
+    return with_origin(Notice(**fields), origin)

@@ -13,9 +13,9 @@ from typing import Any, Literal
 import attrs
 
 from reprieve import plugin_settings
-from reprieve.checkpoint import locate
 from reprieve.errors import SettingError
 from reprieve.util import linux, units
+from reprieve.util.location import SecretInUrl, location
 
 _PREFIX = "REPRIEVE_"
 _WRITERS = ("safetensors", "dcp")
@@ -102,7 +102,7 @@ def _url(value: Any) -> str | None:
         return None
     text = units.tidy(str(value))
     if "@" in text or "?" in text:
-        raise locate.SecretInUrl("it can have no password and no query")
+        raise SecretInUrl("it can have no password and no query")
     match = re.fullmatch(r"(?i:http://)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/?", text, re.ASCII)
     if match is None:
         raise ValueError("give a host, as in http://169.254.169.254 or http://[fd00:ec2::254]")
@@ -134,7 +134,7 @@ def _whole(low: int, high: float = float("inf"), *, optional: bool = False) -> C
 
 
 def _refusal(name: str, value: object, error: Exception) -> SettingError:
-    shown = "..." if isinstance(error, locate.SecretInUrl) else repr(value)
+    shown = "..." if isinstance(error, SecretInUrl) else repr(value)
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
     return SettingError(f"{name}={shown} cannot be used: {error}")
 
@@ -154,7 +154,7 @@ def _field(read: Callable[[Any], Any], **options: Any) -> Any:
 class Settings:
     """The settings of one run, as `docs/settings.md` lists them. Durations are in seconds."""
 
-    directory: Path | str = _field(locate.location)
+    directory: Path | str = _field(location)
     signals: tuple[signal.Signals, ...] = _field(_signals, default="TERM, USR1, USR2")
     grace: float = _field(units.seconds, default=30)
     save_every: int | timedelta | Literal["auto"] | None = _field(_interval, default="10m")

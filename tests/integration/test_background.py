@@ -1,4 +1,4 @@
-"""Saves that leave the training thread."""
+"""Checkpointer that leave the training thread."""
 
 import os
 import signal
@@ -22,10 +22,10 @@ from background import (
     set_up,
 )
 from harness import checkpoints, events, finish_saving, hang, rank, wait_for
-from reprieve.checkpoint.commit import ByRename
+from reprieve.checkpoint.disk_folder import DiskFolder
 from reprieve.pytorch.io import buffers, safetensors_writer
 from reprieve.pytorch.state import staging
-from reprieve.runtime.checkpointer import Saves
+from reprieve.runtime.checkpointer import Checkpointer
 from reprieve_torch import guard
 from training import count, note, trace
 
@@ -90,7 +90,7 @@ def test_without_overlap_a_storage_may_be_freed(launch, folder):
 
 
 def with_an_earlier_view(directory):
-    gate, (model, optimizer, backward) = hold(staging.Staged, "take"), set_up()
+    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up()
     view = model[0].weight.detach().numpy()
     with guard(directory, {"model": model, "optimizer": optimizer}) as run:
         backward()
@@ -146,8 +146,8 @@ def test_a_notice_waits_for_the_save_in_flight_and_then_saves(launch, folder, ra
 
 
 def short_of_time(directory):
-    """Saves are taken to need 40 s, and the one of step 2 goes on until it is dropped."""
-    plain_write, plain_join = safetensors_writer.write, Saves.join
+    """Checkpointer are taken to need 40 s, and the one of step 2 goes on until it is dropped."""
+    plain_write, plain_join = safetensors_writer.write, Checkpointer.wait
 
     def write(order):
         if threading.current_thread().name == "reprieve-save":
@@ -155,17 +155,17 @@ def short_of_time(directory):
         return plain_write(order)
 
     def join(saves, *arguments):
-        saves._usual_s = 40
+        saves._last_save_s = 40
         plain_join(saves, *arguments)
 
-    safetensors_writer.write, Saves.join = write, join
+    safetensors_writer.write, Checkpointer.wait = write, join
     count(directory, save_every=2, simulate="TERM@3", grace=75)
 
 
 def test_it_gives_way_if_the_grace_fits_only_one(launch, folder):
     job = launch(short_of_time, folder, ranks=2).expect(75)
     assert (checkpoints(folder), events(folder, "save_failed")) == (["step-00000003"], [])
-    assert "no time for two saves" in job.output
+    assert "cancelled to leave time for the emergency save" in job.output
 
 
 def test_a_save_that_is_due_during_another_waits_for_it(launch, folder):
@@ -176,8 +176,8 @@ def test_a_save_that_is_due_during_another_waits_for_it(launch, folder):
 
 def ending_in_flight(directory, how, **settings):
     """The save of step 2 is let go only once the attempt has begun to end."""
-    gate, plain = hold(safetensors_writer, "write"), Saves.wind_up
-    Saves.wind_up = lambda *arguments: (gate.set(), plain(*arguments))
+    gate, plain = hold(safetensors_writer, "write"), Checkpointer.wind_up
+    Checkpointer.wind_up = lambda *arguments: (gate.set(), plain(*arguments))
     if rank() == 0 and how == "raises":
         gate.set()
 
@@ -216,7 +216,7 @@ def never_finishing(directory):
 
 
 def with_a_storage_that_stalls(directory):
-    gate, (model, optimizer, backward) = hold(ByRename, "begin"), set_up()
+    gate, (model, optimizer, backward) = hold(DiskFolder, "begin"), set_up()
     with guard(directory, {"model": model, "optimizer": optimizer}) as run:
         for save in (True, False):
             backward()

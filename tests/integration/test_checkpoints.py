@@ -18,7 +18,8 @@ import torch
 from checkpoint_files import flip
 from harness import checkpoints, contents, events, finish_saving, rank, slow, wait_for
 from reprieve.checkpoint import disk, lock, manifest
-from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.claim import ClaimFile
+from reprieve.checkpoint.locate import run_folder
 from reprieve_torch import guard
 from stopping import Recorder, endless, started
 from training import count, note, trace, train
@@ -272,7 +273,7 @@ def on_another_machine(function, *arguments, **settings):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "no locks on this filesystem")
 
-    fcntl.flock, lock._machine = unsupported, lambda: str(os.getpid())
+    fcntl.flock, ClaimFile.machine_id = unsupported, lambda _: str(os.getpid())
     lock.BEAT_S, lock.LEASE_S = 0.05, settings.pop("lease_s")
     return function(*arguments, **settings)
 

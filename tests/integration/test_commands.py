@@ -138,3 +138,9 @@ def dcp_on_a_full_disk(directory, large):
 def test_a_failure_in_one_of_torchs_threads_commits_nothing(launch, folder, large):
     launch(dcp_on_a_full_disk, folder, large).expect(1)
     assert not checkpoints(folder)
+
+
+@pytest.mark.parametrize("name", ["status", "verify", "stop", "report", "doctor"])
+def test_the_home_of_an_unknown_user_is_named(name):
+    said = " ".join(command(name, "~nobody_x/run", status=2).split())
+    assert "~nobody_x is not the home folder of any user" in said

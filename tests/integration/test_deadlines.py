@@ -11,7 +11,8 @@ import reprieve
 from harness import causes, checkpoints, events, findings, wait_for
 from reprieve import Event, Job, Notice
 from reprieve.checkpoint import timing
-from reprieve.checkpoint.timing import History, Pace
+from reprieve.checkpoint.history import History
+from reprieve.checkpoint.timing import PastTimings, Timings
 from reprieve.cluster.preflight import time_budget
 from reprieve.runtime import time_limit
 from reprieve.runtime.time_limit import Countdown
@@ -32,7 +33,7 @@ def clock():
 
 
 def counting(clock, **history):
-    return Countdown(Pace(History(**history), clock), 30, clock)
+    return Countdown(Timings(PastTimings(**history), clock), 30, clock)
 
 
 def time_until_due(counter, clock):
@@ -74,12 +75,12 @@ def test_a_limit_that_has_passed_still_gets_a_save(clock):
 
 
 def test_a_suspension_stops_the_schedulers_clock_and_no_other(clock):
-    watched = Pace(History(), clock)
+    watched = Timings(PastTimings(), clock)
     counter = Countdown(watched, 30, clock)
     counter.set_limit("scheduler", 100, pauses=True)
     counter.set_limit("setting", 2000)
     clock.now += 1000
-    watched.look(0)
+    watched.sample(0)
     assert counter.time_to_train() == 94
     counter.set_limit("scheduler", None)
     assert counter.time_to_train() == 994
@@ -99,11 +100,11 @@ def test_which_notices_are_long(clock):
 
 
 def test_a_step_is_timed_without_the_first_saves_or_suspensions(clock):
-    watched = Pace(History(), clock)
+    watched = Timings(PastTimings(), clock)
 
     def stay(point, seconds):
         for _ in range(seconds):
-            watched.look(point)
+            watched.sample(point)
             clock.now += 1
 
     stay(0, 500)
@@ -116,7 +117,7 @@ def test_a_step_is_timed_without_the_first_saves_or_suspensions(clock):
     clock.now += 900  # and this process has used no processor
     stay(4, 2)
     stay(5, 1)
-    assert watched.step == 7
+    assert watched.step_s == 7
 
 
 def attempts(*outcomes, hours=1, **save):
@@ -127,12 +128,14 @@ def attempts(*outcomes, hours=1, **save):
         found.append(Event(kind="save", time=hours * 3600, details=save, **head))
         if outcome:
             found.append(Event(kind="end", time=hours * 3600, details={"outcome": outcome}, **head))
-    return found
+    return History(events=found)
 
 
 def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_failures(clock):
     def interval(*outcomes, held=8):
-        return Pace(History.of(attempts(*outcomes, held=held, seconds=held)), clock).interval
+        return Timings(
+            PastTimings.of(attempts(*outcomes, held=held, seconds=held)), clock
+        ).save_interval
 
     failing = ("failed", None, "cut short")
     assert interval(*failing) == math.sqrt(2 * 8 * 3600) - 8
@@ -140,12 +143,14 @@ def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_failures(clock)
     # A preemption with a save loses nothing.
     assert interval(*["preempted"] * 3) == math.sqrt(2 * 8 * 4 * 3600) - 8
     assert interval() == 60
-    assert Pace(History(holds=[0.01], saves=[20]), clock).interval == 200
+    assert Timings(PastTimings(holds=[0.01], saves=[20]), clock).save_interval == 200
 
 
 def test_snapshots_pass_their_share_only_where_failures_cost_more(clock):
     def interval(*outcomes, hours=1):
-        return Pace(History.of(attempts(*outcomes, hours=hours)), clock).between_snapshots(2, 0.01)
+        return Timings(PastTimings.of(attempts(*outcomes, hours=hours)), clock).snapshot_interval(
+            2, 0.01
+        )
 
     assert interval() == interval("preempted") == interval("failed", hours=100) == 200
     assert interval("failed", None) == math.sqrt(2 * 2 * 3600)
@@ -154,8 +159,8 @@ def test_snapshots_pass_their_share_only_where_failures_cost_more(clock):
 
 @pytest.mark.parametrize("value", ["long", None, -1, math.nan, math.inf, [1]])
 def test_nonsense_in_the_journal_is_not_remembered(value):
-    history = History.of(attempts("preempted", seconds=value, held=value, longest_step=value))
-    assert history == History(ran=3600, saves=[], holds=[])
+    history = PastTimings.of(attempts("preempted", seconds=value, held=value, longest_step=value))
+    assert history == PastTimings(ran=3600, saves=[], holds=[])
 
 
 def leisurely(run):
@@ -190,7 +195,7 @@ def until_warned(directory, save_every):
 def test_a_step_that_does_not_fit_is_reported_once_and_remembered(launch, folder, save_every):
     job = launch(until_warned, folder, save_every).expect(75)
     assert job.output.count("but grace is 1 s") == 1
-    assert History.of(events(folder)).longest_step >= 2
+    assert PastTimings.of(History(events=events(folder))).longest_step >= 2
 
 
 @pytest.mark.parametrize(("grace", "warned"), [(30, True), (60, False)])
@@ -201,9 +206,9 @@ def test_the_pace_of_earlier_attempts_is_held_against_the_grace(launch, folder, 
 
 
 def test_a_guess_is_no_ground_for_a_warning():
-    guessed = Pace(History())
-    guessed.bytes = 10**12
-    assert guessed.margin > 3600
+    guessed = Timings(PastTimings())
+    guessed.checkpoint_bytes = 10**12
+    assert guessed.margin_s > 3600
     assert time_budget.check(guessed, 30) is None
 
 

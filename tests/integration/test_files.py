@@ -16,11 +16,11 @@ from torch import nn
 import sharding as sharding_jobs
 from checkpoint_files import flip, large_files, tuning, wide, written
 from harness import checkpoints, events, wait_for
-from reprieve.checkpoint.interfaces import Inventory
+from reprieve.checkpoint.interfaces import StateMetadata
 from reprieve.pytorch.io import safetensors_reader
 from reprieve.pytorch.io.writers import SafetensorsWriter
 from reprieve.runtime import deduplication
-from reprieve.util import log
+from reprieve.util import progress_log
 from reprieve_torch import guard
 from training import digest
 
@@ -125,7 +125,7 @@ def test_weights_that_were_apart_and_are_tied_now_are_no_damage(folder):
 
 def test_shares_are_even_among_many_ranks():
     sizes = {f"small {index}": 1 << 20 for index in range(300)} | {"large": 4 << 30}
-    inventory = Inventory(
+    metadata = StateMetadata(
         trees={},
         sizes=sizes,
         replicated=dict.fromkeys(sizes, 4096),
@@ -133,11 +133,11 @@ def test_shares_are_even_among_many_ranks():
         boxes={},
         meshes={},
     )
-    shared = deduplication.share_out(inventory, 64)
+    shared = deduplication.assign(metadata, 64)
     loads = [
         sum(
             sizes[name] * (box[0][1] - box[0][0]) // 4096 if box else sizes[name]
-            for name, box in deduplication.parts_of(inventory, shared, rank).values()
+            for name, box in deduplication.parts_of(metadata, shared, rank).values()
         )
         for rank in range(64)
     ]
@@ -149,7 +149,7 @@ def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):
     with guard(folder, {"a": torch.ones(9)}):
         pass
     plain = safetensors_reader._fill
-    monkeypatch.setattr(log, "PROGRESS_EVERY_S", 0.01)
+    monkeypatch.setattr(progress_log, "PROGRESS_EVERY_S", 0.01)
     monkeypatch.setattr(
         safetensors_reader,
         "_fill",

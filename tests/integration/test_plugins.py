@@ -12,7 +12,7 @@ from harness import checkpoints, events, hang, wait_for
 from installed_plugins import install
 from reprieve import Notice, ReprieveError, hookimpl
 from reprieve.hooks import Plugins
-from reprieve.runtime.startup import _Defaults
+from reprieve.runtime.startup import _BuiltIn
 from stopping import Recorder, endless, started
 from torch_writer import TorchFiles, TorchWriter
 from training import count, note, trace, train
@@ -202,7 +202,7 @@ def test_installed_plugins_come_between_the_users_and_the_built_ins(tmp_path, mo
         def reprieve_checkpoint_writer(self):
             return self
 
-    built_in = _Defaults(None, None, None)
+    built_in = _BuiltIn(None, None, None)
 
     def writer(given):
         plugins = Plugins(given)
@@ -220,3 +220,14 @@ def test_an_installed_plugin_that_cannot_load_is_named(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ReprieveError, match=r"'site' \(no_such_module\) cannot be loaded"):
         Plugins([])
+
+
+@pytest.mark.parametrize("style", ["wrapper", "hookwrapper"])
+def test_a_wrapper_that_would_never_run_is_refused(style):
+    class Observer:
+        @hookimpl(**{style: True})
+        def reprieve_on_event(self, event):
+            return (yield)
+
+    with pytest.raises(ReprieveError, match=r"Observer\.reprieve_on_event is a wrapper"):
+        Plugins([Observer()])

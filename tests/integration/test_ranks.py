@@ -271,14 +271,14 @@ def test_a_save_only_round_that_stalls_is_given_up(launch, folder):
 
 
 def frozen_before_a_periodic_save(directory):
-    rank_sync.ROLL_CALL_S = 1
+    rank_sync.LIVENESS_CHECK_S = 1
 
     def each(run):
         if (run.steps, rank()) == (1, 1):
             os.kill(os.getpid(), signal.SIGSTOP)
         if run.steps == 2:
             dist.barrier()
-            rank_sync.ROLL_CALL_S = 60
+            rank_sync.LIVENESS_CHECK_S = 60
 
     return count(directory, each=each, save_every=2)
 

@@ -12,6 +12,7 @@ import pytest
 from harness import checkpoints, events, wait_for
 from reprieve import hookimpl
 from reprieve.checkpoint import lock
+from reprieve.checkpoint.claim import ClaimFile
 from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.locate import storage_at
 from reprieve.cli.stop_save import Request
@@ -27,7 +28,11 @@ def elsewhere(job, *arguments, skew=0, **options):
     clock, touch = time.time, os.utime
     time.time = lambda: clock() + skew
     os.utime = lambda path: touch(path, (time.time(), time.time()))
-    lock._machine, lock.BEAT_S, request_files._BUCKET_INTERVAL_S = lambda: "another", 0.05, 0
+    ClaimFile.machine_id, lock.BEAT_S, request_files._POLLS_BETWEEN_LOOKS = (
+        lambda _: "another",
+        0.05,
+        0,
+    )
     return job(*arguments, **options)
 
 

@@ -132,7 +132,7 @@ class Lingering:
 
 def leaving(folder):
     # Rank 0 waits a little for its peers in any case, as it may host their store.
-    with mock.patch("reprieve.runtime.rank_sync.Peers.close"), pytest.raises(reprieve.Preempted):
+    with mock.patch("reprieve.runtime.rank_sync.RankSync.close"), pytest.raises(reprieve.Preempted):
         count(folder, plugins=Lingering(folder), simulate="TERM@2")
     written = Path(f"{folder}.written").exists()
     torch.distributed.barrier()

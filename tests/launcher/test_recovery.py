@@ -22,7 +22,8 @@ from harness import (
     wait_for,
     waiting,
 )
-from reprieve.checkpoint.timing import History
+from reprieve.checkpoint.history import History
+from reprieve.checkpoint.timing import PastTimings
 from reprieve.cluster.worker_status import Phase
 from reprieve.launcher import hang_detection
 from supervised import all_go, family, job, reasons
@@ -72,7 +73,7 @@ def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, fol
     assert all(line in launcher.output for line in [*stack, "raise ValueError"])
     alone = launch(training.train, tmp_path / "alone", ranks=3, epochs=5)
     assert results(folder, 3) == alone.values
-    assert History.of(events(folder)).longest.keys() >= {"startup"}
+    assert PastTimings.of(History(events=events(folder))).longest.keys() >= {"startup"}
 
 
 STUCK_AFTER_RAISING = """
@@ -216,14 +217,14 @@ def test_the_time_limit_is_the_guards_too_and_uses_no_restart(run, folder):
 TWO_GUARDS = """
 import os, signal, time
 from harness import events, wait_for
-from reprieve.cluster.worker_status import Launcher
+from reprieve.cluster.worker_status import LauncherInfo
 from training import count
 
 class Slow:
     def state_dict(self):
         if self.armed:
             self.armed = False
-            os.kill(Launcher.current().pid, signal.SIGUSR1)
+            os.kill(LauncherInfo.current().pid, signal.SIGUSR1)
             wait_for(lambda: events("first", "notice"))
         return {}
     def load_state_dict(self, state): pass
@@ -286,11 +287,11 @@ def test_the_launchers_own_requeues_have_the_guards_caps(run, script, command, t
     env = command("bjobs", "true") | command("brequeue", "true") | {"LSB_JOBID": "1"}
     code = """
         import os, signal, time
-        from reprieve.cluster.worker_status import Launcher
+        from reprieve.cluster.worker_status import LauncherInfo
         from training import count
 
         count("run", max_requeues=1)
-        os.kill(Launcher.current().pid, signal.SIGUSR1)
+        os.kill(LauncherInfo.current().pid, signal.SIGUSR1)
         time.sleep(1000)
     """
     for _ in range(2):

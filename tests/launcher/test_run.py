@@ -12,7 +12,8 @@ import pytest
 
 from harness import is_gone, wait_for
 from reprieve import Job
-from reprieve.launcher import logs, options
+from reprieve.launcher import options
+from reprieve.util.redact import masked_environment
 from slurm_cluster import free_ports
 from supervised import all_go, family
 
@@ -171,7 +172,7 @@ def test_secrets_are_masked():
     names = "WANDB_API_KEY HF_TOKEN MY_DB SLURM_JWT NCCL_AUTH PET_RDZV_CONF SLURM_EXPORT_ENV"
     names += " SLACK_WEBHOOK_PATH MASTER_PW PET_SETUP SLURM_SPANK_X"
     environ = dict.fromkeys(names.split(), "hunter2") | {"TORCH_HUB": "https://me:hunter2@host"}
-    text = logs.masked(environ | {"NCCL_DEBUG": "INFO", "PATH": "/a\nB=c"})
+    text = masked_environment(environ | {"NCCL_DEBUG": "INFO", "PATH": "/a\nB=c"})
     assert ("hunter2" in text, "NCCL_DEBUG=INFO\n" in text, "\nB=" in text) == (False, True, False)
 
 

@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import signal
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,15 +19,17 @@ from harness import (
     results,
     wait_for,
 )
-from reprieve import Job, Notice
+from reprieve import Job
 from reprieve.checkpoint import shared_memory
-from reprieve.checkpoint.timing import History, Pace
+from reprieve.checkpoint.timing import PastTimings, Timings
 from reprieve.cluster import worker_status
 from reprieve.hooks import Plugins
-from reprieve.launcher.journal_writer import Chronicle
-from reprieve.launcher.snapshot_commit import Rescue
-from reprieve.runtime.save import Saver
-from reprieve.runtime.snapshots import Shelving
+from reprieve.launcher.journal_writer import JournalWriter
+from reprieve.launcher.snapshot_commit import SnapshotCommitter
+from reprieve.pytorch.io import safetensors_writer
+from reprieve.runtime.counter import StepCounter
+from reprieve.runtime.save_request import SaveRequest
+from reprieve.runtime.snapshots import Snapshotter
 from supervised import job, reasons, reprieve_run
 
 _NEW_MOUNTS = 0x20000
@@ -39,14 +42,83 @@ def with_snapshots(folder, *faults, **options):
 
 
 def test_a_crash_goes_back_only_to_the_last_snapshot(run, folder):
-    before = set(os.listdir(shared_memory.HOME))
+    before = set(os.listdir(shared_memory.MOUNT))
     faults = [("kill", 0, "snapshot"), ("exit", 0, "snapshot")]
     run(TWO, "--max-restarts=1", *with_snapshots(folder, *faults, steps=10**9)).expect(7)
     first, second = (event.step for event in events(folder, "save"))
     assert reasons(folder, "save") == ["snapshot", "snapshot"]
     assert 0 < first == events(folder, "start")[1].step < second
     assert checkpoints(folder) == [f"step-{second:08d}"]
-    assert not [name for name in set(os.listdir(shared_memory.HOME)) - before if "tmp" in name]
+    assert not [name for name in set(os.listdir(shared_memory.MOUNT)) - before if "tmp" in name]
+
+
+SAVES_AROUND_A_CRASH = """
+import os, signal, sys, time, supervised, torch
+from reprieve_torch import guard
+
+with guard(sys.argv[1], {"x": torch.zeros(1)}, keep=2) as run:
+    first = run.steps
+    while not (first and run.steps > first):
+        time.sleep(0.01)
+        if not first and run.steps > 5 and supervised.has_snapshot():
+            os.kill(os.getpid(), signal.SIGKILL)
+        run.step(save=run.steps == 1)
+"""
+
+
+def test_a_committed_snapshot_takes_the_place_of_no_checkpoint(run, script, folder):
+    run("--snapshot-share=100%", script(SAVES_AROUND_A_CRASH), folder).expect(0)
+    asked, snapshot, last = events(folder, "save")
+    assert snapshot.details["reason"] == "snapshot"
+    assert checkpoints(folder) == [asked.details["checkpoint"], last.details["checkpoint"]]
+
+
+ASKS_FOR_A_SAVE = """
+import sys, time, reprieve, torch
+from harness import checkpoints
+from reprieve_torch import guard
+
+class Source:
+    @reprieve.hookimpl
+    def reprieve_poll_notice(self):
+        return reprieve.Notice("snapshot 1", stop=False)
+
+with guard(sys.argv[1], {"x": torch.zeros(1)}, plugins=[Source()]) as run:
+    while not checkpoints(sys.argv[1]):
+        time.sleep(0.01)
+        run.step()
+"""
+
+
+def test_a_plugins_save_goes_to_the_folder_whatever_its_reason(run, script, folder):
+    run("--snapshot-share=100%", script(ASKS_FOR_A_SAVE), folder).expect(0)
+    assert reasons(folder, "save") == ["snapshot 1", "finished"]
+
+
+def failing_during_a_snapshot(folder, slots):
+    """The snapshot of step 1 would be written for ever. It has to be cancelled."""
+    offer_slots(folder, slots)
+    began = threading.Event()
+
+    def write(plan):
+        began.set()
+        wait_for(plan.check)
+
+    def each(run):
+        if run.steps == 0:
+            run._driver._inbox.request_save(SaveRequest("snapshot 1", snapshot=True))
+        else:
+            assert began.wait(60)
+            raise ZeroDivisionError
+
+    safetensors_writer.write = write
+    with pytest.raises(ZeroDivisionError):
+        training.count(folder, each=each, grace=0.1)
+    wait_for(lambda: "reprieve-save" not in [each.name for each in threading.enumerate()])
+
+
+def test_a_snapshot_that_is_being_written_stops_when_the_attempt_fails(launch, folder, tmp_path):
+    launch(failing_during_a_snapshot, folder, [tmp_path / "a", tmp_path / "b"]).expect(0)
 
 
 def test_a_resume_from_a_snapshot_is_exact(run, launch, folder, tmp_path):
@@ -56,19 +128,26 @@ def test_a_resume_from_a_snapshot_is_exact(run, launch, folder, tmp_path):
     assert results(folder, 3) == launch(training.train, tmp_path / "a", ranks=3, epochs=25).values
 
 
-def shelving(folder, slots):
-    """Three snapshots. Returns what the slots hold after the second, and after the third."""
+def offer_slots(folder, slots):
+    """Do what a launcher does for a guard, which then takes a snapshot only when it is asked."""
+    for slot in slots:
+        slot.touch()
     Path(f"{folder}.beacon").write_bytes(bytes(worker_status.PAGE))
     told = {"pid": 0, "share": 1, "began": 0, "deadline": None, "kill_after": None}
     paths = {"beacon": f"{folder}.beacon", "stacks": os.devnull, "slots": list(map(str, slots))}
     os.environ[worker_status.VARIABLE] = json.dumps(told | paths)
-    Shelving.due = lambda self: None
+    Snapshotter.due = lambda self: None
+
+
+def snapshotting(folder, slots):
+    """Three snapshots. Returns what the slots hold after the second, and after the third."""
+    offer_slots(folder, slots)
     held = []
 
     def each(run):
         finish_saving()
         held.append([slot.read_bytes() for slot in slots])
-        run._driver._board.notify(Notice("snapshot 1", stop=False))
+        run._driver._inbox.request_save(SaveRequest("snapshot 1", snapshot=True))
 
     training.count(folder, 4, each=each)
     return held[2:]
@@ -76,9 +155,7 @@ def shelving(folder, slots):
 
 def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_path):
     slots = [tmp_path / "a", tmp_path / "b"]
-    for slot in slots:
-        slot.touch()
-    (old, second), (new, unchanged) = launch(shelving, folder, slots).value
+    (old, second), (new, unchanged) = launch(snapshotting, folder, slots).value
     assert unchanged == second
 
     session = new[2:14].decode()
@@ -88,10 +165,10 @@ def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_pa
         place.mkdir()
         slots[0].write_bytes(data)
         slots[1].write_bytes(second)
-        chronicle = Chronicle(Plugins(()))
+        chronicle = JournalWriter(Plugins(()))
         chronicle.run = {"directory": str(place), "session": session, "attempt": 1}
         with slots[0].open() as a, slots[1].open() as b:
-            rescue = Rescue([a.fileno(), b.fileno()], Job(), chronicle)
+            rescue = SnapshotCommitter([a.fileno(), b.fileno()], Job(), chronicle)
             rescue.carry_out(lambda name, value, decide: decide([value]))
         assert not list(place.glob(".work*"))
         return checkpoints(place)
@@ -107,17 +184,20 @@ def test_the_wait_for_a_snapshot_follows_its_cost_and_not_its_waits(monkeypatch)
     clock = SimpleNamespace(now=0, thread_time=lambda: 0.2, monotonic=lambda: clock.now)
     monkeypatch.setattr("reprieve.runtime.snapshots.time", clock)
     launcher = SimpleNamespace(share=0.01, slots=[os.devnull] * 2)
-    attempt = SimpleNamespace(beacon=SimpleNamespace(launcher=launcher), pace=Pace(History()))
-    monkeypatch.setattr(shared_memory.Shelf, "empty", lambda self: None)
+    attempt = SimpleNamespace(
+        status=SimpleNamespace(launcher=launcher),
+        timings=Timings(PastTimings()),
+        counter=StepCounter(steps=1),
+    )
+    monkeypatch.setattr(shared_memory.SharedMemoryStorage, "clear", lambda self: None)
 
     def waits(on_gpu):
-        saver = Saver(folder=None, peers=None, engine=None, confirm_owner=None)
         with contextlib.ExitStack() as stack:
-            snapshots = Shelving(attempt, saver, on_gpu=on_gpu)
-            stack.callback(snapshots.close, needed=True)
+            snapshots = Snapshotter(attempt, None, None, on_gpu=on_gpu)
+            stack.callback(snapshots.close, keep_snapshots=True)
             for _ in range(3):
                 clock.now = 0
-                snapshots.charge(held=0.11, whole=1.5)
+                snapshots.schedule_next(held=0.11, seconds=1.5)
                 while not snapshots.due():
                     clock.now += 1
                 yield clock.now

@@ -59,7 +59,7 @@ def found(folder, step):
 
 
 def overlapped(directory, closure, device="cpu"):
-    gate, (model, optimizer, backward) = hold(staging.Staged, "take"), set_up(device)
+    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up(device)
     order = []
 
     def forward_and_backward():
@@ -103,7 +103,7 @@ WRITES = {
 
 def meddling(directory, how, by_sums=False, device="cpu", asked=False, **settings):
     """Writes to a weight while the save of step 2 has yet to copy it."""
-    gate, (model, optimizer, backward) = hold(staging.Staged, "take"), set_up(device)
+    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up(device)
     if by_sums:
         staging.is_checked_by_sums = lambda tensor: True
     if asked:

@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 
 from reprieve.checkpoint import journal
-from reprieve.checkpoint.locate import location, storage_at
+from reprieve.checkpoint.locate import storage_at
+from reprieve.util.location import location
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 120

@@ -22,7 +22,7 @@ import torch.distributed as dist
 import training
 from harness import events, is_gone, wait_for
 from reprieve.checkpoint import shared_memory
-from reprieve.cluster.worker_status import Launcher
+from reprieve.cluster.worker_status import LauncherInfo
 
 
 def reprieve_run(directory, *words):
@@ -51,7 +51,7 @@ def reasons(folder, kind):
 
 def has_snapshot():
     with contextlib.ExitStack() as stack:
-        slots = [stack.enter_context(open(path)).fileno() for path in Launcher.current().slots]
+        slots = [stack.enter_context(open(path)).fileno() for path in LauncherInfo.current().slots]
         return any("manifest.json" in files for files in shared_memory.contents(slots).values())
 
 
@@ -72,7 +72,7 @@ FAULTS = {
     "freeze": lambda _: signal.raise_signal(signal.SIGSTOP),
     "gil": lambda _: ctypes.PyDLL(None).sleep(1000),
     "deadlock": lambda _: dist.barrier(OTHER[0]),
-    "kill launcher": lambda _: os.kill(Launcher.current().pid, signal.SIGKILL),
+    "kill launcher": lambda _: os.kill(LauncherInfo.current().pid, signal.SIGKILL),
     "wait": wait,
 }
 OTHER = []

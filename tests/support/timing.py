@@ -38,8 +38,8 @@ def remember(folder, **details):
 def after_a_look(run):
     """In the second step, wait until rank 0 has compared its pace with the grace."""
     if run.steps == 1:
-        looked, plain = threading.Event(), Sources._check_fit
-        Sources._check_fit = lambda self: (plain(self), looked.set())
+        looked, plain = threading.Event(), Sources._check_time_budget
+        Sources._check_time_budget = lambda self: (plain(self), looked.set())
         assert looked.wait(60)
 
 

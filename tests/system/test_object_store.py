@@ -14,7 +14,7 @@ from checkpoint_files import tuning, wide, written
 from harness import events, finish_saving, wait_for
 from reprieve import ReprieveError, Settings
 from reprieve.checkpoint import lock, object_store
-from reprieve.checkpoint.commit import run_folder
+from reprieve.checkpoint.locate import run_folder
 from reprieve.pytorch.io import safetensors_writer
 from sharding import ADAPTERS
 from stopping import endless, started
@@ -178,7 +178,7 @@ def test_the_job_is_killed_in_a_save_and_the_next_clears_up(launch, s3, url, tmp
 
 def unowned(*arguments, **options):
     """Two jobs that each believe that the folder is theirs."""
-    lock.Owner.acquire = lock.Owner.confirm = lambda *_: None
+    lock.FolderLock.acquire = lock.FolderLock.confirm = lambda *_: None
     type(run_folder(arguments[0])).sweep = lambda _: None
     return pausing(*arguments, **options)
 

@@ -21,7 +21,7 @@ from loaders import (
 )
 from reprieve import ReprieveError
 from reprieve.pytorch.data import seeding
-from reprieve.util import log
+from reprieve.util import progress_log
 from reprieve_torch import guard
 
 LONGEST = "torchdata, stateful items"
@@ -155,7 +155,7 @@ def test_a_replay_warns_and_shows_progress(tmp_path, caplog, monkeypatch):
             return super().__iter__()
 
     attempt(tmp_path, Stream, three_epochs, simulate="TERM@24")
-    monkeypatch.setattr(log, "PROGRESS_EVERY_S", 0.01)
+    monkeypatch.setattr(progress_log, "PROGRESS_EVERY_S", 0.01)
     attempt(tmp_path, Slow, three_epochs)
     assert "no state_dict(), so it is read again up to batch 4" in caplog.text
 

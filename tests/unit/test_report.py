@@ -18,9 +18,9 @@ from harness import ROOT, events, hang, wait_for
 from journals import event, write
 from reprieve.checkpoint import lock
 from reprieve.checkpoint.disk import Disk
-from reprieve.checkpoint.history import Source
+from reprieve.checkpoint.history import History
 from reprieve.diagnostics.report import advice, page, summary
-from reprieve.util import redact
+from reprieve.util import redact, tracebacks
 from stopping import endless
 from training import count
 from user_input import command
@@ -134,7 +134,7 @@ def test_any_journal_gives_a_report(folder):
         with (write(folder, lines) / "journal.jsonl").open("a") as file:
             file.write('{"kind": "sa')
         report(folder)
-        run = summary.gather(Source.read(Disk(folder)))
+        run = summary.gather(History.read_live(Disk(folder)))
         page.render("run", run, advice.advise(run)).encode()
         command("status", folder)
 
@@ -226,10 +226,11 @@ def test_of_a_log_only_frames_and_the_error_are_kept():
         "z",
     ]
     expected = [tail[0], frame, "E: token=***"]
-    assert redact.in_log([f"[rank1]: {line}" for line in ["hunter2", *tail]]) == expected
+    kept = tracebacks.in_log([f"[rank1]: {line}" for line in ["hunter2", *tail]])
+    assert redact.masked_json(kept, []) == expected
     fatal = ["Current thread 0x01 (most recent call first):", frame, "", "hunter2"]
-    assert redact.in_log(fatal)[1:] == [frame]
-    assert redact.in_log(["hunter2"]) == []
+    assert tracebacks.in_log(fatal)[1:] == [frame]
+    assert tracebacks.in_log(["hunter2"]) == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any
 from reprieve.errors import SettingError
 from reprieve.pytorch import ddp
 from reprieve.pytorch.guard import Guard, Run
-from reprieve.pytorch.session import Session
+from reprieve.pytorch.session import Arguments, Session
 from reprieve_accelerate import _private_api
 
 
@@ -30,7 +30,6 @@ class _Counter:
 class _SyncedRun(Run):
     def __init__(self, session: Session, accelerator: Any) -> None:
         super().__init__(session)
-        self._step = vars(self).pop("step")
         self._gradients = accelerator.gradient_state
         self._save = False
 
@@ -39,7 +38,7 @@ class _SyncedRun(Run):
         save = self._save = save or self._save
         if self._gradients.sync_gradients:
             self._save = False
-            self._step(save)
+            super().step(save)
 
 
 def guard(
@@ -69,5 +68,5 @@ def guard(
                 f"state has the key {key!r}, under which a prepared object is saved; leave out "
                 "what was prepared, and give anything else another key"
             )
-    session = Session({**found, **(state or {})}, {"directory": directory, **settings})
-    return Guard(session, lambda opened: _SyncedRun(opened, accelerator))
+    arguments = Arguments.check({**found, **(state or {})}, {"directory": directory, **settings})
+    return Guard(arguments, lambda opened: _SyncedRun(opened, accelerator))

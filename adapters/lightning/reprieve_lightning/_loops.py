@@ -17,7 +17,8 @@ from typing import Any
 
 from reprieve.errors import SettingError
 from reprieve.pytorch import framework
-from reprieve.pytorch.framework import HostedRun, patched, skip
+from reprieve.pytorch.framework import HostedRun
+from reprieve.util.patching import patched, skip
 from reprieve_lightning._exhausted_loader import Lapped
 from reprieve_lightning._state import PER_RANK, TrainerState
 

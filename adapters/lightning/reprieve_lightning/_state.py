@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reprieve import dry_run
-from reprieve.checkpoint.tree import Captured
+from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
-from reprieve.pytorch.framework import patched
 from reprieve.pytorch.state import dtensor, objects, restoring
 from reprieve.pytorch.state.encode import ON_CPU, Encoder
+from reprieve.util.patching import patched
 from reprieve_lightning import _metrics
 from reprieve_lightning._attributes import Attributes
 
@@ -48,8 +48,11 @@ class TrainerState(objects.Guided):
 
     def state_dict(self) -> dict[str, Any]:
         if self._attributes is None:
-            return {"own": Captured(ON_CPU, self.saved), "attributes": self._saved_attributes}
-        return {"own": Captured(ON_CPU, self._capture()), "attributes": self._attributes.changed()}
+            return {"own": ObjectState(ON_CPU, self.saved), "attributes": self._saved_attributes}
+        return {
+            "own": ObjectState(ON_CPU, self._capture()),
+            "attributes": self._attributes.changed(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved, self._saved_attributes = state["own"].state, state["attributes"]

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from reprieve.pytorch.guard import Guard, Run
-from reprieve.pytorch.session import Session
+from reprieve.pytorch.session import Arguments
 
 
 def guard(
@@ -20,4 +20,4 @@ def guard(
     `state_dict` and `load_state_dict`, a tensor, a generator, or a dict or list. On a clean exit,
     a last checkpoint marks the run finished. `settings` are the fields of `reprieve.Settings`.
     """
-    return Guard(Session(state, {"directory": directory, **settings}))
+    return Guard(Arguments.check(state, {"directory": directory, **settings}))

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from reprieve.checkpoint.commit import run_folder
 from reprieve.checkpoint.folder import RunFolder
+from reprieve.checkpoint.locate import run_folder
 from reprieve.dry_run import RUN, elsewhere
 from reprieve.errors import SettingError
 from reprieve.pytorch import ddp

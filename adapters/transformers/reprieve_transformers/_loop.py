@@ -16,8 +16,9 @@ from typing import Any
 
 from reprieve.pytorch import framework
 from reprieve.pytorch.data.source import length_of
-from reprieve.pytorch.framework import HostedRun, patched, skip
+from reprieve.pytorch.framework import HostedRun
 from reprieve.pytorch.state.objects import is_stateful
+from reprieve.util.patching import patched, skip
 
 Plain = Callable[..., Any]
 

@@ -1,8 +1,8 @@
-"""Files against their checksums, without loading them."""
+"""The checksums of a checkpoint's files."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -11,21 +11,14 @@ from reprieve.checkpoint.manifest import Damaged
 from reprieve.checkpoint.storage import Storage
 
 
-def chunks(storage: Storage, path: str) -> Iterator[memoryview]:
-    """Each is good until the next."""
-    room = memoryview(bytearray(1 << 19))
-    with storage.reading(path) as file:
-        while count := file.readinto(room):
-            yield room[:count]
-
-
-def checksum(storage: Storage, path: str) -> str:
+def checksum(chunks: Iterable[Any]) -> str:
     digest = xxhash.xxh3_128()
-    for chunk in chunks(storage, path):
+    for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 
 
 def verify(storage: Storage, path: str, entry: Mapping[str, Any]) -> None:
-    if storage.retry(lambda: checksum(storage, path)) != entry["xxh3_128"]:
+    """Raise `Damaged` unless the file matches its entry in the manifest. Nothing is loaded."""
+    if storage.retry(lambda: checksum(storage.read_chunks(path))) != entry["xxh3_128"]:
         raise Damaged(f"{path.rpartition('/')[2]} does not match its checksum")

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import errno
+import functools
 import math
 import os
-import secrets
 import shutil
 import stat
 import time
@@ -15,44 +13,24 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from reprieve.checkpoint.storage import Storage
+from reprieve.checkpoint.storage import Appender, Storage
 from reprieve.errors import ReprieveError
-from reprieve.util.linux import LIBC
+from reprieve.util import linux
+from reprieve.util.files import atomic_path, sync
 from reprieve.util.log import log
 
 # NFS may go on denying that a name exists for a minute.
 VISIBILITY_S = 90.0
 
 _WRITEBACK_BYTES = 8 << 20
-_SYNC_FILE_RANGE_WRITE = 2
-
-
-def sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # which cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network filesystems cannot sync a folder, and have no need to.
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _hint(call: str, *arguments: object) -> None:
-    """A Linux call that only saves time. A fault that matters shows again in write or fsync."""
-    if function := getattr(LIBC, call, None):
-        function(*arguments)
 
 
 class Disk(Storage):
     streams = 4
+    poll_interval_s = 0.1
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.path = path
+        self.location = self.local_path = self.path = path
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -73,13 +51,14 @@ class Disk(Storage):
         with (self.path / name).open("rb") as file:
             return file.read(most)
 
+    def make_folder(self, folder: str = "") -> None:
+        (self.path / folder).mkdir(parents=True, exist_ok=True)
+
     def put(self, name: str, data: bytes) -> None:
-        draft = self.path / f".work-draft-{secrets.token_hex(6)}"
-        try:
+        # The draft lies at the top of the run folder, where the next attempt cleans up after a
+        # kill.
+        with atomic_path(self.path / name, draft_in=self.path) as draft:
             draft.write_bytes(data)
-            os.replace(draft, self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def create(self, name: str, data: bytes) -> None:
         with self.writing(name, len(data)) as write:
@@ -96,19 +75,16 @@ class Disk(Storage):
 
     @contextlib.contextmanager
     def writing(self, name: str, size: int) -> Iterator[Callable[[Any], object]]:
-        wide = ctypes.c_int64
         with (self.path / name).open("xb", buffering=1 << 18) as file:
-            # Not os.posix_fallocate, which writes every block where the filesystem cannot do it.
-            _hint("fallocate", file.fileno(), 0, wide(0), wide(size))
+            linux.preallocate(file.fileno(), size)
             sent = written = 0
 
             def write(data: Any) -> None:
                 nonlocal sent, written
                 written += file.write(data)
-                # The disk starts at once, and not only when fsync asks for the whole file.
+                # Writeback starts now, so that the disk is not idle until the final fsync.
                 if written - sent >= _WRITEBACK_BYTES:
-                    span = wide(sent), wide(written - sent)
-                    _hint("sync_file_range", file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+                    linux.start_writeback(file.fileno(), sent, written - sent)
                     sent = written
 
             yield write
@@ -117,6 +93,26 @@ class Disk(Storage):
 
     def reuse(self, old: str, new: str) -> None:
         os.link(self.path / old, self.path / new)
+
+    def appender(self, name: str, sort_key: str) -> Appender:
+        return functools.partial(_append, self.path / name)
+
+    def claim_once(self, token: str, taken: str) -> bool:
+        # Unlike a new file, a rename also works on a full disk.
+        os.rename(self.path / token, self.path / taken)
+        return True
+
+    def working_folder(self, folder: str) -> contextlib.nullcontext[Path]:
+        return contextlib.nullcontext(self.path / folder)
+
+    def upload(self, path: Path, name: str) -> None:
+        sync(path)
+        if path != self.path / name:
+            (self.path / name).parent.mkdir(exist_ok=True)
+            path.rename(self.path / name)
+
+    def download(self, name: str, path: Path, size: int) -> None:
+        self.await_visible(name, size)
 
     def await_visible(self, name: str, size: int | None = None) -> None:
         path, began, warned = self.path / name, time.monotonic(), False
@@ -135,6 +131,17 @@ class Disk(Storage):
     def free_bytes(self) -> float:
         with contextlib.suppress(OSError):
             usage = shutil.disk_usage(self.path)
-            if usage.total:  # some FUSE mounts report nothing at all
+            if usage.total:  # Some FUSE mounts report zeros.
                 return usage.free
         return math.inf
+
+
+def _append(path: Path, line: str, *, durable: bool) -> None:
+    with path.open("a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 1))
+        # A kill may have torn the last line, which must not swallow this one.
+        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(start + line.encode() + b"\n")
+        if durable:
+            os.fsync(file.fileno())

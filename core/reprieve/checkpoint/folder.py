@@ -1,6 +1,7 @@
-"""The checkpoints of a run folder: which there are, and which of them count.
+"""The checkpoints of a run folder: which there are, and which of them are complete.
 
-How one comes and goes depends on the storage, and is in `publishing`.
+How a checkpoint appears and disappears in one step depends on the storage. `disk_folder.py` and
+`bucket_folder.py` have the two ways.
 """
 
 from __future__ import annotations
@@ -12,12 +13,13 @@ import attrs
 
 from reprieve.checkpoint import manifest
 from reprieve.checkpoint.manifest import Damaged, Manifest
+from reprieve.checkpoint.retention import CheckpointInfo, retain
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import ReprieveError, describe
+from reprieve.util.files import TEMPORARY
 from reprieve.util.log import log
 from reprieve.util.units import show_bytes
 
-WORK = ".work-"
 _NAME = re.compile(r"step-([0-9]{8,20})(?:-([0-9]{1,20}))?")
 
 
@@ -29,7 +31,7 @@ class Checkpoint:
 
     @property
     def folder(self) -> str:
-        """Where its files are."""
+        """The folder that holds the checkpoint's tensor files."""
         return f"{self.name}/{self.manifest.under}".rstrip("/")
 
     def __str__(self) -> str:
@@ -37,45 +39,51 @@ class Checkpoint:
 
 
 def newest_first(names: list[str]) -> list[tuple[int, int, str]]:
-    """The step, the repeat and the name, of those that are named as checkpoints."""
+    """Return the step, the repeat and the name of each entry that is named like a checkpoint.
+
+    The repeat numbers further checkpoints of the same step.
+    """
     found = [(int(m[1]), int(m[2] or 0), name) for name in names if (m := _NAME.fullmatch(name))]
     return sorted(found, reverse=True)
 
 
 class RunFolder(abc.ABC):
-    """Only rank 0 of the folder's owner calls the methods that change it."""
+    """Only the process that holds the folder's lock calls the methods that change it."""
 
     storage: Storage
 
     @abc.abstractmethod
     def checkpoints(self) -> list[str]:
-        """Everything that was published, complete or not, newest first."""
+        """List every checkpoint that was committed, newest first, whether or not it is intact."""
 
     @abc.abstractmethod
     def damaged(self) -> list[str]:
-        """What has been set aside."""
+        """List the checkpoints that have been set aside as damaged."""
 
     @abc.abstractmethod
     def begin(self, label: str, step: int) -> str:
-        """A new folder for a save's files, which nobody takes for a checkpoint."""
+        """Make a staging folder for a save's files, which no reader takes for a checkpoint."""
 
     @abc.abstractmethod
-    def commit(self, staging: str, contents: Manifest) -> Checkpoint: ...
+    def commit(self, staging: str, contents: Manifest) -> Checkpoint:
+        """Turn a staging folder into a checkpoint, in one step."""
 
     @abc.abstractmethod
     def abandon(self, staging: str) -> None:
         """Remove the files of a save that failed."""
 
     @abc.abstractmethod
-    def retire(self, checkpoint: Checkpoint) -> None: ...
+    def remove(self, name: str) -> None:
+        """Remove a checkpoint, so that a kill leaves either all of it or no checkpoint."""
 
     @abc.abstractmethod
-    def set_aside(self, name: str) -> str: ...
+    def set_aside(self, name: str) -> str:
+        """Keep a damaged checkpoint under another name, and return that name."""
 
     def sweep(self) -> None:
         """Remove what killed attempts left half done."""
         for name in self.storage.names():
-            if name.startswith(WORK):
+            if name.startswith(TEMPORARY):
                 self.storage.remove(name)
 
     @staticmethod
@@ -100,7 +108,7 @@ class RunFolder(abc.ABC):
         return Checkpoint(storage, name, manifest.decode(data, storage.show(name)))
 
     def complete(self, name: str) -> Checkpoint:
-        """The checkpoint, if its manifest is intact and each file is there at its full size.
+        """Return the checkpoint if its manifest is intact and each file has its full size.
 
         This is the one definition of a complete checkpoint, for resume, retention and status alike.
         """
@@ -117,22 +125,31 @@ class RunFolder(abc.ABC):
             if sizes[file] != entry["bytes"]:
                 raise Damaged(f"{file} has {sizes[file]} bytes instead of {entry['bytes']}")
 
-    def prune(self, keep: int) -> None:
-        """Remove the complete checkpoints after the newest `keep`. Others take up no place."""
-        kept = 0
+    def prune(self, keep: int | None) -> None:
+        """Remove the complete checkpoints that retention does not keep. Errors are only logged."""
         try:
             names = self.checkpoints()
         except OSError as error:
             log.warning("cannot look for old checkpoints: %s", describe(error))
             return
-        for name in names if len(names) > keep else ():
+        if keep is not None and len(names) <= keep:
+            return
+        complete = [info for name in names if (info := self._info_if_complete(name))]
+        kept = retain(complete, keep)
+        for name in (info.name for info in complete if info.name not in kept):
             try:
-                found = self.complete(name)
-                kept += 1
-                if kept > keep:
-                    self.retire(found)
-            except ReprieveError:
-                continue
+                self.remove(name)
             except OSError as error:
                 shown = self.storage.show(name)
                 log.warning("cannot remove the old checkpoint %s: %s", shown, describe(error))
+
+    def _info_if_complete(self, name: str) -> CheckpointInfo | None:
+        try:
+            found = self.complete(name)
+        except ReprieveError:
+            return None
+        except OSError as error:
+            shown = self.storage.show(name)
+            log.warning("cannot read the old checkpoint %s: %s", shown, describe(error))
+            return None
+        return CheckpointInfo(name=name, from_snapshot=found.manifest.from_snapshot)

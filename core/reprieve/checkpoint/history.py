@@ -1,4 +1,4 @@
-"""The journal, made safe to compute with: times that never go back, and details of known types."""
+"""The one reader of the journal. Everything that asks about a run's past asks a `History`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from reprieve.checkpoint import journal, lock
-from reprieve.checkpoint.journal import Event
 from reprieve.checkpoint.storage import Storage
+from reprieve.event import Event
 from reprieve.util import redact
 from reprieve.util.log import printable
 
@@ -28,13 +28,56 @@ class Beat:
 
 
 @attrs.frozen(kw_only=True)
-class Source:
+class History:
     events: Sequence[Event]
-    alive: bool = False  # the last attempt
-    progress: Mapping[str, Any] | None = None
+    # Only `read_live` fills these two in.
+    alive: bool = False  # Whether the last attempt is still running.
+    progress: Mapping[str, Any] | None = None  # What the last heartbeat said.
 
     @classmethod
-    def read(cls, storage: Storage) -> Source:
+    def read(cls, storage: Storage) -> History:
+        return cls(events=journal.read(storage))
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
+
+    def by_attempt(self) -> list[list[Event]]:
+        attempts: dict[int, list[Event]] = {}
+        for event in self.events:
+            attempts.setdefault(event.attempt, []).append(event)
+        return list(attempts.values())
+
+    @property
+    def last_attempt(self) -> int:
+        return max((event.attempt for event in self.events), default=0)
+
+    @property
+    def last_saved_step(self) -> int:
+        return max((event.step for event in self.of_kind("save")), default=0)
+
+    @property
+    def simulated(self) -> list[str]:
+        return [str(event.details.get("what")) for event in self.of_kind("simulate")]
+
+    @property
+    def requeue_causes(self) -> list[object]:
+        """The cause of each stop after which the run was requeued."""
+        return [e.details.get("cause") for e in self.of_kind("requeue") if e.details.get("done")]
+
+    @property
+    def retries(self) -> int:
+        """How often `reprieve run` has asked for a requeue after a failure."""
+        return len(self.of_kind("retry"))
+
+    def attempts_without_progress(self, saved_step: int) -> int:
+        """Count the attempts since the last one that started before `saved_step`."""
+        # An attempt that ended while it was still loading has no "start", and made no progress.
+        last = max((e.attempt for e in self.of_kind("start") if e.step < saved_step), default=0)
+        return sum(event.attempt > last for event in self.of_kind("attempt"))
+
+    @classmethod
+    def read_live(cls, storage: Storage) -> History:
+        """Also find out whether the last attempt is running, which can take several seconds."""
         events, alive, dead = journal.read(storage), False, None
         # While a claim is watched, its attempt may end, and another begin.
         while (last := _unended(events)) not in (None, dead):

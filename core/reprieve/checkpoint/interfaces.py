@@ -1,4 +1,8 @@
-"""What is checkpointed, and what turns it into files, as the torch-free core sees them."""
+"""The interfaces between the torch-free runtime and the code that handles tensors.
+
+A `StateProvider` is a run's training state. A `Capture` is that state at one safe point. A
+`TensorIO` moves tensors to and from files. `reprieve.pytorch` implements all three.
+"""
 
 from __future__ import annotations
 
@@ -7,66 +11,78 @@ from typing import Any, Protocol
 
 import attrs
 
+from reprieve.checkpoint.commit import Committed
 from reprieve.checkpoint.folder import Checkpoint
-from reprieve.checkpoint.shards import Box, View
-from reprieve.checkpoint.storage import Storage
+from reprieve.checkpoint.manifest import Manifest
+from reprieve.checkpoint.shards import Box, RankView
+from reprieve.checkpoint.storage import WritableStorage
 from reprieve.errors import ReprieveError
 
-# Name -> {"bytes", "xxh3_128"}, as in a manifest.
+# For each file's name, its "bytes" and its "xxh3_128", as in a manifest.
 Files = dict[str, dict[str, Any]]
-# Fills destinations, which are given by rank and stored name, from one checkpoint's files.
+# Reads from one checkpoint's files into destinations, which are given by rank and stored name.
 Fetch = Callable[[Mapping[int, Mapping[str, Any]]], None]
 
 
-class Spoiled(ReprieveError):
-    """The save is dropped, and one at the next safe point is to take its place."""
+class RetrySave(ReprieveError):
+    """This save is dropped, and a save at the next safe point takes its place."""
 
 
 @attrs.frozen(kw_only=True)
-class Inventory:
-    """One rank's state at a safe point, but for the contents of its tensors."""
+class StateMetadata:
+    """Everything about one rank's state at a safe point, except the contents of its tensors."""
 
-    trees: dict[str, Any]  # by key, encoded as JSON; they refer to tensors by name
-    sizes: dict[str, int]  # the bytes of each tensor that this rank can write
-    # Those believed to be the same on all ranks, with the rows that each can be split into.
+    # For each key of the state, its value encoded as JSON. Tensors appear in it by name.
+    trees: dict[str, Any]
+    # The size in bytes of each tensor that this rank can write.
+    sizes: dict[str, int]
+    # The tensors that should be the same on all ranks, each with the rows it can be split into.
     replicated: dict[str, int]
-    idle: set[str]  # those not expected to change from one save to the next
-    boxes: dict[str, Box | None]  # what this rank holds of each layout
-    # For each device mesh: its size, a digest of the tensors on it, and the name of one.
+    # The tensors that are not expected to change from one save to the next, such as frozen ones.
+    idle: set[str]
+    # For each sharding layout, the box that this rank holds.
+    boxes: dict[str, Box | None]
+    # For each device mesh: its size, a digest of the tensors on it, and the name of one of them.
     meshes: dict[str, tuple[int, str, str]]
 
 
-class Snapshot(Protocol):
+class Capture(Protocol):
     @property
-    def inventory(self) -> Inventory: ...
+    def metadata(self) -> StateMetadata: ...
 
     def fingerprint(self) -> str:
-        """Of the replicated tensors, to check that belief."""
+        """Summarise the replicated tensors, so that ranks can check that they really are equal."""
 
     def take(self, parts: Mapping[str, tuple[str, Box]]) -> dict[str, Any]:
-        """For each name to store, that box of that tensor. Called once; may raise `Spoiled`."""
+        """Return the tensors to write. `parts` gives a tensor and a box for each stored name.
+
+        It is called at most once, and raises `RetrySave` if training has changed a tensor first.
+        """
 
     def release(self) -> None:
-        """Nothing more will be taken."""
+        """Free the capture. Nothing more will be taken from it."""
 
     def settle(self, *, for_certain: bool) -> None:
-        """On the training thread: wait until it can go on, or even until nothing can spoil it."""
+        """Block the training thread until it may go on.
+
+        With `for_certain`, block it until training can no longer cause a `RetrySave`.
+        """
 
 
-class Subject(Protocol):
-    def capture(self, *, background: bool = False) -> Snapshot:
-        """With `background`, training goes on while the snapshot is in use."""
+class StateProvider(Protocol):
+    def capture(self, *, background: bool = False) -> Capture:
+        """Capture the state. With `background`, training goes on while the capture is in use."""
 
     def waited(self) -> float:
-        """For how long, in all, later steps have been held until a snapshot was copied."""
+        """Return the seconds that later steps have waited, in all, for captures to be copied."""
 
     def may_differ(self, path: str) -> bool:
-        """Whether rank 0's value will do for all ranks of another world size."""
+        """Whether rank 0's value at `path` will do for all ranks of another world size."""
 
     def digests(self, nodes: list[Any], rank: int, fetch: Fetch) -> dict[str, str]:
-        """Of the contents of these tensors, as `rank` wrote them."""
+        """Return a digest of each of these tensors, as `rank` wrote them."""
 
-    def read(self, view: View, fetch: Fetch) -> Callable[[], None]:
+    def read(self, view: RankView, fetch: Fetch) -> Callable[[], None]:
         """Read the tensors, and return the function that restores the state.
 
         State that does not fit raises `ReprieveError` with nothing changed. After `Damaged`, live
@@ -74,20 +90,39 @@ class Subject(Protocol):
         """
 
 
+class SaveTarget(Protocol):
+    """Where a save goes: the run folder, or shared memory. Only rank 0 calls the methods."""
+
+    @property
+    def storage(self) -> WritableStorage: ...
+
+    def begin(self, label: str, step: int) -> str:
+        """Return the staging folder into which all ranks write their files."""
+
+    def commit(self, staging: str, contents: Manifest) -> Committed: ...
+
+    def abandon(self, staging: str) -> None: ...
+
+
 @attrs.frozen(kw_only=True)
-class Order:
-    """What one rank is to write."""
+class WritePlan:
+    """What one rank is to write, and where."""
 
-    storage: Storage
+    storage: WritableStorage
     folder: str
-    stem: str
+    stem: str  # The names of this rank's files start with it.
     tensors: Mapping[str, Any]
-    kinds: Mapping[str, object]  # tensors of one kind change together, and have the same readers
+    # A key for each tensor. Tensors with equal keys change together and have the same readers, so
+    # they belong in the same files.
+    kinds: Mapping[str, object]
+    # The last checkpoint in the same storage, whose unchanged files can be reused.
     previous: Checkpoint | None
-    check: Callable[[], None]  # raises if the save has been given up
+    check: Callable[[], None]  # It raises if the save has been cancelled.
 
 
-class Engine(Protocol):
+class TensorIO(Protocol):
+    """A `CheckpointWriter`, together with the checksums and transfers that the core does for it."""
+
     @property
     def name(self) -> str: ...
 
@@ -97,12 +132,12 @@ class Engine(Protocol):
 
     @property
     def streams(self) -> bool:
-        """Whether it writes through the storage alone, with no folder of its own."""
+        """Whether a `WritableStorage` is enough for it. Otherwise it needs the run folder."""
 
-    def write(self, order: Order) -> Files: ...
+    def write(self, plan: WritePlan) -> Files: ...
 
-    def finish(self, storage: Storage, folder: str, files: list[Files], state: View) -> Files:
-        """On rank 0, after all have written: any files that describe the whole."""
+    def finish(self, folder: str, files: list[Files], state: RankView) -> Files:
+        """Write any files that describe the whole checkpoint. Rank 0 calls it after all wrote."""
 
     def read(self, checkpoint: Checkpoint, wanted: Mapping[int, Mapping[str, Any]]) -> None:
-        """A `Fetch`. Raises `Damaged` unless each file that it used matches its checksum."""
+        """Do the work of a `Fetch`. Raises `Damaged` if a file does not match its checksum."""

@@ -34,6 +34,7 @@ class Manifest:
     writer: str
     time: float
     under: str = ""  # the folder beside the manifest that holds the files, if there is one
+    from_snapshot: bool = False  # `reprieve run` committed it from shared memory.
     # For each rank, the files that it wrote: name -> {"bytes", "xxh3_128", perhaps "reused"}.
     files: list[dict[str, dict[str, Any]]]
     # Tensors that were written once for all ranks: name -> the rank whose files have it, or
@@ -180,6 +181,7 @@ _CHECKS: dict[str, Any] = {
     "world_size": lambda value, _: _is_count(value) and value > 0,
     "step": lambda value, _: _is_count(value),
     "finished": lambda value, _: type(value) is bool,
+    "from_snapshot": lambda value, _: type(value) is bool,
     "writer": lambda value, _: type(value) is str,
     "time": lambda value, _: math.isfinite(value),
     "under": lambda value, _: type(value) is str,

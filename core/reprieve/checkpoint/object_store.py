@@ -8,25 +8,34 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import random
 import re
+import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
-from reprieve.checkpoint.storage import Storage
+from reprieve.checkpoint.disk import Disk
+from reprieve.checkpoint.storage import Appender, Storage
 from reprieve.errors import ReprieveError, SettingError, describe
+from reprieve.util.redact import masked
 
 T = TypeVar("T")
 
 # How long a fault may last before a save or a load gives up.
 PATIENCE_S = 60.0
-_LAST_TRY_S = 3.0  # before a stop's deadline
+# No retry starts later than this before the deadline of a stop.
+_LAST_TRY_S = 3.0
 
-# S3 takes 10,000 parts of at least 5 MiB. A driver holds about three copies of the one under way.
+# S3 takes 10,000 parts of at least 5 MiB. A driver holds about three copies of each part.
 _PART_BYTES, _MOST_PARTS = 5 << 20, 9000
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_LINES_IN_PART = 200
+# A retry does not help with these.
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError)
 
 
@@ -55,13 +64,13 @@ def _connect(url: str) -> tuple[Any, str]:
 
 
 def _redacted(error: BaseException) -> str:
-    """A driver's message can quote a request, whose address may carry a password or a token."""
-    return re.sub(r"(://)[^/\s]*@|(?<=\S)\?[^\s'\"]+", r"\1", describe(error))
+    """Describe a driver's error, which may quote a request that carries a password or a token."""
+    return masked(describe(error))
 
 
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
-    """Each driver has exceptions of its own."""
+    """Turn the exceptions that each fsspec driver has of its own into OSErrors."""
     try:
         yield
     except Exception as error:
@@ -75,9 +84,11 @@ def _translated() -> Iterator[None]:
 
 class Bucket(Storage):
     streams = 6
+    local_path = None
+    poll_interval_s = 1.0
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, deadline: Callable[[], float] = lambda: math.inf) -> None:
+        self.location, self._deadline = url, deadline
         self._fs, self._root = _connect(url)
         self._retrying = threading.local()
 
@@ -98,10 +109,10 @@ class Bucket(Storage):
                 except OSError:
                     now = time.monotonic()
                     give_up = give_up or now + PATIENCE_S
-                    if now + pause > min(give_up, self.deadline() - _LAST_TRY_S):
+                    if now + pause > min(give_up, self._deadline() - _LAST_TRY_S):
                         raise
-                # Ranks that failed together must not come back together. The global generator
-                # is the training's.
+                # The jitter keeps ranks that failed together from retrying together. It must not
+                # come from the global generator, which belongs to the training.
                 time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
                 pause = min(2 * pause, 2)
         finally:
@@ -129,14 +140,17 @@ class Bucket(Storage):
             span = {} if most is None else {"start": 0, "end": most}
             return bytes(self._fs.cat_file(self._key(name), **span))
 
+    def make_folder(self, folder: str = "") -> None:
+        pass  # An object store has only keys.
+
     def put(self, name: str, data: bytes) -> None:
         with _translated():
             self._fs.pipe_file(self._key(name), data)
 
     def create(self, name: str, data: bytes) -> None:
         taken = FileExistsError(f"{self.show(name)} has been written by another job")
-        # Looked at first, for stores that ignore the condition. And an earlier try of our own may
-        # have got through, with only its answer lost.
+        # The key is read first, for two reasons. Some stores ignore a conditional write. And an
+        # earlier try of this same call may have succeeded, with only its answer lost.
         with contextlib.suppress(FileNotFoundError):
             if self.read(name) == data:
                 return
@@ -152,7 +166,7 @@ class Bucket(Storage):
             self.put(name, data)
 
     def remove(self, name: str) -> None:
-        # Not rm(recursive=True), which takes brackets and stars in a name for a pattern.
+        # fsspec's rm(recursive=True) would take brackets and stars in a name for a pattern.
         with contextlib.suppress(FileNotFoundError):
             for child, entry in self._listing(name).items():
                 if entry["type"] == "file":
@@ -187,20 +201,77 @@ class Bucket(Storage):
             with _translated():
                 file.close()
         except BaseException:
-            # Parts that are not aborted stay, unseen and billed.
+            # The parts of an upload that is not aborted stay in the store, unlisted but billed.
             with contextlib.suppress(Exception):
                 file.discard()
             with contextlib.suppress(Exception):
-                file.closed = True  # or else the garbage collector completes the upload
+                file.closed = True  # The garbage collector would complete the upload.
             raise
 
     def reuse(self, old: str, new: str) -> None:
         with _translated():
             self._fs.cp_file(self._key(old), self._key(new))
 
+    def appender(self, name: str, sort_key: str) -> Appender:
+        return _PartAppender(self, Path(name), sort_key)
+
+    def claim_once(self, token: str, taken: str) -> bool | None:
+        try:
+            self.read(token)
+            self.create(taken, secrets.token_bytes(8))
+        except FileExistsError:
+            return False
+        except FileNotFoundError:
+            raise
+        except OSError:
+            return None
+        return True
+
+    @contextlib.contextmanager
+    def working_folder(self, folder: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="reprieve-") as scratch:
+            yield Path(scratch)
+
+    def upload(self, path: Path, name: str) -> None:
+        local, size = Disk(path.parent), path.stat().st_size
+        self.retry(lambda: self.write_chunks(name, size, local.read_chunks(path.name)))
+
+    def download(self, name: str, path: Path, size: int) -> None:
+        def copy() -> None:
+            path.unlink(missing_ok=True)  # An earlier try may have left a part of it.
+            Disk(path.parent).write_chunks(path.name, size, self.read_chunks(name))
+
+        self.retry(copy)
+
+
+class _PartAppender:
+    """Appends by rewriting an object of its own, and starts another when that has grown long."""
+
+    def __init__(self, bucket: Bucket, file: Path, sort_key: str) -> None:
+        self._bucket, self._file, self._sort_key = bucket, file, sort_key
+        self._part = ""
+        self._lines: list[str] = []
+
+    def __call__(self, line: str, *, durable: bool) -> None:
+        if not self._lines:
+            unique = f"{self._sort_key}-{time.time_ns()}-{secrets.token_hex(3)}"
+            self._part = f"{self._file.stem}/{unique}{self._file.suffix}"
+        # A line that does not get through stays here, and is sent along with the next.
+        self._lines.append(line + "\n")
+        for tries_left in reversed(range(3 if durable else 1)):
+            try:
+                self._bucket.put(self._part, "".join(self._lines).encode())
+                break
+            except OSError:
+                if not tries_left:
+                    raise
+                time.sleep(0.2)
+        if len(self._lines) >= _LINES_IN_PART:
+            self._lines = []
+
 
 class _Ranges(io.RawIOBase):
-    """Each read is one request."""
+    """A raw stream in which each read is one request."""
 
     def __init__(self, file: Any) -> None:
         self._file = file

@@ -11,22 +11,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from reprieve.checkpoint import tree
-from reprieve.checkpoint.interfaces import Fetch, Subject
+from reprieve.checkpoint.interfaces import Fetch, StateProvider
 from reprieve.checkpoint.manifest import Manifest
-from reprieve.checkpoint.shards import View, split_name
+from reprieve.checkpoint.shards import RankView, split_name
 
 # A rank that existed before keeps these as its own.
 _KEPT = (".random", ".entry")
 
 
 def digests(
-    manifest: Manifest, subject: Subject, fetch: Fetch, rank: int, world_size: int
+    manifest: Manifest, subject: StateProvider, fetch: Fetch, rank: int, world_size: int
 ) -> dict[str, list[str]]:
     """For each tensor that several old ranks wrote, its distinct contents on this rank's share."""
     found: dict[str, set[str]] = {}
     doubled = _doubled(manifest)
     for old in range(rank, manifest.world_size, world_size):
-        view = View.of(manifest, old)
+        view = RankView.of(manifest, old)
         nodes = [node for _, node in _doubtful(manifest, view.trees, subject, doubled)]
         nodes = [part for node in nodes for part in _written(view, node)]
         for name, digest in subject.digests(nodes, old, fetch).items():
@@ -35,7 +35,7 @@ def digests(
 
 
 def differences(
-    manifest: Manifest, subject: Subject, reports: list[dict[str, list[str]]]
+    manifest: Manifest, subject: StateProvider, reports: list[dict[str, list[str]]]
 ) -> list[str]:
     """The paths of the values that were not the same on all ranks, and that matter."""
     contents: dict[str, set[str]] = {}
@@ -64,7 +64,7 @@ def refusal(path: str, old: int, new: int) -> str:
     )
 
 
-def view_of(manifest: Manifest, rank: int, differing: list[str]) -> View:
+def view_of(manifest: Manifest, rank: int, differing: list[str]) -> RankView:
     trees = manifest.trees(0)
     holders: dict[str, int] = {}
     for key, own in manifest.trees(rank).items():
@@ -79,7 +79,7 @@ def view_of(manifest: Manifest, rank: int, differing: list[str]) -> View:
                 if path in whole and part is not whole[path]:
                     whole[path]["items"] += part["items"]
                     holders |= {n["name"]: variant["ranks"][0] for n in tree.tensor_nodes(part)}
-    return View(
+    return RankView(
         manifest=manifest, trees=trees, rank=0, holders=holders, differing=frozenset(differing)
     )
 
@@ -92,7 +92,7 @@ def _scattered(key: str, node: Any) -> Iterator[tuple[str, Any]]:
     return ((path, leaf) for path, leaf in tree.leaves(node, key) if _is(leaf, "scattered"))
 
 
-def _compared(key: str, node: Any, subject: Subject) -> Iterator[tuple[str, Any]]:
+def _compared(key: str, node: Any, subject: StateProvider) -> Iterator[tuple[str, Any]]:
     for path, leaf in () if key in _KEPT else tree.leaves(node, key):
         is_buffer = _is(leaf, "tensor") and leaf.get("buffer")
         if not (is_buffer or _is(leaf, "scattered") or subject.may_differ(path)):
@@ -117,7 +117,7 @@ def _doubled(manifest: Manifest) -> set[str]:
 
 
 def _doubtful(
-    manifest: Manifest, trees: dict[str, Any], subject: Subject, doubled: set[str]
+    manifest: Manifest, trees: dict[str, Any], subject: StateProvider, doubled: set[str]
 ) -> Iterator[tuple[str, Any]]:
     """The tensors of which there is more than one copy, each with its path."""
     for key, own in trees.items() if manifest.world_size > 1 else ():
@@ -128,7 +128,7 @@ def _doubtful(
                     yield path, node
 
 
-def _written(view: View, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _written(view: RankView, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """What of a tensor is in the files of the view's rank."""
     for piece in view.pieces(node):
         if piece.rank == view.rank:

@@ -37,7 +37,7 @@ class Piece:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class View:
+class RankView:
     manifest: Manifest
     trees: dict[str, Any]
     rank: int  # whose files have a tensor, if nothing else says so
@@ -47,7 +47,7 @@ class View:
     _found: dict[tuple[str, Box], list[tuple[Box, list[int]]]] = attrs.field(factory=dict)
 
     @classmethod
-    def of(cls, manifest: Manifest, rank: int) -> View:
+    def of(cls, manifest: Manifest, rank: int) -> RankView:
         return cls(manifest=manifest, trees=manifest.trees(rank), rank=rank)
 
     def pieces(self, node: Mapping[str, Any], box: Box = ()) -> list[Piece]:

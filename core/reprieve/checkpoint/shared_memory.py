@@ -1,8 +1,9 @@
-"""Snapshots: checkpoints whose files lie in shared memory, each with the rank that wrote it.
+"""Snapshots: checkpoints whose files lie in shared memory, each on the node that wrote it.
 
-A rank has two slots and fills them in turn, so the last whole snapshot is never touched. A slot is
-one file with no name, in which each of a snapshot's files follows a heading. Rank 0 adds the
-manifest once all ranks have written, so a snapshot that was torn has none.
+The launcher gives each rank two slots, which the rank fills in turn, so the last complete snapshot
+is never touched. A slot is one unnamed file, in which each file of a snapshot follows a header with
+its name and size. Rank 0 adds the manifest once all ranks have written, so a torn snapshot has
+none.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import contextlib
 import errno
 import json
 import os
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,33 +21,38 @@ from typing import Any
 import attrs
 
 from reprieve.checkpoint import manifest
-from reprieve.checkpoint.commit import ByRename
-from reprieve.checkpoint.disk import Disk
-from reprieve.checkpoint.folder import Checkpoint
+from reprieve.checkpoint.commit import Committed
 from reprieve.checkpoint.manifest import Manifest
+from reprieve.checkpoint.storage import WritableStorage
 
-HOME = Path("/dev/shm")
+MOUNT = Path("/dev/shm")
 
-_HEADING, _CHUNK = 512, 1 << 22
+_HEADER_BYTES = 512
+_CHUNK_BYTES = 1 << 22
 
 
-class Shelf(Disk):
-    """One rank's slots. Of a storage's methods, it has only those that a save uses."""
+class SharedMemoryStorage(WritableStorage):
+    """One rank's slots, as a storage and as the target of saves. `slots` are their paths."""
 
-    def __init__(self, slots: Sequence[str]) -> None:
-        super().__init__(HOME)
+    def __init__(self, slots: Sequence[str], *, streams: int) -> None:
+        self.location, self.streams = MOUNT, streams
         self._slots = [os.open(slot, os.O_RDWR) for slot in slots]
         self._end = 0
         self._lock = threading.Lock()
 
-    def rewind(self) -> None:
+    @property
+    def storage(self) -> WritableStorage:
+        return self
+
+    def start_snapshot(self) -> None:
+        """Write the next files from the start of the spare slot."""
         self._end = 0
 
-    def keep(self) -> None:
-        """What was written last is a whole snapshot, so the next goes to the other slot."""
+    def swap_slots(self) -> None:
+        """Keep the snapshot that was just written, and make the other slot the spare one."""
         self._slots.reverse()
 
-    def empty(self) -> None:
+    def clear(self) -> None:
         for slot in self._slots:
             os.ftruncate(slot, 0)
 
@@ -58,86 +63,60 @@ class Shelf(Disk):
     @contextlib.contextmanager
     def writing(self, name: str, size: int) -> Iterator[Callable[[Any], object]]:
         with self._lock:
-            at, self._end = self._end, self._end + _HEADING + size
+            offset, self._end = self._end, self._end + _HEADER_BYTES + size
 
         def write(data: Any) -> None:
-            nonlocal at
-            # Not through a mapping, where a full filesystem would be a SIGBUS.
-            written = os.pwrite(self._slots[0], data, at)
-            at += written
+            nonlocal offset
+            # A write through a memory mapping would turn a full filesystem into a SIGBUS.
+            written = os.pwrite(self._slots[0], data, offset)
+            offset += written
             if written != memoryview(data).nbytes:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(HOME))
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(MOUNT))
 
-        write(json.dumps([name, size]).encode().ljust(_HEADING))
+        write(json.dumps([name, size]).encode().ljust(_HEADER_BYTES))
         yield write
 
-    def await_visible(self, name: str, size: int | None = None) -> None:
-        pass
-
-    def free_bytes(self) -> float:
-        return float("inf")  # `room` is asked beforehand
-
-
-@attrs.frozen
-class OnShelf(ByRename):
     def begin(self, label: str, step: int) -> str:
         return label
 
-    def commit(self, staging: str, contents: Manifest) -> Checkpoint:
-        data = manifest.encode(contents)
-        with self.storage.writing(f"{staging}/{manifest.FILE}", len(data)) as write:
-            write(data)
-        return Checkpoint(self.storage, staging, contents)
+    def commit(self, staging: str, contents: Manifest) -> Committed:
+        data = manifest.encode(attrs.evolve(contents, from_snapshot=True))
+        self.write_chunks(f"{staging}/{manifest.FILE}", len(data), [data])
+        return Committed.of(staging, contents)
 
     def abandon(self, staging: str) -> None:
-        pass
+        pass  # The next snapshot overwrites the same slot.
 
 
-def _number(path: str, pattern: str = r"(\d+)") -> float | None:
-    with contextlib.suppress(OSError):
-        match = re.search(pattern, Path(path).read_text(), re.MULTILINE)
-        return float(match[1]) if match else None
-    return None
-
-
-def room() -> tuple[float, float]:
-    """The bytes that are free in shared memory, and in the memory that this job may use."""
-    memory = (_number("/proc/meminfo", r"^MemAvailable:\s+(\d+)") or float("inf")) * 1024
-    groups = ""
-    with contextlib.suppress(OSError):
-        groups = Path("/proc/self/cgroup").read_text()
-    for controller, own in re.findall(r"^\d+:(|memory):/(.*)$", groups, re.MULTILINE):
-        limit, used = ("limit_in_bytes", "total_rss") if controller else ("max", "anon")
-        for group in (Path(own), *Path(own).parents):
-            place = Path("/sys/fs/cgroup", controller, group)
-            if most := _number(f"{place}/memory.{limit}"):
-                taken = _number(f"{place}/memory.stat", rf"^{used} (\d+)") or 0
-                memory = min(memory, most - taken)
-    return shutil.disk_usage(HOME).free, memory
+def free_shared_memory() -> int:
+    return shutil.disk_usage(MOUNT).free
 
 
 @attrs.frozen
 class Extent:
-    slot: int  # a descriptor
-    at: int
+    """Where one file of a snapshot lies. `slot` is a file descriptor."""
+
+    slot: int
+    offset: int
     size: int
 
     def chunks(self) -> Iterator[bytes]:
-        for start in range(0, self.size, _CHUNK):
-            yield os.pread(self.slot, min(_CHUNK, self.size - start), self.at + start)
+        for start in range(0, self.size, _CHUNK_BYTES):
+            yield os.pread(self.slot, min(_CHUNK_BYTES, self.size - start), self.offset + start)
 
 
 def contents(slots: Sequence[int]) -> dict[str, dict[str, Extent]]:
-    """The files in these slots, by the label of their snapshot. Any of them may be torn."""
+    """List the files in these slots, by the label of their snapshot. Any of them may be torn."""
     found: dict[str, dict[str, Extent]] = {}
     for slot in slots:
-        at, first = 0, None
+        offset, first_label = 0, None
         with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
             while True:
-                path, size = json.loads(os.pread(slot, _HEADING, at))
+                path, size = json.loads(os.pread(slot, _HEADER_BYTES, offset))
                 label, _, name = path.partition("/")
-                if label != (first := first or label) or size < 0:
-                    break  # what is left of an older one
-                found.setdefault(label, {})[name] = Extent(slot, at + _HEADING, size)
-                at += _HEADING + size
+                first_label = first_label or label
+                if label != first_label or size < 0:
+                    break  # The rest of the slot is left over from an older snapshot.
+                found.setdefault(label, {})[name] = Extent(slot, offset + _HEADER_BYTES, size)
+                offset += _HEADER_BYTES + size
     return found

@@ -1,4 +1,7 @@
-"""How long this run's steps and saves take, and how often it fails, over all its attempts."""
+"""How long a run's steps and saves take, and how often it fails, over all its attempts.
+
+These decide how early to stop before a time limit, and how often to save. All times are in seconds.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +13,30 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from reprieve.checkpoint.journal import Event
+from reprieve.checkpoint.history import History
+from reprieve.event import Event
 
-# Attempts and saves further back are forgotten, so that one bad day does not count for ever.
+# Older attempts and saves than this many are forgotten, so that one bad day does not count for
+# ever.
 _REMEMBERED = 5
-# Until a save has been timed: a busy shared filesystem, and optimizer state that is still to come.
-_GUESSED_BYTES_PER_S, _GUESSED_GROWTH = 200e6, 3
-# Agreement, the requeue, Python's exit, and the second between two looks at the clock.
+# Until a save has been timed, its time is guessed for a busy shared filesystem, and for a state
+# that grows when the optimizer takes its first step.
+_GUESSED_BYTES_PER_S = 200e6
+_GUESSED_GROWTH = 3
+# This covers the agreement, the requeue, Python's exit, and the second between two polls.
 _SLACK_S = 6.0
+# A longer gap between two samples, in which the process used little CPU time, was a suspension.
 _SUSPENDED_S = 3.0
 _PHASES = ("startup", "step", "save", "evaluation")
-# A run is taken to have failed once in the hour before it began.
+# The rate of failures starts from the assumption of one failure in this time.
 _PRIOR_S = 3600.0
-_FIRST_SAVE_S, _LEAST_INTERVAL_S, _LEAST_INTERVAL_IN_SAVES = 60.0, 10.0, 10
+_FIRST_SAVE_S = 60.0
+_LEAST_INTERVAL_S = 10.0
+_LEAST_INTERVAL_IN_SAVES = 10
 
 
 def best_interval(cost: float, between_failures: float) -> float:
-    """Young's: from one save to the next, so that saving and redoing lose the least together."""
+    """Young's formula for the interval at which saving and redoing lose the least time together."""
     return math.sqrt(2 * cost * between_failures)
 
 
@@ -36,34 +46,31 @@ def _numbers(events: Sequence[Event], detail: str) -> list[float]:
 
 
 @attrs.frozen(kw_only=True)
-class History:
-    """What the journal says of earlier attempts, in seconds."""
+class PastTimings:
+    """The timings of earlier attempts."""
 
     longest_step: float = 0.0
     saves: Sequence[float] = ()
-    holds: Sequence[float] = ()  # what periodic saves cost the training thread
+    holds: Sequence[float] = ()  # How long each periodic save held the training thread.
     ran: float = 0.0
-    failures: int = 0  # attempts that ended with no chance to save
-    # For `reprieve run`: the longest time that it has seen in each phase, and the last hang's step.
+    failures: int = 0  # The attempts that ended with no chance to save.
+    # These two are for `reprieve run`: the longest time that it has seen in each phase, and the
+    # step of the last hang.
     longest: Mapping[str, float] = attrs.field(factory=dict)
     hung_at: int = -1
 
     @classmethod
-    def of(cls, events: Sequence[Event]) -> History:
-        attempts: dict[int, list[Event]] = {}
-        for event in events:
-            attempts.setdefault(event.attempt, []).append(event)
-        # One that did not get as far as training says nothing about training.
-        started = [own for own in attempts.values() if any(e.kind == "start" for e in own)]
+    def of(cls, history: History) -> PastTimings:
+        # An attempt that did not get as far as training says nothing about training.
+        started = [own for own in history.by_attempt() if any(e.kind == "start" for e in own)]
         recent = [event for own in started[-_REMEMBERED:] for event in own]
-        saves = [event for event in events if event.kind == "save"]
+        saves, limits = history.of_kind("save"), history.of_kind("limits")[-1:]
         clean = ("finished", "preempted")
-        limits = [event for event in events if event.kind == "limits"][-1:]
         return cls(
             longest={
                 name: max(found) for name in _PHASES if (found := _numbers(limits, f"{name}_s"))
             },
-            hung_at=max((event.step for event in events if event.kind == "hang"), default=-1),
+            hung_at=max((event.step for event in history.of_kind("hang")), default=-1),
             longest_step=max(_numbers(recent, "longest_step"), default=0.0),
             saves=_numbers(saves, "seconds")[-_REMEMBERED:],
             holds=_numbers(saves, "held")[-_REMEMBERED:],
@@ -72,81 +79,83 @@ class History:
         )
 
 
-class Pace:
-    """A step here is the time between two safe points, so an evaluation counts as one."""
+class Timings:
+    """Measures this attempt. A step is the time between two safe points, even if it evaluates."""
 
-    def __init__(self, history: History, clock: Callable[[], float] = time.monotonic) -> None:
-        self._history, self._clock = history, clock
-        self._saves, self._holds = list(history.saves), list(history.holds)
-        self.own_longest_step = 0.0  # in this attempt
-        self.bytes = 0  # of a checkpoint, as seen at start-up
-        self.suspended = 0.0  # for how long, in all
+    def __init__(self, past: PastTimings, clock: Callable[[], float] | None = None) -> None:
+        self.past, self._clock = past, clock or time.monotonic
+        self._saves, self._holds = list(past.saves), list(past.holds)
+        self.own_longest_step = 0.0  # Of this attempt alone.
+        self.checkpoint_bytes = 0  # As estimated at start-up.
+        self.suspended = 0.0  # For how long the process has been suspended, in all.
         self._lock = threading.Lock()
         self._point = 0
-        self._began = self._since = self._looked = clock()
+        self._began = self._step_began = self._sampled = self._clock()
         self._cpu = time.process_time()
 
-    def look(self, point: int) -> None:
-        """Sample the count of safe points, so that a quiet step never reads the clock.
+    def sample(self, point: int) -> None:
+        """Note the count of safe points. A timer does this, so that a step never reads the clock.
 
-        The count is 0 until the first step is over: that one compiles and warms up.
+        The count is 0 until the first step is over, since that step compiles and warms up.
         """
         with self._lock:
             now, cpu = self._clock(), time.process_time()
-            away = now - self._looked
-            if away > _SUSPENDED_S and cpu - self._cpu < away / 10:
-                self._since += away
-                self.suspended += away
+            gap = now - self._sampled
+            if gap > _SUSPENDED_S and cpu - self._cpu < gap / 10:
+                self._step_began += gap
+                self.suspended += gap
             if point > self._point:
-                if self._point and self._looked > self._since:
-                    self.own_longest_step = max(self.own_longest_step, round(now - self._since, 1))
-                self._point, self._since = point, now
-            self._looked, self._cpu = now, cpu
+                if self._point and self._sampled > self._step_began:
+                    seconds = round(now - self._step_began, 1)
+                    self.own_longest_step = max(self.own_longest_step, seconds)
+                self._point, self._step_began = point, now
+            self._sampled, self._cpu = now, cpu
 
     def restart_step(self) -> None:
-        """The time since the last safe point went into a save."""
-        self._since = self._clock()
+        """Do not count the time since the last safe point, which a save or a plugin has taken."""
+        self._step_began = self._clock()
 
-    def saved(self, seconds: float, held: float | None) -> None:
+    def note_save(self, seconds: float, held: float | None) -> None:
         self._saves = [*self._saves, seconds][-_REMEMBERED:]
         if held is not None:
             self._holds = [*self._holds, held][-_REMEMBERED:]
 
     @property
-    def step(self) -> float:
-        return max(self.own_longest_step, self._history.longest_step)
+    def step_s(self) -> float:
+        return max(self.own_longest_step, self.past.longest_step)
 
     @property
     def has_timed_a_save(self) -> bool:
         return bool(self._saves)
 
     @property
-    def save(self) -> float:
-        return max(self._saves, default=self.bytes * _GUESSED_GROWTH / _GUESSED_BYTES_PER_S)
+    def save_s(self) -> float:
+        guess = self.checkpoint_bytes * _GUESSED_GROWTH / _GUESSED_BYTES_PER_S
+        return max(self._saves, default=guess)
 
     @property
-    def margin(self) -> float:
-        """How long before a kill to ask for a stop. A periodic save may be in flight then."""
-        return 1.5 * self.step + 2 * self.save + _SLACK_S
+    def margin_s(self) -> float:
+        """How long before a kill to ask for a stop. It allows for a background save to finish."""
+        return 1.5 * self.step_s + 2 * self.save_s + _SLACK_S
 
     @property
     def _ran(self) -> float:
-        return self._history.ran + self._clock() - self._began
+        return self.past.ran + self._clock() - self._began
 
-    def between_snapshots(self, cost: float, share: float) -> float:
-        """They keep within their share, until failures make more of them the smaller loss."""
-        failures = self._history.failures
+    def snapshot_interval(self, cost: float, share: float) -> float:
+        """Keep snapshots within their share of the time, unless failures make more worthwhile."""
+        failures = self.past.failures
         best = best_interval(cost, self._ran / failures) if failures else math.inf
         return min(cost / share, max(best, cost * _LEAST_INTERVAL_IN_SAVES))
 
     @property
-    def interval(self) -> float:
-        """Between periodic saves: the one that loses least, by Young's and Daly's formula."""
+    def save_interval(self) -> float:
+        """The interval for `save_every="auto"`, by the formula of Young and Daly."""
         if not self._holds:
             return _FIRST_SAVE_S
-        between_failures = (self._ran + _PRIOR_S) / (self._history.failures + 1)
+        between_failures = (self._ran + _PRIOR_S) / (self.past.failures + 1)
         cost = statistics.median(self._holds)
         best = best_interval(cost, between_failures) - cost
-        # A background save also takes cores and bandwidth, which `cost` does not see.
+        # A background save also takes cores and bandwidth, which `cost` does not include.
         least = _LEAST_INTERVAL_IN_SAVES * statistics.median(self._saves or [0])
         return max(best, least, _LEAST_INTERVAL_S)

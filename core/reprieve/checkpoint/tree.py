@@ -31,7 +31,7 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, 
 
 
 @attrs.frozen
-class Captured:
+class ObjectState:
     """The state of a live object, which goes back into that object and does not replace it."""
 
     kind: str
@@ -81,7 +81,7 @@ class Codec:
             return {"$": kind.__name__, "base64": base64.b64encode(value).decode()}
         if isinstance(value, PurePath):
             return {"$": "path", "text": str(value)}
-        if kind is Captured:
+        if kind is ObjectState:
             return {"$": "object", "kind": value.kind, "state": self.encode(value.state, path)}
         return self.encode_other(value, path)
 
@@ -154,7 +154,7 @@ class Codec:
             case "path":
                 return Path(node["text"])
             case "object":
-                return Captured(node["kind"], self.decode(node["state"]))
+                return ObjectState(node["kind"], self.decode(node["state"]))
         return self.decode_other(node)
 
     def decode_other(self, node: dict[str, Any]) -> Any:

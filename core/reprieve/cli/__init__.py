@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from reprieve.checkpoint import manifest
-from reprieve.checkpoint.commit import run_folder
 from reprieve.checkpoint.folder import RunFolder, newest_first
+from reprieve.checkpoint.locate import run_folder
 from reprieve.cli import status as _status
 from reprieve.cli import verify as _verify
 from reprieve.cli.common import Read, examples, explained, json_option, line
@@ -68,7 +68,7 @@ def main() -> None:
     s3://bucket/runs/gpt. A DURATION is written as 90s, 10m, 1h30m or 01:30:00. Each command has a
     --help of its own.
     """
-    log.attach()
+    log.show_on_terminal()
 
 
 def _status_of(directory: str) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from reprieve.checkpoint import locate
-from reprieve.checkpoint.commit import run_folder
 from reprieve.checkpoint.folder import RunFolder
+from reprieve.checkpoint.locate import run_folder
+from reprieve.util.location import location
 
 
 def open_run(text: str) -> RunFolder:
     try:
-        place = locate.location(text)
+        place = location(text)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="DIRECTORY") from None
     if isinstance(place, Path) and not place.is_dir():

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import click
 
-from reprieve.checkpoint.history import Source
+from reprieve.checkpoint.history import History
 from reprieve.cli.common import examples, explained, json_option, line
 from reprieve.cli.folders import no_run, open_run
 from reprieve.diagnostics.report import page, summary
@@ -64,7 +64,7 @@ def report(directory: str, output: Path | None, as_json: bool) -> None:
         )
     with explained():
         storage = open_run(directory).storage
-        source = Source.read(storage)
+        source = History.read_live(storage)
         if not source.events:
             raise no_run(directory, "no journal")
         run = summary.gather(source)

@@ -13,7 +13,7 @@ from reprieve.cluster.detect import detect
 from reprieve.hooks import Plugins
 from reprieve.launcher.event_loop import Inbox
 from reprieve.plugins import registry
-from reprieve.runtime.shutdown import exit_now
+from reprieve.runtime.environment import THIS_PROCESS
 from reprieve.settings import resolve
 from reprieve.util import linux
 
@@ -30,7 +30,7 @@ class _Untouched(click.Command):
 @click.command(cls=_Untouched)
 def run(words: list[str]) -> None:
     """Launch a script's ranks in torchrun's place, and keep them going."""
-    if lacking := linux.what_is_lacking():
+    if lacking := linux.missing_features():
         raise click.ClickException(f"this system has no {next(iter(lacking))}; use torchrun there")
     # Before torch is imported: that takes seconds, and a notice may come in them.
     inbox = Inbox()
@@ -55,4 +55,4 @@ def run(words: list[str]) -> None:
             plugins.add(plugin)
         code = agent.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
     # A thread may still be inside a call to a store that will never answer.
-    exit_now(code)
+    THIS_PROCESS.exit(code)

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from reprieve.checkpoint.folder import RunFolder
-from reprieve.checkpoint.history import Source
-from reprieve.checkpoint.journal import Event
+from reprieve.checkpoint.history import History
 from reprieve.checkpoint.manifest import Damaged
+from reprieve.event import Event
 from reprieve.util.units import show_bytes
 
 _ATTEMPTS_SHOWN = 20
 
 
 def gather(folder: RunFolder) -> dict[str, Any]:
-    source = Source.read(folder.storage)
+    source = History.read_live(folder.storage)
     checkpoints: list[dict[str, Any]] = []
     for name in folder.checkpoints():
         try:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 
 from reprieve.checkpoint import journal, lock
-from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.history import Entry, by_attempt, first, of_kind
 from reprieve.checkpoint.storage import Storage
 from reprieve.diagnostics.report.time_breakdown import is_snapshot
@@ -61,7 +60,7 @@ class Request:
                     f"after {show_seconds(timeout)} the run {seen} the request, and is not done. "
                     "The request stands; see `reprieve status`, or give a longer --timeout"
                 )
-            time.sleep(0.1 if isinstance(storage, Disk) else 1)
+            time.sleep(storage.poll_interval_s)
         if self._is_unread() and storage.read(self._name, 200) == self._text:
             storage.remove(self._name)
         return self._ending(self._entries())

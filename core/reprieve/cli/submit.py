@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import click
 
-from reprieve.checkpoint import locate
 from reprieve.cli.common import Read, WithCommand, examples, explained, line, plugin_options
 from reprieve.cluster import sbatch
 from reprieve.cluster.submit import kubernetes, slurm
@@ -18,6 +17,7 @@ from reprieve.cluster.submit.request import Request, find_run, launcher_of, lead
 from reprieve.diagnostics.doctor import script as script_checks
 from reprieve.plugins import registry
 from reprieve.util import units
+from reprieve.util.location import location
 
 _EXAMPLE = "reprieve submit --nodes 2 --time 4h -- python train.py"
 
@@ -162,7 +162,7 @@ def submit(
     if asked and lead:
         raise click.UsageError("give --lead or --signal, and not both")
     try:
-        place = find_run(command) if run is None else locate.location(run)
+        place = find_run(command) if run is None else location(run)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--run") from None
     with explained():

@@ -8,7 +8,7 @@ from reprieve.checkpoint import checksums, manifest
 from reprieve.checkpoint.folder import RunFolder, newest_first
 from reprieve.checkpoint.manifest import Damaged
 from reprieve.util import threads
-from reprieve.util.log import progress
+from reprieve.util.progress_log import log_progress
 from reprieve.util.units import show_bytes
 
 
@@ -22,7 +22,7 @@ def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
             checksums.verify(folder.storage, f"{found.folder}/{item[0]}", item[1])
             advance(item[1]["bytes"])
 
-        with progress(f"verifying {name}", found.manifest.size) as advance:
+        with log_progress(f"verifying {name}", found.manifest.size) as advance:
             threads.each(verify, list(found.manifest.entries()), folder.storage.streams)
     except (Damaged, FileNotFoundError) as fault:
         gone = bool(newest_first([name])) and name not in folder.checkpoints()

@@ -49,6 +49,8 @@ def find(environ: Mapping[str, str]) -> Kubernetes | None:
 class Kubernetes(BaseScheduler):
     """`workload` is None where the environment does not show one: a notebook, or a plain Job."""
 
+    retries_failures = True
+
     def __init__(self, job: Job, workload: str | None) -> None:
         super().__init__(job)
         self._workload = workload

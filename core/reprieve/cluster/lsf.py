@@ -13,7 +13,7 @@ from reprieve.errors import ReprieveError
 from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.notice import Notice
+from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 
 # How near the limit a signal is taken for the warning of `bsub -wt`.
@@ -62,7 +62,7 @@ class LSF(BaseScheduler):
         return KillTimer(launcher="LSF", seconds=20, remedy=remedy)
 
     def cause(self, notice: Notice) -> str | None:
-        if not notice.reason.startswith("SIG"):
+        if origin_of(notice) is not Origin.SIGNAL:
             return None
         try:
             left = self.time_left()

@@ -1,20 +1,27 @@
-"""The processes above this one, and how long they wait between SIGTERM and SIGKILL."""
+"""The launcher above this process, and how long it waits between SIGTERM and SIGKILL."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import operator
 import os
 import re
-import time
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 import attrs
 
-from reprieve.cluster.worker_status import Launcher
+from reprieve.cluster.worker_status import LauncherInfo
+from reprieve.util.processes import ancestors, command_of, survives
 
-_IMPORTED = time.monotonic()
+SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
+_LAUNCHERS = {
+    "reprieve": r"(?<![\w.-])reprieve run\b",
+    "torchrun": r"(?<![\w.-])torchrun(?!\S)|\btorch\.distributed\.(run|launch)\b",
+    "accelerate": r"\baccelerate[ -]launch\b|\baccelerate\.commands\.launch\b",
+    "deepspeed": r"(?:^|[ /])(?<!\.py )deepspeed (?=--|\S+\.py)",
+}
+
+
+def launcher_in(text: str) -> str | None:
+    return next((name for name, pattern in _LAUNCHERS.items() if re.search(pattern, text)), None)
 
 
 @attrs.frozen(kw_only=True)
@@ -24,55 +31,6 @@ class KillTimer:
     remedy: str
 
 
-def command_of(pid: int) -> str:
-    """Its arguments, each followed by a NUL."""
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace")
-    return ""
-
-
-def _stat(pid: int) -> list[str]:
-    """From the third field on: the second is a name, which may hold anything."""
-    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-
-
-def ancestors() -> list[int]:
-    """The parent first."""
-    found = [os.getppid()]
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        while found[-1] > 1:
-            found.append(int(_stat(found[-1])[1]))
-    return [pid for pid in found if pid]
-
-
-def _masks(pid: int, kinds: str) -> int:
-    with contextlib.suppress(OSError):
-        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-        masks = re.findall(rf"^Sig(?:{kinds}):\s*(\w+)", status, re.MULTILINE)
-        return functools.reduce(operator.or_, (int(mask, 16) for mask in masks), 0)
-    return 0
-
-
-def ignores(pid: int, number: int) -> bool:
-    return bool(_masks(pid, "Ign") >> (number - 1) & 1)
-
-
-def catches(pid: int, number: int) -> bool:
-    return bool(_masks(pid, "Cgt") >> (number - 1) & 1)
-
-
-def is_stopped(pid: int) -> bool:
-    with contextlib.suppress(OSError, IndexError):
-        return _stat(pid)[0] in "Tt"
-    return False
-
-
-def is_alive(pid: int) -> bool:
-    with contextlib.suppress(OSError, IndexError):
-        return _stat(pid)[0] not in "ZX"
-    return False
-
-
 def would_die_of(number: int) -> str | None:
     """The name of a process between Slurm and this one that the signal would kill, if any."""
     frail = None
@@ -80,29 +38,20 @@ def would_die_of(number: int) -> str | None:
         name = PurePath(command_of(pid).partition("\0")[0]).name
         if name.startswith("slurmstepd"):
             return frail
-        if not _masks(pid, "Ign|Cgt|Blk") >> (number - 1) & 1:
+        if not survives(pid, number):
             frail = name
     return None
 
 
-def process_age() -> float:
-    with contextlib.suppress(OSError, ValueError, IndexError, AttributeError):
-        born = int(_stat(os.getpid())[19]) / os.sysconf("SC_CLK_TCK")
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - born
-        if age >= 0 and born:  # some sandboxes keep no such time
-            return age
-    return time.monotonic() - _IMPORTED
-
-
 def torchrun() -> str | None:
     """Its command, if torchrun is the launcher. `accelerate launch` uses it for several ranks."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or Launcher.current():
+    if "TORCHELASTIC_RUN_ID" not in os.environ or LauncherInfo.current():
         return None
     return command_of(os.getppid()) or "torchrun"
 
 
 def kill_timer() -> KillTimer | None:
-    if (own := Launcher.current()) and own.kill_after:
+    if (own := LauncherInfo.current()) and own.kill_after:
         remedy = "drop --shutdown-timeout and TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
         return KillTimer(launcher="reprieve run", seconds=own.kill_after, remedy=remedy)
     if command := torchrun():

@@ -17,7 +17,7 @@ from reprieve.errors import ReprieveError
 from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.notice import Notice
+from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 
 # The server hears of the time used only every two minutes or so.
@@ -81,7 +81,7 @@ class PBS(BaseScheduler):
         return KillTimer(launcher="PBS", seconds=10, remedy=remedy)
 
     def cause(self, notice: Notice) -> str | None:
-        if notice.reason != "SIGTERM":
+        if origin_of(notice) is not Origin.SIGNAL or notice.reason != "SIGTERM":
             return None
         # qdel, qrerun and a preemption all look like this, and none of them wants a successor.
         with contextlib.suppress(ReprieveError):

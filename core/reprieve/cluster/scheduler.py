@@ -10,7 +10,7 @@ from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.errors import describe
 from reprieve.event import Finding
 from reprieve.job import Job
-from reprieve.notice import TIME_LIMIT, Notice
+from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 from reprieve.util.log import log
 
@@ -24,6 +24,8 @@ class BaseScheduler:
     signals: tuple[signal.Signals, ...] = ()  # notices here, whatever the setting says
     fatal: tuple[str, ...] = ()  # the signals with which it ends a job, by name
     handlers: tuple[Any, ...] = ()  # signal handlers whose work this object takes over
+    retries_failures = False  # Whether it starts a failed job again by itself.
+    counts_requeues = False  # Whether `job.restart_count` is sure to grow with each requeue.
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -36,8 +38,15 @@ class BaseScheduler:
         """Why the job is being stopped, if the scheduler knows."""
         return None
 
-    def verdict(self, notice: Notice) -> str:
-        return self.cause(notice) or (TIMEOUT if notice.reason == TIME_LIMIT else PREEMPTION)
+    def classify(self, notice: Notice) -> str:
+        """Return the cause of a stop. If the scheduler cannot say, the notice itself decides."""
+        try:
+            cause = self.cause(notice)
+        except Exception as error:
+            # An answer that cannot be read must not cost the requeue.
+            log.warning("the scheduler cannot say why the job is stopping: %s", describe(error))
+            cause = None
+        return cause or (TIMEOUT if origin_of(notice) is Origin.TIME_LIMIT else PREEMPTION)
 
     def findings(self, settings: Settings) -> list[Finding]:
         return []

@@ -18,13 +18,14 @@ from reprieve.cluster.commands import number, port_for, run, text
 from reprieve.cluster.hostlist import expand_hosts
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.scheduler import CANCELLATION, PREEMPTION, TIMEOUT, BaseScheduler
-from reprieve.cluster.worker_status import Launcher
+from reprieve.cluster.worker_status import LauncherInfo
 from reprieve.errors import ReprieveError
 from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.notice import Notice
+from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
+from reprieve.util import processes
 
 _FIELDS = (
     "JobState",
@@ -71,6 +72,8 @@ def find(environ: Mapping[str, str]) -> Slurm | None:
 
 
 class Slurm(BaseScheduler):
+    counts_requeues = True
+
     def __init__(self, job: Job, environ: Mapping[str, str]) -> None:
         super().__init__(job)
         self._environ = environ
@@ -141,7 +144,7 @@ class Slurm(BaseScheduler):
             given = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
             self._warning = sbatch.warning(given) if given else None
         torchrun = parent_launcher.torchrun()
-        own = Launcher.current()
+        own = LauncherInfo.current()
         launched = own.pid if own else os.getppid() if torchrun else os.getpid()
         if text(self._environ, "SLURM_STEP_ID"):
             place = sbatch.Place.STEP
@@ -164,9 +167,7 @@ class Slurm(BaseScheduler):
             place,
             limit=limit,
             signals=settings.signals,
-            torchrun=None
-            if asked and parent_launcher.ignores(os.getppid(), asked.signal)
-            else torchrun,
+            torchrun=None if asked and processes.ignores(os.getppid(), asked.signal) else torchrun,
             # `reprieve doctor` can say whether the trap is right.
             traps=re.search(r"^\s*trap ", source, re.MULTILINE) is not None,
         )
@@ -188,7 +189,7 @@ class Slurm(BaseScheduler):
         left, limit = _left(fields), _duration(fields.get("TimeLimit")) or 0
         near = max(_NEAR_S, limit * _NEAR_SHARE)
         near = self._warning.lead + sbatch.EARLY_S if self._warning else near
-        warned = notice.reason.startswith("SIG") and left is not None and left <= near
+        warned = origin_of(notice) is Origin.SIGNAL and left is not None and left <= near
         return TIMEOUT if warned else None
 
     @hookimpl(trylast=True)

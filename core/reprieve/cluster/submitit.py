@@ -13,7 +13,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from reprieve.cluster import parent_launcher
 from reprieve.cluster.commands import number, port_for, text
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.scheduler import TIMEOUT, BaseScheduler
@@ -22,9 +21,9 @@ from reprieve.errors import ReprieveError
 from reprieve.event import Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
-from reprieve.notice import Notice
+from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
-from reprieve.util import units
+from reprieve.util import processes, units
 
 _LOCAL_REQUEUE = 144
 
@@ -50,11 +49,11 @@ class _Local(BaseScheduler):
         self._lead = number(environ, "SUBMITIT_LOCAL_SIGNAL_DELAY_S")
 
     def time_left(self) -> float | None:
-        return self._limit - parent_launcher.process_age() if self._limit else None
+        return self._limit - processes.process_age() if self._limit else None
 
     def cause(self, notice: Notice) -> str | None:
         left = self.time_left()
-        warned = notice.reason.startswith("SIG") and left is not None and left <= self._lead + 2
+        warned = origin_of(notice) is Origin.SIGNAL and left is not None and left <= self._lead + 2
         return TIMEOUT if warned else None
 
     def reprieve_requeue(self) -> bool:
@@ -67,7 +66,7 @@ class _Local(BaseScheduler):
 class Submitit(BaseScheduler):
     def __init__(self, under: Slurm | _Local, environ: Mapping[str, str]) -> None:
         super().__init__(under.job)
-        self._under = under
+        self._under, self.counts_requeues = under, under.counts_requeues
         self._timed_out = False
         self._signal = signal.SIGUSR2
         with contextlib.suppress(ValueError):
@@ -91,7 +90,7 @@ class Submitit(BaseScheduler):
         return self._under.exit_code(usual, again=again)
 
     def verdict(self, notice: Notice) -> str:
-        cause = self._under.verdict(notice)
+        cause = self._under.classify(notice)
         self._timed_out, self.how_cancelled = cause == TIMEOUT, self._under.how_cancelled
         return cause
 

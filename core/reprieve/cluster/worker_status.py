@@ -10,12 +10,17 @@ import contextlib
 import enum
 import faulthandler
 import json
+import math
 import mmap
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
+
+from reprieve.checkpoint.timing import PastTimings
+from reprieve.notice import Notice, encode_notice
 
 VARIABLE = "_REPRIEVE_LAUNCHER"
 PAGE = 4096
@@ -23,7 +28,7 @@ PAGE = 4096
 DUMP = 40
 
 # The counters. PHASE holds only while PHASE_AT is STEPS: a quiet step writes nothing but STEPS.
-TOKEN, PID, STEPS, POINT, PHASE, PHASE_AT, PULSE, COLLECTIVES, BUSY, REGROUP = range(10)
+TOKEN, PID, STEPS, POINT, PHASE, PHASE_AT, BEATS, COLLECTIVES, BUSY, NEW_NODES = range(10)
 
 
 class Phase(enum.IntEnum):
@@ -36,7 +41,7 @@ class Phase(enum.IntEnum):
 
 
 @attrs.frozen(kw_only=True)
-class Launcher:
+class LauncherInfo:
     """What it tells a worker. Times are on the monotonic clock, which all processes share."""
 
     pid: int
@@ -50,7 +55,7 @@ class Launcher:
     kill_after: float | None  # from a notice, if the user has limited that
 
     @classmethod
-    def current(cls, environ: Mapping[str, str] = os.environ) -> Launcher | None:
+    def current(cls, environ: Mapping[str, str] = os.environ) -> LauncherInfo | None:
         with contextlib.suppress(KeyError, ValueError, TypeError):
             return cls(**json.loads(environ[VARIABLE]))
         return None
@@ -60,35 +65,67 @@ def counters(descriptor: int) -> Any:
     return memoryview(mmap.mmap(descriptor, PAGE)).cast("q")
 
 
-class Beacon:
+class StatusWriter:
     """A guard's end. With no launcher, its counters are private and its reports go nowhere."""
 
-    def __init__(self) -> None:
-        self.launcher: Launcher | None = None
-        self.cells: Any = memoryview(bytearray(PAGE)).cast("q")
-        launcher = Launcher.current()
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.launcher: LauncherInfo | None = None
+        self.counters: Any = memoryview(bytearray(PAGE)).cast("q")
+        launcher = LauncherInfo.current(environ)
         # In another container, the path may lead nowhere, or to somebody else's file.
         with contextlib.suppress(OSError, ValueError):
             if launcher is not None:
                 self._attach(launcher)
 
-    def _attach(self, launcher: Launcher) -> None:
+    def _attach(self, launcher: LauncherInfo) -> None:
         with open(launcher.beacon, "r+b") as file:
-            cells = counters(file.fileno())
+            shared = counters(file.fileno())
         # A process that a worker starts has the variable too.
-        if cells[TOKEN] == launcher.token and cells[PID] in (0, os.getpid()):
-            self.launcher, self.cells = launcher, cells
+        if shared[TOKEN] == launcher.token and shared[PID] in (0, os.getpid()):
+            self.launcher, self.counters = launcher, shared
 
-    def arm(self, **facts: Any) -> None:
-        """The guard has its signals. It starts from nothing, whatever one before it has said."""
+    def report_start(self, *, signals: list[int], grace: float) -> None:
+        """The guard has its signal handlers. What an earlier guard reported no longer holds."""
         if self.launcher is None:
             return
-        if not self.cells[PID]:
+        if not self.counters[PID]:
             faulthandler.register(DUMP, os.open(self.launcher.stacks, os.O_WRONLY | os.O_APPEND))
-        self.tell(armed=True, **facts)
-        self.cells[PID] = os.getpid()
+        self._tell(armed=True, signals=signals, grace=grace)
+        self.counters[PID] = os.getpid()
 
-    def tell(self, **facts: Any) -> None:
+    def report_run(
+        self,
+        *,
+        directory: str,
+        attempt: int,
+        session: str,
+        requeue_settings: dict[str, Any],
+        past: PastTimings,
+    ) -> None:
+        run = {"directory": directory, "attempt": attempt, "session": session}
+        limits = {"caps": requeue_settings, "longest": past.longest, "hung_at": past.hung_at}
+        self._tell(run=run | limits)
+
+    def report_stop(self, stop: Notice, grace: float) -> None:
+        self._tell(stop=encode_notice(stop), stop_grace=grace if grace < math.inf else None)
+
+    def report_save(self, seconds: float) -> None:
+        self._tell(saved_in=seconds)
+
+    def report_exit(
+        self, outcome: str, error: str | None, exit_code: int, *, secondary: bool
+    ) -> None:
+        """`secondary` means that this rank ends only because something else failed first."""
+        facts = {"outcome": outcome, "why": error, "exit_code": exit_code}
+        self._tell(**facts, secondary=secondary, at=time.time())
+
+    def report_requeue(self, *, requeued: bool, exit_code: int) -> None:
+        self._tell(requeued=requeued, exit_code=exit_code)
+
+    def report_closed(self) -> None:
+        self._tell(closed=True)
+
+    def _tell(self, **facts: Any) -> None:
         if self.launcher is not None:
             with contextlib.suppress(OSError), open(self.launcher.beacon, "ab", 0) as file:
                 file.write(json.dumps(facts).encode() + b"\n")

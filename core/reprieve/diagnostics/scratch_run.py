@@ -14,10 +14,10 @@ from pathlib import Path
 from reprieve import dry_run
 from reprieve.checkpoint import journal
 from reprieve.checkpoint.disk import Disk
-from reprieve.cluster import parent_launcher
 from reprieve.cluster.requeue import VERDICT_VARIABLE
 from reprieve.errors import ReprieveError, describe
-from reprieve.event import Finding
+from reprieve.event import Event, Finding
+from reprieve.util import processes
 
 _TAIL_LINES, _TAIL_BYTES = 15, 4000
 _TICK_S, _TO_LEAVE_S = 0.02, 35.0
@@ -78,7 +78,7 @@ class Scratch:
         self._pid, give_up = process.pid, time.monotonic() + timeout
 
         def is_over() -> bool:
-            return process.poll() is not None and not any(map(parent_launcher.is_alive, ranks()))
+            return process.poll() is not None and not any(map(processes.is_alive, ranks()))
 
         try:
             while True:
@@ -93,7 +93,7 @@ class Scratch:
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if process.poll() is None:
                     self.signal_group(number)
-                for pid in filter(parent_launcher.is_alive, ranks()):
+                for pid in filter(processes.is_alive, ranks()):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
                 give_up = time.monotonic() + min(timeout, _TO_LEAVE_S)
@@ -119,7 +119,7 @@ class Scratch:
             with contextlib.suppress(OSError):
                 os.rmdir(path)
 
-    def events(self) -> list[journal.Event]:
+    def events(self) -> list[Event]:
         return journal.read(Disk(self.folder / dry_run.RUN))
 
     def tail(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -13,15 +14,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from reprieve.cluster import parent_launcher, requeue, worker_status
+from reprieve.cluster import requeue, worker_status
 from reprieve.cluster.scheduler import BaseScheduler
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.hooks import Plugins
 from reprieve.job import Job
 from reprieve.launcher import hang_detection, logs, rendezvous, restart_policy
 from reprieve.launcher.event_loop import Inbox
-from reprieve.launcher.job_requeue import Sequel
-from reprieve.launcher.journal_writer import Chronicle, show_failure
+from reprieve.launcher.job_requeue import JobRequeue
+from reprieve.launcher.journal_writer import JournalWriter, show_failure
 from reprieve.launcher.node_sync import Exchange, Link
 from reprieve.launcher.restart_policy import (
     FAILED,
@@ -31,12 +32,12 @@ from reprieve.launcher.restart_policy import (
     STOPPED,
     Verdict,
 )
-from reprieve.launcher.snapshot_commit import Rescue
+from reprieve.launcher.snapshot_commit import SnapshotCommitter
 from reprieve.launcher.worker import Seat, Worker
 from reprieve.launcher.worker_group import Crew
-from reprieve.notice import TIME_LIMIT
+from reprieve.notice import TIME_LIMIT, Notice, Origin, decode_notice, with_origin
 from reprieve.settings import Settings
-from reprieve.util import threads
+from reprieve.util import processes, threads
 from reprieve.util.log import log
 
 T = TypeVar("T")
@@ -70,16 +71,25 @@ class Launcher:
             self._agent = rendezvous.Agent(arguments)
         except (ValueError, AssertionError, RuntimeError) as error:
             raise SettingError(str(error)) from None
-        self._chronicle, self._stragglers = Chronicle(plugins), hang_detection.Stragglers()
-        self._sequel = Sequel(job, scheduler, plugins, self._chronicle, settings)
+        self._chronicle, self._stragglers = JournalWriter(plugins), hang_detection.Stragglers()
+        if hasattr(scheduler, "reprieve_requeue"):
+            plugins.add(scheduler)
+        self._requeue = JobRequeue(
+            job=job,
+            scheduler=scheduler,
+            plugins=plugins,
+            journal=self._chronicle,
+            settings=settings,
+            max_retries=arguments.retries,
+        )
         self._seats = [
             Seat(warm=not arguments.no_standby, snapshots=arguments.snapshot_share > 0)
             for _ in range(workers)
         ]
-        began = time.monotonic() - parent_launcher.process_age()
+        began = time.monotonic() - processes.process_age()
         timer = getattr(arguments, "shutdown_timeout", None)
         timer = timer or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()
-        self._told = worker_status.Launcher(
+        self._told = worker_status.LauncherInfo(
             pid=os.getpid(),
             share=arguments.snapshot_share,
             began=began,
@@ -135,9 +145,9 @@ class Launcher:
 
     def _notice(self) -> dict[str, Any] | None:
         for number in self._inbox.signals[:1]:
-            return {"signal": number, "reason": signal.Signals(number).name}
+            return restart_policy.stop_message(number)
         if self._told.deadline is not None and time.monotonic() >= self._told.deadline:
-            return {"signal": signal.SIGTERM, "reason": TIME_LIMIT}
+            return restart_policy.stop_message(signal.SIGTERM, TIME_LIMIT)
         return self._link.heard("notice") if self._link else None
 
     def _alone(self, why: str, ranks: list[Any] | None = None) -> Verdict:
@@ -158,7 +168,11 @@ class Launcher:
         interrupted = notice["signal"] == signal.SIGINT
         code = 130 if interrupted else self._settings.exit_code
         return Verdict(
-            action=STOPPED, code=code, why=notice["reason"], wants_requeue=not interrupted
+            action=STOPPED,
+            code=code,
+            why=notice["notice"]["reason"],
+            notice=notice["notice"],
+            wants_requeue=not interrupted,
         )
 
     def _meet(self) -> Verdict:
@@ -244,13 +258,13 @@ class Launcher:
         self._restarts = max(self._restarts, verdict.restarts)
         if verdict.action == REGROUPED:
             log.info("%s; the nodes meet again", verdict.why)
-            requeue.leave_word(again=None)
+            requeue.tell_batch_script(os.environ, again=None)
         return verdict
 
     def _rescue(self, exchange: Exchange, step: int) -> None:
         """The storage may be what the workers hung on."""
         clock, slots = self._inbox.clock, [s.fileno() for seat in self._seats for s in seat.slots]
-        rescue, began = Rescue(slots, self._job, self._chronicle), clock.now
+        rescue, began = SnapshotCommitter(slots, self._job, self._chronicle), clock.now
 
         def is_late() -> bool:
             limit = self._limits.of(worker_status.Phase.SAVE, step)
@@ -372,20 +386,27 @@ class Launcher:
     def _conclude(self, verdict: Verdict) -> None:
         link = self._link
         speaks = link.node == 0 if link else self._job.rank == 0
+        signals = [signal.Signals(number).name for number in self._inbox.signals]
         if verdict.action == STOPPED:
             log.info("%s: leaving with status %d", verdict.why, verdict.code)
-            if speaks and verdict.wants_requeue:
-                threads.within(
-                    30, lambda: self._sequel.after_stop(verdict.why, verdict.step, verdict.code)
-                )
+            if speaks and verdict.wants_requeue and (stop := decode_notice(verdict.notice)):
+
+                def after_stop() -> None:
+                    decision = self._requeue.decide(stop, signals)
+                    self._requeue.after_stop(decision, stop, verdict.step, verdict.code)
+
+                threads.within(30, after_stop)
         elif verdict.action == FAILED:
-            most = self._arguments.retries
-            retry = self._sequel.next_retry(most) if speaks and verdict.wants_requeue else None
+            failure, decision = with_origin(Notice(verdict.why), Origin.FAILURE), None
+            if speaks and verdict.wants_requeue:
+                decision = threads.within(30, lambda: self._requeue.decide(failure, signals))
+            retry, most = decision and decision.retry, self._arguments.retries
             self._show(verdict, f"asking for retry {retry} of {most}" if retry else "giving up")
-            if retry:
-                threads.within(30, lambda: self._sequel.retry(verdict.why, retry, verdict.step))
+            if decision is not None:
+                after_failure = functools.partial(self._requeue.after_failure, decision, failure)
+                threads.within(30, lambda: after_failure(verdict.step))
             elif speaks:
-                requeue.leave_word(again=False)
+                requeue.tell_batch_script(os.environ, again=False)
         if link is not None and not link.broken:
             # No node may exit before the requeue: srun would kill the rest.
             with contextlib.suppress(_GivenUp, ReprieveError):

@@ -6,23 +6,21 @@ import contextlib
 import os
 import select
 import signal
-import time
 from collections.abc import Iterable
 from typing import Any
 
-from reprieve.util.clock import Clock
+from reprieve.util.clock import AwakeClock
+from reprieve.util.ctrl_c import CtrlCCounter
 
 _TICK_S = 0.2
-# A wrapper that forwards Ctrl-C to a child that also got it from the terminal sends it twice.
-_ECHO_S = 0.1
 
 
 class Inbox:
     def __init__(self) -> None:
-        self.clock = Clock()
+        self.clock = AwakeClock()
         self.signals: list[int] = []  # each once, in the order in which they came
         self.impatient = False  # Ctrl-C has been pressed twice
-        self._pressed = float("inf")
+        self._ctrl_c = CtrlCCounter()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
@@ -38,8 +36,7 @@ class Inbox:
         if number not in self.signals:
             self.signals.append(number)
         if number == signal.SIGINT:
-            self._pressed = min(self._pressed, time.monotonic())
-            self.impatient = time.monotonic() - self._pressed > _ECHO_S
+            self.impatient = self._ctrl_c.press()
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):

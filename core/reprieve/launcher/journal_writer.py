@@ -8,18 +8,20 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from reprieve.checkpoint import journal
-from reprieve.checkpoint.locate import location, storage_at
+from reprieve.checkpoint.history import History
+from reprieve.checkpoint.journal import Journal
+from reprieve.checkpoint.locate import storage_at
 from reprieve.checkpoint.storage import Storage
 from reprieve.hooks import Plugins
 from reprieve.launcher.restart_policy import Verdict, show_ranks
-from reprieve.util import redact, threads
+from reprieve.util import threads, tracebacks
+from reprieve.util.location import location
 from reprieve.util.log import log, printable
 
 _PATIENCE_S = 5.0
 
 
-class Chronicle:
+class JournalWriter:
     """It writes nothing until rank 0's guard has said where the run is."""
 
     def __init__(self, plugins: Plugins) -> None:
@@ -30,20 +32,22 @@ class Chronicle:
     def _storage(self) -> Storage:
         return storage_at(location(self.run["directory"]))
 
+    def open(self) -> Journal:
+        return Journal(
+            self._storage(),
+            self.run["attempt"],
+            lambda event: self._plugins.observe("reprieve_on_event", event=event),
+        )
+
     def report(self, kind: str, step: int, **details: Any) -> None:
-        def write() -> None:
-            book = journal.Journal(
-                self._storage(),
-                lambda event: self._plugins.observe("reprieve_on_event", event=event),
-            )
-            book.attempt = self.run["attempt"]
-            book.record(kind, step, **details)
-
         if self.run:
-            threads.within(_PATIENCE_S, write)
+            threads.within(_PATIENCE_S, lambda: self.open().record(kind, step, **details))
 
-    def events(self) -> list[journal.Event] | None:
-        return threads.within(_PATIENCE_S, lambda: journal.read(self._storage()))
+    def history(self) -> History | None:
+        """Return None if there is no journal yet, or it cannot be read in time."""
+        if not self.run:
+            return None
+        return threads.within(_PATIENCE_S, lambda: History.read(self._storage()), ignore=(OSError,))
 
     def note_limits(self, longest: Mapping[str, float], step: int) -> None:
         """Whenever one has grown by enough to matter, since a launcher may be killed too."""
@@ -56,14 +60,14 @@ class Chronicle:
             threads.start("limits", lambda: self.report("limits", step, **details))
 
     def note_failure(self, verdict: Verdict) -> None:
-        about = {"reason": redact.masked(verdict.why), "rank": verdict.rank}
+        about = {"reason": verdict.why, "rank": verdict.rank}
         if verdict.hang:
             self.report("hang", verdict.step, **about, limit=verdict.hang, stacks=verdict.stacks)
         else:
             # SIGKILL leaves none, so one in the log would be of something else.
             tail = [] if verdict.code == 128 + signal.SIGKILL else verdict.tail
             about |= {"exit_code": verdict.code, "log": verdict.log}
-            self.report("crash", verdict.step, **about, traceback=redact.in_log(tail))
+            self.report("crash", verdict.step, **about, traceback=tracebacks.in_log(tail))
 
 
 def show_failure(verdict: Verdict, outlook: str) -> None:

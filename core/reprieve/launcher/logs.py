@@ -22,26 +22,10 @@ from reprieve.job import Job
 from reprieve.launcher import rendezvous
 from reprieve.util import threads
 from reprieve.util.log import log
+from reprieve.util.redact import masked_environment
 
 _LABEL = "[${role_name}${local_rank}]:"
 _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 16, 20, 100
-# A secret can have any name, so only values that are known to be harmless are written.
-_HARMLESS = re.compile(
-    r"(N|R)CCL_|CUDA_|CUBLAS_|NVTE_|GLOO_|UCX_|FI_|OMP_|MKL_|(PY)?TORCH|PYTHON|SLURM|REPRIEVE_|LC_"
-    r"|((LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|(LD_LIBRARY_)?PATH"
-    r"|HOME|HOSTNAME|LANG|PWD|SHELL|TMPDIR|USER|VIRTUAL_ENV|CONDA_PREFIX|HF_HOME)$"
-)
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH|JWT|EXPORT|COMMENT|SPANK|EXTRA|HOOK")
-_SECRET_VALUE = re.compile(r"://|(key|token|secret|passw\w*)[\s=:\"']", re.IGNORECASE)
-
-
-def masked(environ: Mapping[str, str]) -> str:
-    def shown(name: str, value: str) -> str:
-        if _SECRET_NAME.search(name) or not _HARMLESS.match(name) or _SECRET_VALUE.search(value):
-            return "***"
-        return value if value.isprintable() else ascii(value)
-
-    return "".join(f"{name}={shown(name, value)}\n" for name, value in sorted(environ.items()))
 
 
 def name_for(job: Job) -> str:
@@ -108,7 +92,9 @@ class Logs:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.path(rank).touch()
             self.path(rank).with_suffix(".env").touch(0o600)
-            self.path(rank).with_suffix(".env").write_text(masked(environ), errors="replace")
+            self.path(rank).with_suffix(".env").write_text(
+                masked_environment(environ), errors="replace"
+            )
         except OSError:  # a full disk is no reason not to train
             path, shown = os.devnull, {1, 2}
         outputs = []

@@ -18,7 +18,7 @@ from typing import Any
 
 from reprieve.launcher.rendezvous import Group
 from reprieve.util import threads
-from reprieve.util.clock import Clock
+from reprieve.util.clock import AwakeClock
 
 _POLL_S, _BEAT_S = 0.2, 0.5
 _TOPICS = ("notice", "alarm", "regroup")
@@ -33,7 +33,7 @@ class Link:
     def __init__(
         self,
         group: Group,
-        clock: Clock,
+        clock: AwakeClock,
         patience: float,
         *,
         summarise: Callable[[list[Any]], Any],

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from reprieve.launcher import hang_detection
-from reprieve.notice import REGROUP
+from reprieve.notice import NEW_NODES, Notice, encode_notice, signal_notice
 from reprieve.util.units import show_seconds
 
 FINISHED, STOPPED, REGROUPED, RESTARTED, FAILED = "finish", "stop", "regroup", "restart", "fail"
@@ -24,6 +24,7 @@ class Verdict:
     action: str
     code: int = 0
     why: str = ""
+    notice: dict[str, Any] | None = None  # Of a stop, as `encode_notice` gives it.
     rank: int | None = None  # to blame
     step: int = 0  # the furthest that any rank got
     hang: float = 0.0  # the limit that was passed, if it is one
@@ -35,6 +36,11 @@ class Verdict:
     restarts: int = 0  # so far, with this one
     kind: str = ""  # of a failure, less what differs from one time to the next
     rescue: bool = False  # the newest snapshot is to be kept
+
+
+def stop_message(number: int, notice: Notice | None = None) -> dict[str, Any]:
+    """Describe a stop for the other nodes. `number` is the signal to pass on to the workers."""
+    return {"signal": number, "notice": encode_notice(notice or signal_notice(number))}
 
 
 def exit_code(status: int) -> int:
@@ -54,7 +60,7 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
     step = max((rank["steps"] for rank in ranks), default=0)
     notice = next(filter(None, (node["notice"] for node in nodes)), None)
     clean = not lost and all(rank["status"] == 0 for rank in ranks)
-    stops = [each for each in facts if each.get("stop") not in (None, REGROUP.reason)]
+    stops = [each for each in facts if each.get("stop") not in (None, encode_notice(NEW_NODES))]
     finished = all(each.get("outcome") == "finished" for each in facts)
     alarms = [node["alarm"] for node in nodes if node["alarm"]]
     regroup = any(node["regroup"] for node in nodes)
@@ -66,10 +72,12 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
         interrupted = notice is not None and notice["signal"] == signal.SIGINT
         code = decided[0]["exit_code"] if decided else 130 if interrupted else stop_code
         guarded = any(rank["guarded"] for rank in ranks)
-        why = stops[0]["stop"] if stops else notice and notice["reason"]
+        cause = stops[0]["stop"] if stops else notice and notice["notice"]
+        assert cause is not None
         wanted = guarded and not decided and not interrupted
-        wanted = wanted and all(each.get("wants_requeue", True) for each in stops)
-        return Verdict(action=STOPPED, code=code, why=why or "", step=step, wants_requeue=wanted)
+        wanted = wanted and all(each["stop"]["requeue"] for each in stops)
+        about = {"why": cause["reason"], "notice": cause, "wants_requeue": wanted}
+        return Verdict(action=STOPPED, code=code, step=step, **about)
     if lost:
         why = f"node {lost[0]} is out of reach, or its launcher has died"
         return Verdict(action=FAILED, code=1, why=why, step=step, meet_again=True)
@@ -80,7 +88,7 @@ def ending(nodes: Sequence[Mapping[str, Any]], lost: Sequence[int], stop_code: i
         verdict = _hang([rank for rank in ranks if "stack" in rank], hang, step)
         return attrs.evolve(verdict, meet_again=regroup)
     if regroup:
-        return Verdict(action=REGROUPED, why=REGROUP.reason, step=step, meet_again=True)
+        return Verdict(action=REGROUPED, why=NEW_NODES.reason, step=step, meet_again=True)
     return _crash(ranks, step)
 
 

@@ -12,27 +12,25 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import xxhash
-
 from reprieve.checkpoint import manifest, shared_memory
-from reprieve.checkpoint.commit import run_folder
-from reprieve.checkpoint.locate import location
-from reprieve.checkpoint.lock import Owner
+from reprieve.checkpoint.commit import Committer
+from reprieve.checkpoint.locate import run_folder
+from reprieve.checkpoint.lock import FolderLock
 from reprieve.checkpoint.manifest import Damaged, Manifest
 from reprieve.errors import ReprieveError, describe
 from reprieve.job import Job
-from reprieve.launcher.journal_writer import Chronicle
+from reprieve.launcher.journal_writer import JournalWriter
 from reprieve.launcher.node_sync import Exchange
 from reprieve.util import threads
+from reprieve.util.location import location
 from reprieve.util.log import log
-from reprieve.util.units import show_bytes, show_seconds
 
 
-class Rescue:
-    def __init__(self, slots: Sequence[int], job: Job, chronicle: Chronicle) -> None:
+class SnapshotCommitter:
+    def __init__(self, slots: Sequence[int], job: Job, chronicle: JournalWriter) -> None:
         self._held, self._job = shared_memory.contents(slots), job
         self._chronicle, self._run = chronicle, chronicle.run
-        self._owner: Owner | None = None
+        self._lock: FolderLock | None = None
         self.given_up = False
 
     def carry_out(self, exchange: Exchange) -> None:
@@ -45,8 +43,8 @@ class Rescue:
                     "copied", copied, self._guarded(lambda all: self._commit(plan, all, began))
                 )
         finally:
-            if self._owner is not None:
-                self._owner.release()
+            if self._lock is not None:
+                self._lock.release()
 
     @staticmethod
     def _guarded(work: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -74,17 +72,20 @@ class Rescue:
         if newest is None:
             return None
         label, self._contents = newest
-        folder = self._folder = run_folder(location(self._run["directory"]))
+        folder = run_folder(location(self._run["directory"]))
         for name in folder.checkpoints():
             with contextlib.suppress(Damaged):
                 if folder.complete(name).manifest.step >= self._contents.step:
                     return None
                 break
         token = secrets.token_hex(6)
-        owner = Owner(folder.storage, self._job, token)
-        owner.acquire(lambda why: None)
-        self._owner = owner
-        staging = folder.begin(f"{token}-0", self._contents.step)
+        lock = self._lock = FolderLock(folder.storage, self._job, token)
+        lock.acquire()
+        # Only the script knows its `keep`, so the launcher removes nothing but older snapshots.
+        self._committer = Committer(
+            folder=folder, lock=lock, journal=self._chronicle.open(), keep=None
+        )
+        staging = self._committer.begin(f"{token}-0", self._contents.step)
         return {"label": label, "staging": staging, "directory": self._run["directory"]}
 
     def _copy(self, plan: Mapping[str, str]) -> dict[str, Any]:
@@ -92,38 +93,25 @@ class Rescue:
         storage.await_visible(plan["staging"])
 
         def copy(name: str) -> dict[str, Any]:
-            digest = xxhash.xxh3_128()
-            with storage.writing(f"{plan['staging']}/{name}", files[name].size) as write:
-                for chunk in files[name].chunks():
-                    digest.update(chunk)
-                    write(chunk)
-            return {"bytes": files[name].size, "xxh3_128": digest.hexdigest()}
+            file = files[name]
+            digest = storage.write_chunks(f"{plan['staging']}/{name}", file.size, file.chunks())
+            return {"bytes": file.size, "xxh3_128": digest}
 
         names = [name for name in files if manifest.is_plain_name(name)]
         entries = threads.each(lambda n: storage.retry(lambda: copy(n)), names, storage.streams)
         return dict(zip(names, entries, strict=True))
 
     def _commit(self, plan: Mapping[str, str], copied: list[dict[str, Any]], began: float) -> None:
-        contents, folder = self._contents, self._folder
-        assert self._owner is not None
+        contents, committer = self._contents, self._committer
         try:
             found = {name: entry for own in copied for name, entry in own.items()}
             if bad := [name for name, entry in contents.entries() if found.get(name) != entry]:
                 raise ReprieveError(f"{bad[0]} is missing from it, or damaged")
-            self._owner.confirm()
             if self.given_up:
                 raise ReprieveError("it took too long")
-            name = folder.commit(plan["staging"], contents).name
+            committed = committer.commit(plan["staging"], contents)
         except (OSError, ReprieveError):
-            folder.abandon(plan["staging"])
+            committer.abandon(plan["staging"])
             raise
-        seconds, size = round(time.monotonic() - began, 3), contents.size
-        log.info("saved %s: %s in %s (snapshot)", name, show_bytes(size), show_seconds(seconds))
-        sizes = {"bytes": size, "written": size, "seconds": seconds, "held": None}
-        events = self._chronicle.events() or []
-        self._chronicle.report("save", contents.step, checkpoint=name, reason="snapshot", **sizes)
-        # It takes the place of the snapshot before, and of no checkpoint that the script has made.
-        saves = {str(e.details.get("checkpoint")): e.details for e in events if e.kind == "save"}
-        for old in folder.checkpoints():
-            if old != name and saves.get(old, {}).get("reason") == "snapshot":
-                folder.retire(folder.read(old))
+        seconds = round(time.monotonic() - began, 3)
+        committer.record_and_prune(committed, reason="snapshot", seconds=seconds, held=None)

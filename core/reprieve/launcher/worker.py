@@ -20,10 +20,10 @@ from typing import IO, Any
 import attrs
 
 from reprieve.checkpoint import shared_memory
-from reprieve.cluster import parent_launcher, worker_status
-from reprieve.cluster.worker_status import Launcher, Phase
+from reprieve.cluster import worker_status
+from reprieve.cluster.worker_status import LauncherInfo, Phase
 from reprieve.launcher import wrapping
-from reprieve.util import threads
+from reprieve.util import processes, threads
 from reprieve.util.log import log
 
 # Libraries read these as they are imported, so a standby serves only while they stay the same.
@@ -38,7 +38,7 @@ _SIGN_OF_A_GUARD = b'"reprieve.pytorch.session"'
 def _nameless(*, shared: bool = False) -> IO[bytes]:
     """A file that the system frees when this process ends, however it does."""
     if shared or not hasattr(os, "memfd_create"):
-        return tempfile.TemporaryFile(buffering=0, dir=shared_memory.HOME if shared else None)
+        return tempfile.TemporaryFile(buffering=0, dir=shared_memory.MOUNT if shared else None)
     return open(os.memfd_create("reprieve"), "r+b", buffering=0)
 
 
@@ -152,7 +152,7 @@ class Worker:
             return self.pid
         return int(os.pread(self._inner.fileno(), 20, 0) or 0)
 
-    def introduction(self, launcher: Launcher, slots: Sequence[IO[bytes]]) -> Launcher:
+    def introduction(self, launcher: LauncherInfo, slots: Sequence[IO[bytes]]) -> LauncherInfo:
         paths = {"beacon": _path(self._beacon), "stacks": _path(self._stacks)}
         token = self.cells[worker_status.TOKEN]
         return attrs.evolve(launcher, token=token, slots=list(map(_path, slots)), **paths)  # type: ignore[arg-type]
@@ -236,12 +236,12 @@ class Worker:
         """A wrapper, if there is one, may then write what it has recorded."""
         if not (self.wrapped and self._own_pid):
             self.dismiss()
-        elif parent_launcher.is_alive(self._own_pid):
+        elif processes.is_alive(self._own_pid):
             self.dismissed = True
             self.send(signal.SIGKILL, spare_wrapper=True)
 
     def ask_for_stacks(self) -> bool:
-        if not (self.running and parent_launcher.catches(self.innermost, worker_status.DUMP)):
+        if not (self.running and processes.catches(self.innermost, worker_status.DUMP)):
             return False
         with contextlib.suppress(OSError):
             os.kill(self.innermost, worker_status.DUMP)
@@ -269,7 +269,7 @@ class Seat:
             self.slots = [_nameless(shared=True) for _ in range(2 * snapshots)]
         except OSError as error:
             log.warning(
-                "snapshots are off, as %s cannot be used: %s", shared_memory.HOME, error.strerror
+                "snapshots are off, as %s cannot be used: %s", shared_memory.MOUNT, error.strerror
             )
 
     def start(
@@ -277,7 +277,7 @@ class Seat:
         command: Sequence[str],
         environ: Mapping[str, str],
         outputs: Sequence[int],
-        launcher: Launcher,
+        launcher: LauncherInfo,
         plain: Sequence[str] = (),
     ) -> Worker:
         """`plain` is the command as it was before plugins changed it."""

@@ -8,14 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from reprieve.cluster import parent_launcher, worker_status
+from reprieve.cluster import worker_status
 from reprieve.cluster.worker_status import Phase
 from reprieve.launcher import hang_detection
 from reprieve.launcher.event_loop import Inbox
 from reprieve.launcher.logs import Logs
 from reprieve.launcher.node_sync import Link
+from reprieve.launcher.restart_policy import stop_message
 from reprieve.launcher.worker import Worker
-from reprieve.notice import TIME_LIMIT
+from reprieve.notice import TIME_LIMIT, Notice
+from reprieve.util import processes
 from reprieve.util.log import log
 
 # A guard keeps its own deadline. This much later, it is taken to be frozen.
@@ -41,7 +43,7 @@ class Crew:
         link: Link,
         logs: Logs,
         limits: hang_detection.Limits,
-        told: worker_status.Launcher,
+        told: worker_status.LauncherInfo,
         grace: float,
     ) -> None:
         self.workers = workers
@@ -116,7 +118,7 @@ class Crew:
     def _pass_notices(self) -> None:
         link, told = self._link, self._told
         for number in filter(self._is_new, list(self._inbox.signals)):
-            link.post("notice", {"signal": number, "reason": signal.Signals(number).name})
+            link.post("notice", stop_message(number))
             self._pass_on(number)
         if self._inbox.impatient and self._is_new("impatient"):
             self._pass_on(signal.SIGINT)
@@ -127,15 +129,15 @@ class Crew:
             # A guard stops in time by itself.
             unguarded = not all(worker.in_guard for worker in self._running)
             if left <= (early if unguarded else 0) and self._is_new("limit"):
-                link.post("notice", {"signal": signal.SIGTERM, "reason": TIME_LIMIT})
+                link.post("notice", stop_message(signal.SIGTERM, TIME_LIMIT))
                 self._stop_within(max(0.0, left))
         for worker in self.workers:
             if "stop" in worker.facts and self._is_new((worker.rank, worker.facts["stop_grace"])):
                 grace = worker.facts["stop_grace"]
                 self._stop_within(math.inf if grace is None else grace + _AFTER_GRACE_S)
-                self._in_grace |= grace is not None and worker.facts["wants_requeue"]
+                self._in_grace |= grace is not None and worker.facts["stop"]["requeue"]
             elif worker.status == 75 and not worker.facts:
-                link.post("notice", {"signal": signal.SIGTERM, "reason": "exit status 75"})
+                link.post("notice", stop_message(signal.SIGTERM, Notice("exit status 75")))
         if (notice := link.heard("notice")) and not self._inbox.signals and self._is_new("notice"):
             self._pass_on(notice["signal"])
         for worker in self._running if notice else ():
@@ -158,7 +160,7 @@ class Crew:
         if self._is_new("regroup"):
             for worker in self._running:
                 if worker.in_guard:
-                    worker.cells[worker_status.REGROUP] = 1
+                    worker.cells[worker_status.NEW_NODES] = 1
                 else:
                     worker.send(signal.SIGTERM)
             guarded = all(worker.in_guard for worker in self._running)
@@ -168,7 +170,7 @@ class Crew:
         running = self._running
         own = {worker.phase for worker in running}
         busy = {
-            w.rank: (w.cells[worker_status.PULSE], w.cells[worker_status.BUSY])
+            w.rank: (w.cells[worker_status.BEATS], w.cells[worker_status.BUSY])
             for w in running
             if w.facts
         }
@@ -193,17 +195,17 @@ class Crew:
 
     def _diagnose(self) -> None:
         running = self._running
-        pulses = [worker.cells[worker_status.PULSE] for worker in running]
+        pulses = [worker.cells[worker_status.BEATS] for worker in running]
 
         def silent() -> list[Worker]:
             pairs = zip(running, pulses, strict=True)
-            return [w for w, pulse in pairs if w.in_guard and w.cells[worker_status.PULSE] == pulse]
+            return [w for w, pulse in pairs if w.in_guard and w.cells[worker_status.BEATS] == pulse]
 
         self._wait(_FOR_STACKS_S, lambda: not silent())
         for worker in running:
             self._diagnoses[worker.rank] = {
                 "raised": _has_raised(worker),
-                "stopped": parent_launcher.is_stopped(worker.innermost),
+                "stopped": processes.is_stopped(worker.innermost),
                 "silent": worker in silent(),
                 "collectives": worker.cells[worker_status.COLLECTIVES],
             }

@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from reprieve import dry_run
-from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.locate import storage_at
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import describe
@@ -84,8 +83,7 @@ class Cache:
 
     def _put(self, name: str, data: bytes) -> None:
         storage = self._storage
-        if isinstance(storage, Disk):
-            (storage.path / FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(f"{FOLDER}/{name}".rpartition("/")[0])
         storage.retry(lambda: storage.put(f"{FOLDER}/{name}", data))
 
     def restore(self) -> int:

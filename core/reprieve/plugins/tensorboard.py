@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from reprieve import dry_run
-from reprieve.checkpoint.journal import Event
 from reprieve.checkpoint.locate import storage_at
 from reprieve.errors import describe
-from reprieve.event import Finding
+from reprieve.event import Event, Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.settings import Settings

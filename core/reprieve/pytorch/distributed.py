@@ -1,18 +1,25 @@
-"""The store that `torch.distributed` already has, behind the core's `Store`."""
+"""What the runtime uses of `torch.distributed`: the ranks, and their key-value store."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
+from reprieve.checkpoint.interfaces import TensorIO
+from reprieve.checkpoint.storage import Storage
 from reprieve.errors import describe
+from reprieve.hooks import CheckpointWriter
 from reprieve.pytorch import private_api
+from reprieve.runtime.interfaces import Backend
 from reprieve.runtime.kvstore import MemoryStore, Store, StoreLost
 
 # The longest wait that fits the 32 bits of milliseconds that poll() takes.
@@ -25,6 +32,25 @@ def ranks() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
+
+
+def backend(
+    writers: Sequence[CheckpointWriter], tensor_io: Callable[[CheckpointWriter, Storage], TensorIO]
+) -> Backend:
+    """Describe this process to the runtime. The training thread must be the caller."""
+    rank, world_size = ranks()
+    training_thread = threading.get_ident()
+    return Backend(
+        rank=rank,
+        world_size=world_size,
+        connect=connector(),
+        count_collectives=private_api.count_collectives,
+        may_be_in_collective=functools.partial(may_be_in_collective, training_thread),
+        waits_for_peers=functools.partial(waits_in_torch, training_thread),
+        on_gpu=torch.cuda.is_initialized,
+        built_in_writers=writers,
+        tensor_io=tensor_io,
+    )
 
 
 def may_be_in_collective(thread: int) -> bool:

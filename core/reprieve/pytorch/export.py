@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,19 @@ import attrs
 import torch
 
 from reprieve.checkpoint import manifest, reshard
-from reprieve.checkpoint.disk import Disk, sync
+from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.folder import Checkpoint
-from reprieve.checkpoint.shards import View
-from reprieve.checkpoint.tree import Captured, Scattered
+from reprieve.checkpoint.shards import RankView
+from reprieve.checkpoint.tree import ObjectState, Scattered
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch.io import writers
 from reprieve.pytorch.io.safetensors_header import DTYPES
 from reprieve.pytorch.io.safetensors_writer import File
 from reprieve.pytorch.state.decode import Decoder
 from reprieve.pytorch.state.load_plan import Homes
-from reprieve.runtime.load import engine_for
+from reprieve.runtime.load import reader_for
 from reprieve.settings import suggest
+from reprieve.util.files import atomic_path, sync
 
 
 def export(checkpoint: Checkpoint, output: Path, key: str | None) -> None:
@@ -91,17 +91,19 @@ def _state_tree(checkpoint: Checkpoint, trees: Mapping[str, Any], key: str | Non
     return trees[key]
 
 
-def _load(checkpoint: Checkpoint, view: View, node: Any) -> Any:
+def _load(checkpoint: Checkpoint, view: RankView, node: Any) -> Any:
     view = attrs.evolve(view, trees={"value": node})
     tensors, wanted = Homes(lambda _: None).prepare(view, whole=True)
-    built_in = [writers.engine_of(writer, shown=True) for writer in writers.built_in()]
-    engine_for(checkpoint, built_in).read(checkpoint, wanted)
+    built_in = [
+        writers.tensor_io(writer, checkpoint.storage, shown=True) for writer in writers.built_in()
+    ]
+    reader_for(checkpoint, built_in).read(checkpoint, wanted)
     return _plain(Decoder(tensors, to_device=False).decode_all(view.trees)["value"])
 
 
 def _plain(value: Any) -> Any:
     """As the objects' own `state_dict` would have given it."""
-    if isinstance(value, Captured):
+    if isinstance(value, ObjectState):
         wrapped = value.kind in ("module", "optimizer")
         return _plain(value.state["state"] if wrapped else value.state)
     if isinstance(value, dict):
@@ -136,14 +138,11 @@ def _flat(value: Any) -> dict[str, torch.Tensor]:
 
 def _publish(output: Path, write: Callable[[Path], object]) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
     try:
-        write(draft)
-        sync(draft)
-        os.replace(draft, output)
+        with atomic_path(output) as draft:
+            write(draft)
+            sync(draft)
     except RuntimeError as error:  # torch.save's word for a full disk
         raise ReprieveError(
             f"cannot write {output} ({describe(error)}); is the disk full?"
         ) from None
-    finally:
-        draft.unlink(missing_ok=True)

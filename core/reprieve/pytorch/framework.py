@@ -3,45 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from reprieve.errors import ReprieveError
 from reprieve.pytorch import rng
 from reprieve.pytorch.data.loader import Loader
-from reprieve.pytorch.session import Session
-
-_MISSING = object()
-
-
-@contextlib.contextmanager
-def patched(target: object, **replacements: Callable[..., Any]) -> Iterator[None]:
-    """Replace methods of one object. Each replacement gets the original as its first argument."""
-    for name in replacements:
-        if not callable(getattr(target, name, None)):
-            raise ReprieveError(
-                f"this version of {type(target).__module__.split('.')[0]} has no "
-                f"{type(target).__name__}.{name}; install one that the manual lists as tested"
-            )
-    own = vars(target)
-    earlier = {name: own.get(name, _MISSING) for name in replacements}
-    for name, replacement in replacements.items():
-        own[name] = functools.partial(replacement, getattr(target, name))
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is _MISSING:
-                del own[name]
-            else:
-                own[name] = value
-
-
-def skip(*_: object, **__: object) -> None:
-    """For `patched`: do nothing in place of the original."""
+from reprieve.pytorch.session import Arguments, Framework, Session
 
 
 class HostedRun:
@@ -61,22 +30,29 @@ class HostedRun:
         started_peers: bool = False,
         total: Callable[[], float] = lambda: math.inf,
     ) -> None:
-        self._session = Session(state, settings, started_peers=started_peers)
-        self._session.state.trained, self._session.estimate_steps = trained, total
-        self._session.state.per_rank += per_rank
-        self._progress = self._session.progress
-        self._progress.hosted = True
+        self._arguments = Arguments.check(state, settings)
+        self._framework = Framework(
+            trained=trained,
+            per_rank=tuple(per_rank),
+            started_other_ranks=started_peers,
+            estimate_steps=total,
+            can_save=lambda: not self._evaluating or self._session.state.is_still_frozen(),
+        )
         self._is_open = self._evaluating = False
         self._longest_evaluation_s: float | None = None
 
     def open(self) -> None:
         # The framework has its set-up still to do. `resume` puts the saved random state in place.
         with rng.kept():
-            self._session.open()
+            self._session = Session(self._arguments, self._framework)
+        self._progress = self._session.progress
         self._is_open = True
-        driver = self._session.driver
-        driver.can_save = lambda kind: not self._evaluating or self._session.state.is_still_frozen()
-        self.step, self.pause = driver.step, driver.pause
+
+    def step(self) -> None:
+        self._session.step(False)
+
+    def pause(self) -> None:
+        self._session.driver.pause()
 
     def close(self, error: BaseException | None) -> None:
         if self._is_open:
@@ -94,15 +70,17 @@ class HostedRun:
 
     def settle(self) -> None:
         """The model has been wrapped for DDP, if it ever will be."""
-        self._session.settle_ddp()
+        self._session.find_ddp(self._session.driver.attempt)
 
     def resume(self) -> None:
         """Training is about to go on from where it was saved."""
         self._session.state.restore_volatile()
 
     def all_equal(self, value: Any) -> bool:
-        peers = self._session.driver.attempt.peers
-        return peers.together(lambda: value, lambda values: all(v == values[0] for v in values))
+        ranks = self._session.driver.attempt.ranks
+        return ranks.gather_decide(
+            lambda: value, lambda values: all(v == values[0] for v in values)
+        )
 
     def loader(self, loader: Iterable[Any], name: str, first_pass: int) -> Loader[Any]:
         return self._progress.loader(loader, name, first_pass)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TypeVar
 
+from reprieve.errors import ReprieveError
 from reprieve.pytorch.data.loader import Loader
-from reprieve.pytorch.session import Session
+from reprieve.pytorch.session import Arguments, Session
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ class Run:
 
     def __init__(self, session: Session) -> None:
         self._driver, self._progress = session.driver, session.progress
-        vars(self)["step"] = self._driver.step  # one call fewer on every step
+        self._step = session.step
 
     def step(self, save: bool = False) -> None:
         """One optimizer step is complete. Make it the last statement of the step.
@@ -25,12 +26,12 @@ class Run:
         It may save, and may raise `reprieve.Preempted`. With `save=True`, which all ranks must
         pass at the same step, it saves here.
         """
-        self._driver.step(save)
+        self._step(save)
 
     @property
     def steps(self) -> int:
         """Steps completed, over all attempts."""
-        return self._driver.attempt.steps
+        return self._progress.steps
 
     @property
     def resumed(self) -> bool:
@@ -57,13 +58,17 @@ class Run:
 
 
 class Guard:
-    """The context manager around a session."""
+    """The context manager that starts a session, and closes it."""
 
-    def __init__(self, session: Session, make_run: Callable[[Session], Run] = Run) -> None:
-        self._session, self._make_run = session, make_run
+    def __init__(self, arguments: Arguments, make_run: Callable[[Session], Run] = Run) -> None:
+        self._arguments, self._make_run = arguments, make_run
+        self._entered = False
 
     def __enter__(self) -> Run:
-        self._session.open()
+        if self._entered:
+            raise ReprieveError("a guard can be entered only once; call guard() again")
+        self._entered = True
+        self._session = Session(self._arguments)
         return self._make_run(self._session)
 
     def __exit__(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from reprieve.pytorch.data.seeding import seed_all
-from reprieve.util.log import inexact
+from reprieve.pytorch.inexact import warn_inexact
 
 
 def _devices() -> dict[str, Any]:
@@ -48,7 +48,7 @@ def restore(state: Mapping[str, Any]) -> None:
             continue
         module, states = getattr(torch, name), state[name]["all"]
         if not module.is_available():
-            inexact("the run used %s, which this job lacks, so this resume is not exact", name)
+            warn_inexact("the run used %s, which this job lacks, so this resume is not exact", name)
             continue
         for index, device_state in enumerate(states[: module.device_count()]):
             module.set_rng_state(device_state, index)

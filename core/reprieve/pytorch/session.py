@@ -1,226 +1,230 @@
-"""One guarded attempt with torch in it. Every adapter is a thin layer over this."""
+"""One guarded attempt with torch in it. It is the runtime's `TrainingLoop` for every adapter."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import torch
 
 from reprieve import dry_run
-from reprieve.checkpoint.interfaces import Engine
-from reprieve.errors import ReprieveError
+from reprieve.checkpoint.interfaces import TensorIO
+from reprieve.checkpoint.storage import Storage
 from reprieve.event import Finding
 from reprieve.hooks import CheckpointWriter
 from reprieve.plugins import registry
-from reprieve.pytorch import ddp, distributed, private_api, rng
+from reprieve.pytorch import ddp, distributed, inexact, rng
 from reprieve.pytorch.data import worker_signals
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.data.seeding import derive
-from reprieve.pytorch.drill.probe import Probe
+from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.objects import unwrap
-from reprieve.pytorch.state.train_state import TorchState
-from reprieve.runtime.driver import Driver
-from reprieve.runtime.startup import Backend
-from reprieve.settings import resolve
-from reprieve.util.log import attach, hear_of_inexactness, log
+from reprieve.pytorch.state.train_state import TorchState, check_state
+from reprieve.runtime import startup
+from reprieve.runtime.attempt import Attempt
+from reprieve.runtime.counter import SafePoint, StepCounter
+from reprieve.settings import Settings, resolve
+from reprieve.util.log import log, show_on_terminal
 
 
-def _union(lists: list[list[str]]) -> list[str]:
-    return sorted({item for items in lists for item in items})
+@attrs.frozen(kw_only=True)
+class Arguments:
+    """What a script gave to its guard. It is checked when it is given, before anything starts."""
+
+    state: Mapping[str, object]
+    settings: Settings
+    overrides: list[
+        str
+    ]  # A line for each environment variable that changed a setting, or tried to.
+
+    @classmethod
+    def check(cls, state: Mapping[str, object], settings: Mapping[str, Any]) -> Arguments:
+        resolved, overrides = resolve(settings, os.environ)
+        diverted = dry_run.divert(resolved)
+        return cls(state=check_state(state), settings=diverted, overrides=overrides)
+
+
+@attrs.frozen(kw_only=True)
+class Framework:
+    """What an adapter says about a loop that belongs to a framework."""
+
+    # Returns the modules and optimizers that are hidden inside the framework's own state.
+    trained: Callable[[], Iterable[object]]
+    per_rank: tuple[str, ...]  # These are added to the setting of that name.
+    started_other_ranks: bool  # As in `TrainingLoop`.
+    estimate_steps: Callable[[], float]  # Returns the run's last step.
+    can_save: Callable[[], bool]
 
 
 class Session:
-    driver: Driver
+    """Constructing one starts the attempt, on all ranks together. The caller must `close` it."""
 
-    def __init__(
-        self,
-        state: Mapping[str, object],
-        settings: Mapping[str, Any],
-        *,
-        started_peers: bool = False,
-    ) -> None:
-        """Checks the arguments. Nothing is touched before `open`.
+    def __init__(self, arguments: Arguments, framework: Framework | None = None) -> None:
+        show_on_terminal()
+        self.settings, self._framework = arguments.settings, framework
+        self.started_other_ranks = framework is not None and framework.started_other_ranks
+        self._rank = distributed.ranks()[0]
+        if self._rank == 0:
+            for note in arguments.overrides:
+                (log.warning if "is ignored" in note else log.info)("%s", note)
 
-        `started_peers`: this rank launched the others on its node, and would kill the job if one
-        of them exited with anything but 0.
-        """
-        self._started_peers = started_peers
-        given, self._overrides = resolve(settings, os.environ)
-        self.settings = dry_run.divert(given)
-        self.progress = Progress()
-        self.state = TorchState(state, {".progress": self.progress}, self.settings)
-        self.estimate_steps: Callable[[], float] = self.progress.estimate_steps
-        self._in_training: list[torch.nn.Module] = []
-        self._borrowed: contextlib.ExitStack | None = None
-        self._probe: Probe | None = None
-        if (scratch := dry_run.scratch()) and (plan := dry_run.Plan.read(scratch)):
-            self._probe = Probe(scratch, plan, self.state, self.progress)
-
-    def open(self) -> None:
-        if self._borrowed is not None:
-            raise ReprieveError("a guard can be entered only once; call guard() again")
-        borrowed = self._borrowed = contextlib.ExitStack()
-        attach()
-        rank, world_size = distributed.ranks()
-        for note in self._overrides if rank == 0 else ():
-            (log.warning if "is ignored" in note else log.info)("%s", note)
-        backend = Backend(
-            rank=rank,
-            world_size=world_size,
-            connect=distributed.connector(),
-            count_collectives=private_api.count_collectives,
-            may_be_in_collective=functools.partial(
-                distributed.may_be_in_collective, threading.get_ident()
-            ),
-            waits_for_peers=functools.partial(distributed.waits_in_torch, threading.get_ident()),
-            on_gpu=torch.cuda.is_initialized,
-            writers=writers.built_in(),
-            engine_of=functools.partial(self._engine_of, shown=rank == 0),
+        counter, self._drill = StepCounter(), Assignment.read()
+        self.progress = Progress(
+            counter,
+            rank=self._rank,
+            settings=self.settings,
+            hosted=framework is not None,
+            on_last_step=self._check_total,
+            observe_draw=(lambda *draw: self._probe.draw(*draw)) if self._drill else None,
         )
-        driver = self.driver = Driver(self.settings, backend, self.state)
-        driver.after_first_step = self._after_first_step
-        driver.pulse.is_evaluating = self._is_evaluating
-        driver.can_save = self.progress.can_save
-        self.progress.attempt = driver.attempt
-        self.progress.on_last_step = self._check_total
-        if self._probe:
-            self._probe.attach(driver)
-        hear_of_inexactness.append(lambda why: driver.attempt.report("inexact", reason=why))
-        borrowed.callback(hear_of_inexactness.pop)
-        borrowed.callback(self.state.stage.close)
-        borrowed.callback(driver.close)
-        borrowed.callback(self.progress.close)
+        self.state = TorchState(
+            arguments.state,
+            {".progress": self.progress},
+            self.settings,
+            trained=framework.trained if framework else tuple,
+            per_rank=framework.per_rank if framework else (),
+        )
+        self._entry_random = rng.capture()
+        self._in_training: list[torch.nn.Module] = []
+
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.state.stage.close)
         try:
-            driver.start(self._prepare)
-            borrowed.enter_context(worker_signals.raised(driver.signals.numbers))
-            self._resumed()
-            if self._probe:
+            backend = distributed.backend(writers.built_in(), self._tensor_io)
+            self.driver = startup.start(self.settings, backend, self, counter)
+        except BaseException:
+            self._cleanup.close()
+            raise
+        self._cleanup.callback(self.driver.close)
+        self._cleanup.callback(self.progress.close)
+        try:
+            self._cleanup.enter_context(worker_signals.raised(self.driver.signals.numbers))
+            self._after_load()
+            self.step: Callable[[bool], None] = self.driver.step
+            if self._drill:
+                self._probe = Probe(self._drill, self.driver, self.state, self.progress)
+                self.step = self._probe.step
                 self._probe.start()
         except BaseException as error:
             self.close(error)
             raise
 
-    def _engine_of(self, writer: CheckpointWriter, *, shown: bool) -> Engine:
-        engine = writers.engine_of(writer, shown=shown)
-        return self._probe.engine(engine) if self._probe else engine
+    def _tensor_io(self, writer: CheckpointWriter, storage: Storage) -> TensorIO:
+        tensor_io = writers.tensor_io(writer, storage, shown=self._rank == 0)
+        if self._drill:
+            return WatchedTensorIO(tensor_io, lambda: self._probe.after_write())
+        return tensor_io
 
-    def _prepare(self) -> None:
-        """What a new run needs. A checkpoint, if there is one, replaces the seeds."""
-        attempt, progress = self.driver.attempt, self.progress
-        first, progress.seeded_apart = attempt.peers.together(
+    def before_load(self, attempt: Attempt) -> None:
+        """Pick the seeds of a new run. A checkpoint, if there is one, replaces them."""
+        recording = inexact.recording(lambda reason: attempt.report("inexact", reason=reason))
+        self._cleanup.enter_context(recording)
+        first, self.progress.seeded_apart = attempt.ranks.gather_decide(
             torch.initial_seed, lambda seeds: (seeds[0], len(set(seeds)) > 1)
         )
-        progress.seed = first if self.settings.seed is None else self.settings.seed
-        launched = attempt.peers.together(lambda: self._started_peers, any)
-        attempt.stops_with_zero = launched and not self._started_peers
-        self._own_entry = rng.capture()
-        self.settle_ddp()
+        self.progress.seed = first if self.settings.seed is None else self.settings.seed
+        self.find_ddp(attempt)
 
-    def settle_ddp(self) -> None:
-        if self.driver.attempt.job.world_size > 1:
+    def find_ddp(self, attempt: Attempt) -> None:
+        """Find the model's DDP wrappers, and fix the order in which they sum gradients."""
+        if attempt.job.world_size > 1:
             self.state.wrappers = ddp.find(self.state.live_objects())
         for wrapper in self.state.wrappers:
-            if why := ddp.settle(wrapper):
-                self._inexact(wrapper, why)
+            if reason := ddp.settle(wrapper):
+                _warn_of_ddp(attempt, wrapper, reason)
 
-    def _resized(self, old: int, differing: frozenset[str]) -> None:
-        progress, state = self.progress, self.state
-        progress.note_resize(differing)
-        if progress.rank >= old:
-            rng.seed(derive(progress.seed, "rank", progress.rank, progress.steps))
-            state.restored_random = rng.capture()
-            # Where all ranks began alike, set-up code has to draw the same on this one too.
-            if progress.seeded_apart:
-                state.entry_random = self._own_entry
-
-    def _resumed(self) -> None:
-        loaded, progress = self.driver.loaded, self.progress
+    def _after_load(self) -> None:
+        attempt, loaded, progress = self.driver.attempt, self.driver.loaded, self.progress
         if loaded is not None and self.state.differing is not None:
-            self._resized(loaded.world_size, self.state.differing)
-        peers = self.driver.attempt.peers
-        for path in peers.together(lambda: self.state.not_kept, _union):
+            self._after_resize(loaded.world_size, self.state.differing)
+        for path in attempt.ranks.gather_decide(lambda: self.state.not_kept, _union):
             problem = f"state {path!r} is not what was saved, right after it was loaded"
             remedy = "have load_state_dict() restore it, unless it does so on first use"
-            self.driver.attempt.warn(Finding("state", problem, remedy))
-        saved = self.state.restored_random
+            attempt.warn(Finding("state", problem, remedy))
         progress.finished = loaded is not None and loaded.finished
-        if saved is None:
+        if self.state.restored_random is None:
             self.state.entry_random = rng.capture()
         elif progress.setting_up:
-            # Set-up code, such as a random split, draws what it drew the first time.
+            # Set-up code, such as a random split, has to draw what it drew the first time. The
+            # saved random state comes back when the loop starts.
             rng.restore(self.state.entry_random)
-            progress.restore_random = lambda: rng.restore(saved)
-        for concern in progress.concerns() if progress.rank == 0 else ():
-            log.warning("%s", concern)
-        if self.settings.seed not in (None, progress.seed) and progress.rank == 0:
-            log.warning(
-                "seed=%s is ignored: the run began with seed %s, and keeps it",
-                *(self.settings.seed, progress.seed),
-            )
-
-    def _after_first_step(self) -> None:
-        """Optimizer state and a stream's state exist only now. They too must fail early."""
-        self.state.capture()
-        modules = (each for each in self.state.live_objects() if isinstance(each, torch.nn.Module))
-        self._in_training = [module for module in map(unwrap, modules) if module.training]
-        if self.progress.rank == 0:
-            for finding in unsaved.check(self.state.live_objects()):
-                self.driver.attempt.warn(finding)
-        if self.settings.profile_steps:
-            total = math.inf
-            with contextlib.suppress(Exception):  # it only serves a warning
-                total = float(self.estimate_steps())
-            # A framework may say -1 for a run with no end.
-            self._check_total(total if total >= self.progress.steps else math.inf, exact=False)
-        if self.progress.finished and self.progress.rank == 0:
-            log.info("the run had finished, and is now being trained further")
-        if self.driver.attempt.job.world_size > 2 and not self.state.wrappers:
-            for wrapper in ddp.find(self.state.live_objects())[:1]:
-                self._inexact(
-                    wrapper, "the model was wrapped in DDP inside the guard, not before it"
+            progress.random_at_loop = self.state.restored_random
+        if self._rank == 0:
+            for concern in progress.concerns():
+                log.warning("%s", concern)
+            if self.settings.seed not in (None, progress.seed):
+                log.warning(
+                    "seed=%s is ignored: the run began with seed %s, and keeps it",
+                    self.settings.seed,
+                    progress.seed,
                 )
+
+    def _after_resize(self, old_world_size: int, differing: frozenset[str]) -> None:
+        progress, state = self.progress, self.state
+        progress.note_resize(differing)
+        if self._rank >= old_world_size:
+            # The label "rank" goes into the seed, so changing it would change released runs.
+            rng.seed(derive(progress.seed, "rank", self._rank, progress.steps))
+            state.restored_random = rng.capture()
+            # If all ranks began with one seed, set-up code must draw the same on a new rank too, so
+            # it keeps rank 0's state. Otherwise it keeps its own.
+            if progress.seeded_apart:
+                state.entry_random = self._entry_random
+
+    def after_first_step(self) -> None:
+        attempt, progress = self.driver.attempt, self.progress
+        # The state of an optimizer or a stream exists only now. If it cannot be saved, that must
+        # show now and not in an emergency.
+        self.state.capture()
+        objects = self.state.live_objects()
+        modules = (unwrap(each) for each in objects if isinstance(each, torch.nn.Module))
+        self._in_training = [module for module in modules if module.training]
+        if self._rank == 0:
+            for finding in unsaved.check(objects):
+                attempt.warn(finding)
+        if self.settings.profile_steps:
+            self._check_total(self._estimate_steps(), exact=False)
+        if progress.finished and self._rank == 0:
+            log.info("the run had finished, and is now being trained further")
+        if attempt.job.world_size > 2 and not self.state.wrappers and (late := ddp.find(objects)):
+            reason = "the model was wrapped in DDP inside the guard, not before it"
+            _warn_of_ddp(attempt, late[0], reason)
+
+    def _estimate_steps(self) -> float:
+        total = math.inf
+        with contextlib.suppress(Exception):  # The estimate serves only for a warning.
+            total = float((self._framework or self.progress).estimate_steps())
+        # A framework may say -1 for a run that has no end.
+        return total if total >= self.progress.steps else math.inf
 
     def _check_total(self, total: float, *, exact: bool = True) -> None:
         for finding in registry.check_total(self.settings, total, exact=exact):
             self.driver.attempt.warn(finding)
 
-    def _is_evaluating(self) -> bool:
-        """Or between two passes over the data, which may take as long."""
-        between = self.progress.idle_since == self.progress.steps
-        return between or not all(module.training for module in self._in_training)
+    def can_save(self, kind: SafePoint) -> bool:
+        return self._framework.can_save() if self._framework else self.progress.can_save(kind)
 
-    def _inexact(self, wrapper: Any, why: str) -> None:
-        if wrapper.process_group.size() > 2:
-            line = f"{why}; a resumed run will be correct, but not the same bit for bit"
-            self.driver.attempt.report("inexact", line, warn=True, reason=why)
-
-    def _explain(self, error: BaseException) -> None:
-        loaded, steps = self.driver.loaded, self.driver.attempt.steps
-        if isinstance(error, (NameError, ZeroDivisionError)) and loaded and loaded.step == steps:
-            log.warning(
-                "after a resume the batch loop may have no batch left to run. If the code after "
-                "it needs a value from inside it, such as the loss, keep that in a dict in state"
-            )
+    def is_evaluating(self) -> bool:
+        """The time between two passes over the data counts too, since it may take as long."""
+        between_passes = self.progress.idle_since == self.progress.steps
+        return between_passes or not all(module.training for module in self._in_training)
 
     def close(self, error: BaseException | None) -> None:
-        """Finish the run, or with `error` record how it ended. May raise `Preempted`."""
-        assert self._borrowed is not None
-        with self._borrowed:
+        """Finish the run, or with `error` record how it ended. This may raise `Preempted`."""
+        with self._cleanup:
             if error is not None:
                 self._explain(error)
                 self.driver.fail(error)
                 return
             try:
                 self.progress.finish()
-                if self._probe:
+                if self._drill:
                     self._probe.finish()
                 else:
                     self._check_total(self.progress.steps)
@@ -228,5 +232,24 @@ class Session:
             except BaseException as failure:
                 self.driver.fail(failure)
                 raise
-        if self._probe:
-            raise SystemExit(0)  # what follows may write or publish the model
+        if self._drill:
+            raise SystemExit(0)  # The code after the block may write or publish the model.
+
+    def _explain(self, error: BaseException) -> None:
+        loaded, steps = self.driver.loaded, self.progress.steps
+        if isinstance(error, (NameError, ZeroDivisionError)) and loaded and loaded.step == steps:
+            log.warning(
+                "after a resume the batch loop may have no batch left to run. If the code after "
+                "it needs a value from inside it, such as the loss, keep that in a dict in state"
+            )
+
+
+def _union(lists: list[list[str]]) -> list[str]:
+    return sorted({item for items in lists for item in items})
+
+
+def _warn_of_ddp(attempt: Attempt, wrapper: Any, reason: str) -> None:
+    # With two ranks the order of a sum makes no difference.
+    if wrapper.process_group.size() > 2:
+        line = f"{reason}; a resumed run will be correct, but not the same bit for bit"
+        attempt.report("inexact", line, warn=True, reason=reason)

@@ -1,1 +1,12 @@
-"""One attempt of a guarded job. Nothing here imports torch."""
+"""One attempt of a guarded job, from its start to its exit. Nothing here imports torch.
+
+The life of a preemption reads in this order:
+
+    ../machine.py   The five states, and what decides between them.
+    notices.py      A signal or another notice starts the deadline, and reaches every rank.
+    driver.py       The training thread comes to the agreed safe point, and saves.
+    shutdown.py     One rank records the end and asks for a requeue. Then all ranks exit.
+    watchdog.py     If the training thread does not get there in time, this ends the attempt.
+
+`startup.py` builds these parts and joins them together.
+"""

@@ -1,17 +1,19 @@
-"""How ranks agree on a safe point, over any key-value store, without talking on every step.
+"""How the ranks agree on a safe point, through a key-value store, without talking on every step.
 
-Each rank has a watcher thread that is blocked on the next round's key.
+Each rank has a watcher thread that is blocked on the key of the next round.
 
-1. A rank with a notice writes that key.
-2. Each watcher holds its training thread at its next safe point, and publishes the last one passed.
-3. The last to publish writes the target: the largest of these plus one.
-4. Each watcher records the target and lets its training thread go.
+1. A rank that has a notice writes that key.
+2. Each watcher holds its training thread at the next safe point, and publishes the number of the
+   last safe point that it passed.
+3. The last watcher to publish writes the target, which is the largest of those numbers plus one.
+4. Each watcher records the target, and lets its training thread go on.
 
-No rank can pass the target unaware: it had passed less when it published, and passes nothing more
-until it knows. A training thread that is stuck in a collective blocks nobody, since watchers talk.
+No rank can pass the target without knowing of it: the rank had not reached the target when it
+published, and it passes no safe point from then until it knows. A training thread that is stuck in
+a collective blocks nobody, since only the watchers talk.
 
-The target is written with set-if-absent. A watcher that runs out of patience writes "given up" the
-same way, so either all ranks learn a target or none does.
+The target is written with set-if-absent. A watcher that runs out of patience writes "given up" in
+the same way, so either all ranks learn a target or none does.
 """
 
 from __future__ import annotations
@@ -21,9 +23,7 @@ import json
 import threading
 import time
 
-import attrs
-
-from reprieve.notice import Notice, strongest
+from reprieve.notice import Notice, decode_notice, encode_notice, strongest
 from reprieve.runtime.kvstore import Store, StoreLost
 from reprieve.util import threads
 from reprieve.util.log import log
@@ -34,7 +34,7 @@ _OPEN, _CLOSED, _GIVEN_UP = "open", "closed", "given up"
 
 
 class StoreAgreement:
-    """`waiting` is a connection for the watcher alone. Keys start with `prefix`."""
+    """`waiting` is a connection that only the watcher uses. All keys start with `prefix`."""
 
     def __init__(
         self,
@@ -52,7 +52,8 @@ class StoreAgreement:
         self._lock = threading.Lock()
         self._released = threading.Condition(self._lock)
         self._passed = 0
-        self._busy = False  # held, or a target lies ahead: the one thing that a quiet step tests
+        # The training thread is held, or a target lies ahead. An ordinary step tests only this.
+        self._busy = False
         self._held = False
         self._targets: dict[int, Notice] = {}
         self._pending: Notice | None = None
@@ -65,7 +66,7 @@ class StoreAgreement:
             if self._closing.is_set():
                 return
             self._pending = strongest(self._pending, notice)
-            # Held at once, so that a lone process stops at the very next safe point.
+            # The hold starts at once, so that a single process stops at its very next safe point.
             self._held = self._busy = True
             number = self._round
         self._store.claim(self._key(number, "state"), _OPEN)
@@ -75,7 +76,7 @@ class StoreAgreement:
             if not self._busy:
                 self._passed = point
                 return None
-            # Counted in slices, so that time spent suspended is not mistaken for a silent store.
+            # The wait is counted in slices, so that a suspension is not taken for a silent store.
             slices = 0
             while self._held:
                 slices += not self._released.wait(self._patience_s / 10)
@@ -87,7 +88,7 @@ class StoreAgreement:
             return notice
 
     def close(self) -> None:
-        """Wake and join the watcher: one that wakes while Python shuts down aborts the process."""
+        """Wake and join the watcher. Waking while Python shuts down would abort the process."""
         self._closing.set()
         give_up = time.monotonic() + self._patience_s
         while self._watcher.is_alive() and time.monotonic() < give_up:
@@ -106,7 +107,7 @@ class StoreAgreement:
                 if not self._take_part():
                     break
         except StoreLost:
-            pass  # the driver learns of it through its own connection
+            pass  # The listener reports the loss, through its own connection.
         finally:
             with self._lock:
                 self._closing.set()
@@ -114,7 +115,7 @@ class StoreAgreement:
                 self._released.notify_all()
 
     def _take_part(self) -> bool:
-        """See one round through. Return whether there can be another."""
+        """Take part in one round, and return whether there can be another."""
         with self._lock:
             self._held = self._busy = True
             passed, offered, self._pending = self._passed, self._pending, None
@@ -123,8 +124,8 @@ class StoreAgreement:
             return False
         with self._lock:
             if answer != _GIVEN_UP:
-                point, fields = json.loads(answer)
-                if fields and (notice := strongest(self._targets.get(point), Notice(**fields))):
+                point, encoded = json.loads(answer)
+                if notice := strongest(self._targets.get(point), decode_notice(encoded)):
                     self._targets[point] = notice
             self._round += 1
             # A notice that came during the round needs the next one.
@@ -139,17 +140,17 @@ class StoreAgreement:
     def _publish(self, passed: int, offered: Notice | None) -> str:
         store, number = self._waiting, self._round
         target = self._key(number, "target")
-        store.put(self._key(number, self._rank), json.dumps([passed, _fields(offered)]))
+        store.put(self._key(number, self._rank), json.dumps([passed, encode_notice(offered)]))
         if store.add(self._key(number, "count"), 1) < self._world_size:
             return store.wait(target, self._patience_s) or store.claim(target, _GIVEN_UP)
 
         # One rank reads every key. If all did, a round would cost the square of the world size.
         keys = [self._key(number, rank) for rank in range(self._world_size)]
         reports = [json.loads(text) for text in store.fetch(keys)]
-        notice = strongest(*(Notice(**fields) for _, fields in reports if fields))
+        notice = strongest(*(decode_notice(encoded) for _, encoded in reports))
         point = max(passed for passed, _ in reports) + 1
-        answer = store.claim(target, json.dumps([point, _fields(notice)]))
-        # Everyone has published, so everyone is done with the round before.
+        answer = store.claim(target, json.dumps([point, encode_notice(notice)]))
+        # All ranks have published, so all are done with the keys of the previous round.
         for key in keys + [self._key(number - 1, name) for name in ("state", "count", "target")]:
             store.delete(key)
         return answer
@@ -161,10 +162,6 @@ class StoreAgreement:
                 notice.reason,
                 self._patience_s,
             )
-        # A stop is asked for until the deadline ends it. The pause lets training move meanwhile.
+        # A stop is requested again and again until the deadline. The pause lets training move on.
         elif not self._closing.wait(self._patience_s / 10):
             self.request(notice)
-
-
-def _fields(notice: Notice | None) -> dict[str, object] | None:
-    return None if notice is None else attrs.asdict(notice)

@@ -1,228 +1,288 @@
-"""An attempt's saves, one at a time: in the background where they can be, and written down."""
+"""An attempt's load, and its saves: one at a time, and in the background where that is possible."""
 
 from __future__ import annotations
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from reprieve.checkpoint.interfaces import Engine, Snapshot, Spoiled, Subject
+import attrs
+
+from reprieve.checkpoint.commit import Committer
+from reprieve.checkpoint.interfaces import Capture, RetrySave, StateProvider, TensorIO
+from reprieve.cluster.worker_status import STEPS
 from reprieve.errors import ReprieveError, describe
-from reprieve.hooks import hookimpl
-from reprieve.notice import Notice, is_snapshot
+from reprieve.notice import Notice
 from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.kvstore import StoreLost
-from reprieve.runtime.load import Loaded
+from reprieve.runtime.load import Loaded, LoadProtocol
 from reprieve.runtime.rank_sync import PeerLost, Stalled
-from reprieve.runtime.save import Saver, no_room
-from reprieve.runtime.snapshots import Shelving
+from reprieve.runtime.save import Cancellation, SaveProtocol, no_room
+from reprieve.runtime.save_request import SaveRequest
+from reprieve.runtime.snapshots import Snapshotter
 from reprieve.util import threads
 from reprieve.util.log import log
 from reprieve.util.units import show_bytes, show_seconds
 
-# How much longer than the last a save is expected to take, at most.
+# A save is expected to take at most this many times as long as the last one.
 _SAFETY = 1.25
-_LAST = Notice("finished", stop=False)
 
 
-class Saves:
+@attrs.define(kw_only=True)
+class _SaveJob:
+    """One save, from its capture to its commit."""
+
+    request: SaveRequest
+    step: int
+    # The save is for a stop or for the end of the run, so it is tried even if there seems no room.
+    is_final: bool = False
+    finishes_run: bool = False
+    began: float = attrs.field(factory=lambda: time.monotonic())
+    cancellation: Cancellation = attrs.field(factory=Cancellation)
+    thread: threading.Thread | None = None  # None if it runs on the training thread.
+    released_at: float = math.inf  # When the training thread went on without it.
+    waited_before: float = 0.0  # What `StateProvider.waited` said at that moment.
+
+    @property
+    def in_background(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
+
+
+class Checkpointer:
+    """All ranks call the same methods at the same safe points. `retry` asks for another save."""
+
     def __init__(
-        self, attempt: Attempt, engine: Engine, subject: Subject, ask: Callable[[Notice], None]
+        self,
+        attempt: Attempt,
+        state: StateProvider,
+        tensor_io: TensorIO,
+        *,
+        retry: Callable[[SaveRequest], None],
+        snapshots: bool,
+        on_gpu: bool,
     ) -> None:
-        self._attempt, self._subject, self._ask = attempt, subject, ask
-        self.engine = engine
-        self._saver = Saver(
+        self._attempt, self._state, self._tensor_io, self._retry = attempt, state, tensor_io, retry
+        # A save may run on another thread, so its exchanges need a sequence of their own.
+        self._ranks = attempt.ranks.channel("save")
+        self._committer = Committer(
             folder=attempt.folder,
-            peers=attempt.peers.lane("save"),
-            engine=engine,
-            confirm_owner=lambda: attempt.owner.confirm() if attempt.owner else None,
+            lock=attempt.lock,
+            journal=attempt.journal,
+            keep=attempt.settings.keep,
         )
-        self._thread: threading.Thread | None = None
-        self._shelving: Shelving | None = None
-        self._shelved = 0  # the step of the last snapshot
-        self._waited = 0.0
-        self._began = self._usual_s = 0.0  # of the save in flight; what the last one took
-        self._let_go = math.inf  # when the training thread went on from the save in flight
+        self._protocol = SaveProtocol(self._committer, self._ranks, tensor_io)
+        self._snapshotter = None
+        if snapshots and tensor_io.streams:
+            self._snapshotter = Snapshotter(attempt, self._ranks, tensor_io, on_gpu=on_gpu)
+        elif snapshots and attempt.job.rank == 0:
+            log.info("snapshots are off, as they need the default writer")
+        self._job: _SaveJob | None = None
+        self._last_save_s = 0.0
+        self.saved_at = -math.inf  # When this attempt last committed a checkpoint.
 
-    def prepare(self, loaded: Loaded | None) -> None:
-        """What cannot be saved must fail now, and not in the emergency."""
-        attempt, saver = self._attempt, self._saver
-        saver.previous = loaded.listing if loaded else None
-        needed = attempt.pace.bytes = saver.survey(self._subject.capture)
+    @property
+    def runs_in_background(self) -> bool:
+        return self._tensor_io.background
 
-        def check_room() -> None:
-            folder, keep = attempt.folder, attempt.settings.keep
-            free = folder.storage.free_bytes()
-            # A run that has a checkpoint may be finished, or in the queue while room is made.
-            if needed > free and loaded is None:
-                raise ReprieveError(no_room(folder, needed, free))
-            if needed > free:
-                log.warning("%s", no_room(folder, needed, free))
-            elif needed * (keep + 1) > free:
-                more = max(1, keep + 1 - len(folder.checkpoints()))
-                if needed * more > free:
-                    log.warning(
-                        "%s has %s free, and keep=%d needs at least %s; free some, or keep fewer",
-                        *(folder.storage.location, show_bytes(int(free))),
-                        *(keep, show_bytes(needed * more)),
-                    )
+    def restore(self, other_readers: Sequence[TensorIO]) -> Loaded | None:
+        """Load the newest good checkpoint, if there is one, and check that a save would work."""
+        attempt = self._attempt
+        loaded = LoadProtocol(
+            folder=attempt.folder,
+            ranks=attempt.ranks,
+            readers=(self._tensor_io, *other_readers),
+            state=self._state,
+            on_damage=lambda name, fault: attempt.report("damaged", checkpoint=name, reason=fault),
+        ).load()
+        if loaded is None:
+            line = f"starting a new run in {attempt.settings.directory}"
+            attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
+        else:
+            attempt.counter.steps = attempt.counter.saved_step = loaded.step
+            attempt.status.counters[STEPS] = loaded.step
+            self._protocol.previous = loaded.listing
+            _report_resume(attempt, loaded)
+        # What cannot be saved must fail now, and not in the emergency.
+        needed = attempt.timings.checkpoint_bytes = self._protocol.estimate(self._state.capture)
+        attempt.ranks.broadcast(lambda: _check_room(attempt, needed, is_new=loaded is None))
+        return loaded
 
-        attempt.peers.share(check_room)
+    def save(self, request: SaveRequest, on_commit: Callable[[], None]) -> None:
+        """Save on the training thread."""
+        self._run_here(_SaveJob(request=request, step=self._attempt.counter.steps), on_commit)
 
-    def offer_snapshots(self, *, on_gpu: bool) -> None:
-        """Under `reprieve run`, if every rank's launcher has a place for them."""
-        attempt, launcher = self._attempt, self._attempt.beacon.launcher
-        # With save_every=None, the script alone says which state is fit to be kept.
-        wanted = bool(launcher and launcher.slots) and attempt.settings.save_every is not None
-        if not attempt.peers.together(lambda: wanted, all):
-            return
-        if not self.engine.streams:
-            if attempt.job.rank == 0:
-                log.info("snapshots are off, as they need the default writer")
-            return
-        self._shelving = Shelving(attempt, self._saver, on_gpu=on_gpu)
-        if attempt.job.rank == 0:
-            attempt.plugins.add(self)
+    def save_for_stop(self, stop: Notice, on_commit: Callable[[], None]) -> None:
+        step = self._attempt.counter.steps
+        self._run_here(
+            _SaveJob(request=SaveRequest(stop.reason), step=step, is_final=True), on_commit
+        )
 
-    @hookimpl
-    def reprieve_poll_notice(self) -> Notice | None:
-        # During another save, asking for a snapshot would hold training until that one is done.
-        busy = self._thread is not None and self._thread.is_alive()
-        trained = self._attempt.steps > max(self._attempt.saved_step or 0, self._shelved)
-        return self._shelving.due() if self._shelving and trained and not busy else None
-
-    def _capture(self, *, background: bool) -> Snapshot | Exception:
+    def save_last(self, on_commit: Callable[[], None]) -> None:
+        """Save the checkpoint that marks the run as finished."""
+        request, step = SaveRequest("finished"), self._attempt.counter.steps
         try:
-            return self._subject.capture(background=background)
-        except Exception as error:
-            return error  # the other ranks have to hear of it
-
-    def make(self, notice: Notice, on_commit: Callable[[], None], *, last: bool = False) -> None:
-        """Save on this thread."""
-        began, step = time.monotonic(), self._attempt.steps
-        self._let_go = math.inf
-        try:
-            self._save(self._capture(background=False), notice, step, began, on_commit, last=last)
-        finally:
-            self._attempt.pace.restart_step()
-
-    def make_last(self, on_commit: Callable[[], None]) -> None:
-        try:
-            self.make(_LAST, on_commit, last=True)
+            job = _SaveJob(request=request, step=step, is_final=True, finishes_run=True)
+            self._run_here(job, on_commit)
         except (PeerLost, Stalled, StoreLost):
             raise
         except ReprieveError as error:
-            remedy = "mend that, and run the same command to resume from the checkpoint before"
-            raise ReprieveError(f"the last save failed: {describe(error)}; {remedy}") from error
+            raise ReprieveError(
+                f"the last save failed: {describe(error)}; fix the cause, then rerun the command "
+                "to resume from the previous checkpoint"
+            ) from error
 
-    def start(self, notice: Notice, *, for_certain: bool) -> None:
-        """Take a snapshot, and leave the rest to another thread.
+    def _run_here(self, job: _SaveJob, on_commit: Callable[[], None]) -> None:
+        self._job = job
+        try:
+            self._write(job, self._capture(background=False), on_commit)
+        finally:
+            self._attempt.timings.restart_step()
 
-        `for_certain`: the next safe point may be far off, so this one must not need repeating.
-        """
-        began, step = time.monotonic(), self._attempt.steps
-        self._began, self._let_go = began, math.inf
-        snapshot = self._capture(background=True)
+    def start(self, request: SaveRequest) -> None:
+        """Capture the state, and leave the rest of the save to another thread."""
+        job = self._job = _SaveJob(request=request, step=self._attempt.counter.steps)
+        capture = self._capture(background=True)
+        work = self._take_snapshot if request.snapshot else self._write_in_background
+        job.thread = threads.start("save", lambda: work(job, capture))
+        if not isinstance(capture, Exception):
+            capture.settle(for_certain=request.for_certain)
+        job.released_at, job.waited_before = time.monotonic(), self._state.waited()
+        self._attempt.timings.restart_step()
 
-        def save() -> None:
-            try:
-                self._save(snapshot, notice, step, began, lambda: None)
-            except Spoiled as error:
-                if self._attempt.job.rank == 0:
-                    log.info("the save at step %d is taken again: %s", step, error)
-                    self._ask(Notice(f"{notice.reason}, again", stop=False))
-            except Exception as error:
-                self.report_failure(step, error)
+    def _capture(self, *, background: bool) -> Capture | Exception:
+        try:
+            return self._state.capture(background=background)
+        except Exception as error:
+            return error  # It is raised inside the save's first exchange, so all ranks learn of it.
 
-        def shelve() -> None:
-            assert self._shelving is not None
-            self._shelving.take(snapshot, step)
-            whole, self._shelved = time.monotonic() - began, step
-            self._shelving.charge(self._held(whole), whole)
+    def _write_in_background(self, job: _SaveJob, capture: Capture | Exception) -> None:
+        try:
+            self._write(job, capture, lambda: None)
+        except RetrySave as error:
+            if self._attempt.job.rank == 0:
+                log.info("the save at step %d is taken again: %s", job.step, error)
+                self._retry(SaveRequest(f"{job.request.reason}, again"))
+        except Exception as error:
+            self.report_failure(job.step, error)
 
-        self._thread = threads.start(
-            "save", shelve if self._shelving and is_snapshot(notice) else save
-        )
-        if not isinstance(snapshot, Exception):
-            snapshot.settle(for_certain=for_certain)
-        self._let_go, self._waited = time.monotonic(), self._subject.waited()
-        self._attempt.pace.restart_step()
-
-    def _save(
-        self,
-        snapshot: Snapshot | Exception,
-        notice: Notice,
-        step: int,
-        began: float,
-        on_commit: Callable[[], None],
-        *,
-        last: bool = False,
+    def _write(
+        self, job: _SaveJob, capture: Capture | Exception, on_commit: Callable[[], None]
     ) -> None:
         attempt = self._attempt
-        saved = self._saver.save(snapshot, step=step, finished=last, vital=last or notice.stop)
-        attempt.saved_step, seconds = step, round(time.monotonic() - began, 3)
-        self._usual_s = seconds
-        held = None if last or notice.stop else round(self._held(seconds), 3)
-        attempt.pace.saved(seconds, held)
-        attempt.beacon.tell(saved_in=seconds)
-        on_commit()
-        size = show_bytes(saved.bytes)
-        if saved.written < saved.bytes:
-            size += f", {show_bytes(saved.written)} of it new,"
-        attempt.report(
-            "save",
-            f"saved {saved.name}: {size} in {show_seconds(seconds)} ({notice.reason})",
-            step=step,
-            checkpoint=saved.name,
-            reason=notice.reason,
-            bytes=saved.bytes,
-            written=saved.written,
-            seconds=seconds,
-            held=held,
-            longest_step=attempt.pace.own_longest_step,
+        committed = self._protocol.save(
+            capture,
+            job.cancellation,
+            step=job.step,
+            finished=job.finishes_run,
+            check_room=not job.is_final,
         )
+        self._protocol.reuse_from(attempt.folder.storage, committed)
+        self.saved_at = time.monotonic()
+        seconds = self._last_save_s = round(self.saved_at - job.began, 3)
+        held = None if job.is_final else round(self._held(job, seconds), 3)
+        attempt.counter.saved_step = job.step
+        attempt.timings.note_save(seconds, held)
+        attempt.status.report_save(seconds)
+        on_commit()
         if attempt.job.rank == 0:
-            attempt.folder.prune(attempt.settings.keep)
+            self._committer.record_and_prune(
+                committed,
+                reason=job.request.reason,
+                seconds=seconds,
+                held=held,
+                longest_step=attempt.timings.own_longest_step,
+            )
 
-    def _held(self, whole: float) -> float:
-        """How much of the save in flight the training thread has waited for."""
-        return min(whole, self._let_go - self._began + self._subject.waited() - self._waited)
+    def _take_snapshot(self, job: _SaveJob, capture: Capture | Exception) -> None:
+        assert self._snapshotter is not None
+        self._snapshotter.take(capture, job.cancellation, job.step)
+        seconds = time.monotonic() - job.began
+        self._snapshotter.schedule_next(held=self._held(job, seconds), seconds=seconds)
+
+    def due_snapshot(self) -> SaveRequest | None:
+        # Asking for a snapshot during another save would hold training until that save is done.
+        if self._snapshotter is None or (self._job and self._job.in_background):
+            return None
+        return self._snapshotter.due()
+
+    def _held(self, job: _SaveJob, seconds: float) -> float:
+        """Return for how long the training thread waited for a save that took `seconds`."""
+        return min(seconds, job.released_at - job.began + self._state.waited() - job.waited_before)
 
     def report_failure(self, step: int, error: Exception) -> None:
-        # If the run itself is over, its ending says so.
-        if not (self._saver.given_up or self._attempt.peers.lost):
+        # If the attempt itself is over, its ending gives the reason.
+        is_aborted = self._job is not None and self._job.cancellation.aborted
+        if not (is_aborted or self._attempt.machine.current.failure):
             line = f"the save at step {step} failed, and training goes on: {describe(error)}"
             self._attempt.report("save_failed", line, warn=True, step=step, reason=describe(error))
 
-    def join(self, deadline: float = math.inf) -> None:
-        """Wait for the save in flight. It gives way if only without it is there time for the next.
+    def wait(self, deadline: float = math.inf) -> None:
+        """Wait for the background save. `deadline` is when a save for a stop must be complete.
 
-        In doubt it is finished: it holds all but the last moments, and the next may not make it.
+        The background save is cancelled if there is time for the stop's save, but not for both. If
+        there may not even be time for that, it is finished, since it has all but the last few
+        steps.
         """
-        if self._thread is None:
+        job = self._job
+        if job is None or job.thread is None:
             return
-        now, needed = time.monotonic(), self._usual_s * _SAFETY
-        remaining = self._began + self._usual_s - now
-        self._saver.giving_way = needed < deadline - now < needed + remaining
-        if self._shelving is not None and deadline < math.inf:
-            self._shelving.give_way()
-        self._thread.join()
-        self._saver.giving_way = False
+        now, needed = time.monotonic(), self._last_save_s * _SAFETY
+        remaining = job.began + self._last_save_s - now
+        is_in_the_way = needed < deadline - now < needed + remaining
+        job.cancellation.superseded = deadline < math.inf if job.request.snapshot else is_in_the_way
+        job.thread.join()
 
     def wind_up(self, seconds: float) -> None:
-        """The attempt is ending. A save in flight gets this long, unless a rank is dead."""
-        if self._thread is not None:
-            self._saver.peers.hurry()
-            self._thread.join(seconds)
-        if self._thread is not None and self._thread.is_alive():
-            self._saver.given_up = True
+        """The attempt is ending. A background save gets this long, unless a rank is dead."""
+        job = self._job
+        if job is not None and job.thread is not None:
+            self._ranks.hurry()
+            job.thread.join(max(0.0, seconds))
+            job.cancellation.aborted = job.in_background
 
-    def close(self, *, all_saved: bool) -> None:
-        """A thread that is inside torch while Python shuts down aborts the process."""
-        self._saver.given_up = True
-        self._saver.peers.give_up("the run has ended")
-        if self._thread is not None:
-            self._thread.join(2)
-        if self._shelving is not None and not (self._thread and self._thread.is_alive()):
-            self._shelving.close(needed=not all_saved)
+    def close(self) -> None:
+        """End the background thread. If it were inside torch at exit, the process would abort."""
+        job, ending = self._job, self._attempt.machine.ending
+        self._ranks.give_up("the run has ended")
+        if job is not None:
+            job.cancellation.aborted = True
+            if job.thread is not None:
+                job.thread.join(2)
+        if self._snapshotter is not None and not (job and job.in_background):
+            self._snapshotter.close(keep_snapshots=ending is None or ending.error is not None)
+
+
+def _report_resume(attempt: Attempt, loaded: Loaded) -> None:
+    what = "the run has already finished; restored" if loaded.finished else "resumed from"
+    attempt.report(
+        "start",
+        f"{what} {loaded.listing} in {show_seconds(loaded.seconds)}",
+        checkpoint=loaded.name,
+        finished=loaded.finished,
+        seconds=loaded.seconds,
+    )
+    if loaded.world_size != attempt.job.world_size:
+        why = f"the world size has changed from {loaded.world_size} to {attempt.job.world_size}"
+        line = f"{why}; the run goes on correctly, but no longer bit for bit"
+        attempt.report("inexact", line, warn=True, reason=why)
+
+
+def _check_room(attempt: Attempt, needed: int, *, is_new: bool) -> None:
+    folder, keep = attempt.folder, attempt.settings.keep
+    free = folder.storage.free_bytes()
+    if needed > free:
+        # A run that has a checkpoint may be finished already, or room may be made while it trains.
+        if is_new:
+            raise ReprieveError(no_room(folder.storage, needed, free))
+        log.warning("%s", no_room(folder.storage, needed, free))
+    elif needed * (keep + 1) > free:
+        still_to_come = max(1, keep + 1 - len(folder.checkpoints()))
+        if needed * still_to_come > free:
+            log.warning(
+                "%s has %s free, and keep=%d needs at least %s; free some, or keep fewer",
+                folder.storage.location,
+                show_bytes(int(free)),
+                keep,
+                show_bytes(needed * still_to_come),
+            )

@@ -1,393 +1,276 @@
-"""Feeds the machine from the training thread, and carries out what it answers.
+"""What the training thread does at a safe point. This is where a notice becomes a checkpoint.
 
-This is what an adapter drives: `start`, then `step` and `pause` at its framework's safe points,
-then `finish` or `fail`, and always `close`.
+A guard gets a `Driver` from `startup.start`. It calls `step` and `pause` at its safe points, then
+`finish` or `fail`, and always `close`. `_at_safe_point` has the decisions.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 import attrs
 
-from reprieve.checkpoint.interfaces import Subject
-from reprieve.cluster import parent_launcher
 from reprieve.cluster.worker_status import STEPS
-from reprieve.errors import Preempted, ReprieveError, describe, exit_status
-from reprieve.hooks import Agreement, require
-from reprieve.machine import Input, Outcome, State
+from reprieve.errors import ReprieveError
+from reprieve.hooks import Agreement
+from reprieve.machine import Input, State
 from reprieve.notice import Notice, strongest
-from reprieve.runtime import startup, uneven_steps
-from reprieve.runtime.checkpointer import Saves
-from reprieve.runtime.heartbeat import Pulse
+from reprieve.runtime import safe_points
+from reprieve.runtime.attempt import Attempt
+from reprieve.runtime.checkpointer import Checkpointer
+from reprieve.runtime.counter import SafePoint
+from reprieve.runtime.heartbeat import Heartbeat
+from reprieve.runtime.interfaces import TrainingLoop
 from reprieve.runtime.kvstore import StoreLost
-from reprieve.runtime.load import Loaded, Loader
-from reprieve.runtime.notices import Switchboard
+from reprieve.runtime.load import Loaded
+from reprieve.runtime.notices import Inbox, NoticeRouter
 from reprieve.runtime.rank_sync import PeerLost
-from reprieve.runtime.shutdown import exit_now
+from reprieve.runtime.safe_points import Plan
+from reprieve.runtime.save_request import SaveRequest
+from reprieve.runtime.save_schedule import SaveSchedule
+from reprieve.runtime.shutdown import Shutdown
 from reprieve.runtime.signals import Signals
 from reprieve.runtime.simulation import Simulator
-from reprieve.runtime.sources import Sources
-from reprieve.runtime.step_hooks import Appointments
-from reprieve.runtime.watchdog import Lifecycle
-from reprieve.settings import Settings
-from reprieve.util import threads
-from reprieve.util.log import log
-from reprieve.util.units import show_seconds
+from reprieve.runtime.step_hooks import StepHooks
+from reprieve.runtime.uneven_steps import Position
 
-_ASKED = Notice("save=True", stop=False)
-_PERIODIC = Notice("periodic", stop=False)
+_ASKED = SaveRequest("save=True", for_certain=True)
 
 
-def _strongest(stops: Iterable[Any]) -> dict[str, Any] | None:
-    stop = strongest(*(Notice(**fields) for fields in stops if fields))
-    return attrs.asdict(stop) if stop else None
-
-
+@attrs.define(kw_only=True, on_setattr=attrs.setters.NO_OP)
 class Driver:
-    def __init__(self, settings: Settings, backend: startup.Backend, subject: Subject) -> None:
-        attempt = self.attempt = startup.assemble(settings, backend)
-        timer = parent_launcher.kill_timer()
-        self.signals = Signals(
-            attempt.settings.signals,
-            term_grace=timer.seconds if timer and timer.seconds < settings.grace else None,
-            notify=lambda notice: self._board.notify(notice),
-            abort=lambda: self._life.break_off("a second Ctrl-C aborted it", at_once=True),
-            attend=self._attend,
-        )
-        attempt.plugins.add(self.signals)
-        self.loaded: Loaded | None = None
-        self.after_first_step: Callable[[], None] = lambda: None
-        self.can_save: Callable[[str], bool] = lambda kind: True  # at a "step", or at a "pause"
-        self._backend, self._subject = backend, subject
-        self._life = Lifecycle(self.attempt, self._attend)
-        self._board = Switchboard(self.attempt, self._life, self._position)
-        self.notify = self._board.notify
-        self._sources = Sources(attempt, self._board.notify, self._steady_point)
-        self._cells = attempt.beacon.cells
-        self.pulse = Pulse(attempt, backend, self._steady_point, self._board.notify)
-        self._appointments = Appointments(attempt, self._save_now, self.pulse.serves_plugin)
-        self._error: BaseException | None = None
-        self._agreement: Agreement | None = None
-        self._saves: Saves | None = None
-        self._carried: Notice | None = None  # agreed on at a safe point that could not be used
-        self._point, self._kind = 0, "step"
-        self._attention = True  # the next safe point must take the long way
-        self._due = 0  # the next step that must
-        self._stepped = False
-        self._pid = os.getpid()
-        self.attempt.folder.storage.deadline = lambda: self._life.machine.deadline
+    attempt: Attempt
+    loaded: Loaded | None
+    checkpointer: Checkpointer
+    signals: Signals
+    _loop: TrainingLoop
+    _inbox: Inbox
+    _router: NoticeRouter
+    _agreement: Agreement
+    _position: Callable[[], Position]
+    _schedule: SaveSchedule
+    _simulator: Simulator
+    _step_hooks: StepHooks
+    _heartbeat: Heartbeat
+    _shutdown: Shutdown
+    _cleanup: contextlib.ExitStack
 
-    @property
-    def saves(self) -> Saves:
-        assert self._saves is not None
-        return self._saves
+    _due: int = attrs.field(default=0, init=False)  # The next step that takes the slow path.
+    _deferred: Plan | None = attrs.field(default=None, init=False)  # From an unusable safe point.
+    _closed: bool = attrs.field(default=False, init=False)
+    _pid: int = attrs.field(factory=os.getpid, init=False)
 
-    def _steady_point(self) -> int:
-        """The count of safe points, or 0 until the first step is over."""
-        return self._point * self._stepped
-
-    def _attend(self) -> None:
-        self._attention = True
-
-    def start(self, prepare: Callable[[], Any]) -> None:
-        """Arm, run `prepare`, and restore. Signals come first: a notice may come while loading."""
-        attempt, peers = self.attempt, self.attempt.peers
-        self.signals.install()
-        self.pulse.start()
-        peers.meet()
-        peers.listen(self._board.hear)
-        peers.together(self._choose_plugins, lambda _: None)
-        self._appointments.meet()
-        simulated = attempt.open(on_loss=self._life.break_off)
-        self._simulator = Simulator(attempt.settings.simulate, simulated, attempt.job)
-        assert self._agreement is not None
-        self._board.connect(self._agreement)
-        startup.warn_of_the_set_up(attempt)
-        prepare()
-        self._resume()
-        self.saves.prepare(self.loaded)
-        self.saves.offer_snapshots(on_gpu=self._backend.on_gpu())
-        self._sources.start()
-
-        self.signals.tend()
-        stop = self._shared_stop()
+    def begin(self) -> None:
+        """Leave at once if a stop came during start-up. Otherwise start the plugins."""
+        self._deliver_notices()
+        stop = safe_points.any_stop(self.attempt)
         if stop is not None and not (self.loaded and self.loaded.finished):
-            # Nothing has changed, so the checkpoint that was just loaded will do.
-            self._life.hear_stop(stop)
-            self._life.feed(Input.SAVE, Input.TARGET, Input.COMMIT)
+            self._accept(stop)
+            self._feed(Input.AGREE)
+            self._feed(Input.UNCHANGED)
             self._leave(stop)
-        self._appointments.start()
-
-    def _choose_plugins(self) -> None:
-        attempt, hook = self.attempt, self.attempt.plugins.hook
-        writer = hook.reprieve_checkpoint_writer(settings=attempt.settings)
-        require(writer, "reprieve_checkpoint_writer", "name", "write", "read")
-        engine = self._backend.engine_of(writer)
-        self._saves = Saves(attempt, engine, self._subject, self._board.notify)
-        self._life.wind_up = self._saves.wind_up
-        agreement = hook.reprieve_agreement(job=attempt.job)
-        require(agreement, "reprieve_agreement", "request", "reach", "close")
-        self._agreement, self._reach = agreement, agreement.reach
-
-    def _resume(self) -> None:
-        attempt = self.attempt
-        loaded = self.loaded = Loader(
-            folder=attempt.folder,
-            peers=attempt.peers,
-            engines=(self.saves.engine, *map(self._backend.engine_of, self._backend.writers)),
-            subject=self._subject,
-            on_damage=lambda name, fault: attempt.report("damaged", checkpoint=name, reason=fault),
-        ).load()
-        if loaded is None:
-            line = f"starting a new run in {attempt.settings.directory}"
-            attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
-            return
-        self._cells[STEPS] = attempt.steps = attempt.saved_step = loaded.step
-        self.pulse.update()
-        what = "the run has already finished; restored" if loaded.finished else "resumed from"
-        attempt.report(
-            "start",
-            f"{what} {loaded.listing} in {show_seconds(loaded.seconds)}",
-            checkpoint=loaded.name,
-            finished=loaded.finished,
-            seconds=loaded.seconds,
-        )
-        if loaded.world_size != attempt.job.world_size:
-            why = f"the world size has changed from {loaded.world_size} to {attempt.job.world_size}"
-            line = f"{why}; the run goes on correctly, but no longer bit for bit"
-            attempt.report("inexact", line, warn=True, reason=why)
+        self._step_hooks.start()
 
     def step(self, save: bool = False) -> None:
-        """The safe point after an optimizer step. Every line here is paid on every step."""
+        """The safe point after an optimizer step. Every step pays for every line of this."""
         attempt = self.attempt
-        self._cells[STEPS] = attempt.steps = steps = attempt.steps + 1
-        if save or self._attention or steps == self._due:
-            self._long_step(save)
+        counter = attempt.counter
+        attempt.status.counters[STEPS] = counter.steps = steps = counter.steps + 1
+        if save or counter.needs_attention or steps == self._due:
+            self._slow_step(save)
             return
-        self._point = point = self._point + 1
-        notice = self._reach(point)
-        if notice is not None:
-            self._act(notice, "step")
+        counter.point = point = counter.point + 1
+        agreed = self._agreement.reach(point)
+        if agreed is not None:
+            self._at_safe_point("step", agreed, None)
 
-    def _long_step(self, save: bool) -> None:
-        appointed = self._appointments.arrive()
+    def _slow_step(self, save: bool) -> None:
+        counter = self.attempt.counter
+        steps, is_for_plugins = counter.steps, self._step_hooks.announce_if_due()
         self._check_alive()
-        steps, every = self.attempt.steps, self.attempt.settings.save_every
-        if not self._stepped:
-            self._stepped = True
-            self.after_first_step()
-        self.signals.tend()  # a simulated signal must find our handler in place
+        if not counter.has_stepped:
+            counter.has_stepped = True
+            self._loop.after_first_step()
+        self.signals.take_back_handlers()  # A simulated signal must find them in place.
         if self._simulator.kills_at(steps):
-            self.saves.join()  # so that a rehearsal resumes from the same step every time
-        self._simulator.raise_due(steps, self.attempt.journal)
-        ahead = [step for step in self._simulator.steps if step > steps]
-        wanted, self.pulse.saved_at = (_ASKED, steps) if save else (None, -1)
-        if isinstance(every, int):
-            ahead.append(steps + every - steps % every)
-            wanted = wanted or (None if steps % every else _PERIODIC)
-        self._pass("step", wanted)
-        # After the safe point, so that a notice does not wait for a plugin.
-        if appointed:
-            self.attempt.pace.look(self._point)
-            self._appointments.keep()
-        self._due = min(filter(None, [*ahead, self._appointments.due]), default=0)
+            self.checkpointer.wait()  # A rehearsal then resumes from the same step every time.
+        self._simulator.raise_due(steps)
+        self._heartbeat.note_step(asked_to_save=save)
+        self._reach("step", _ASKED if save else self._schedule.at_step(steps))
+        # Plugins are called after the safe point, so that a notice does not wait for them.
+        if is_for_plugins:
+            self._step_hooks.call_due(self._save_and_wait)
+        ahead = (self._schedule.next_step(steps), self._simulator.next_step(steps))
+        self._due = min(filter(None, (*ahead, self._step_hooks.due)), default=0)
 
-    def _save_now(self) -> None:
-        self.saves.join()  # a periodic save of this step will do
-        if self.attempt.saved_step != self.attempt.steps:
-            self._pass("step", _ASKED)
-            self.saves.join()
+    def _save_and_wait(self) -> None:
+        self.checkpointer.wait()  # A periodic save of this same step will do.
+        if self.attempt.counter.saved_step != self.attempt.counter.steps:
+            self._reach("step", _ASKED)
+            self.checkpointer.wait()
 
     def pause(self) -> None:
-        """A safe point between steps. One that any rank cannot use is counted, and passed over."""
+        """A safe point between two steps, such as the end of an epoch."""
         self._check_alive()
-        self._pass("pause", None)
+        self._reach("pause", None)
 
-    def _pass(self, kind: str, wanted: Notice | None) -> None:
-        self._attention = not self._stepped
-        self.signals.tend()
+    def notify(self, notice: Notice) -> None:
+        """Submit a notice, and return once the agreement has it."""
+        self._inbox.submit(notice)
+        self._router.flush()
+
+    def _reach(self, kind: SafePoint, scheduled: SaveRequest | None) -> None:
+        counter = self.attempt.counter
+        counter.needs_attention = not counter.has_stepped
+        self._deliver_notices()
         self._check_alive()
-        self._point += 1
-        notice = strongest(self._reach(self._point), self._carried, wanted)
-        self._carried = None
-        if notice is not None:
-            self._act(notice, kind)
+        counter.point += 1
+        agreed = self._agreement.reach(counter.point)
+        if agreed or scheduled or self._deferred:
+            self._at_safe_point(kind, agreed, scheduled)
 
-    def _check_alive(self) -> None:
-        if self._board.closing.is_set() or os.getpid() != self._pid:
-            raise ReprieveError("this run's guard has ended; call run.step() inside its with block")
-        if self._life.ending or self._life.trouble:
-            self._give_in(PeerLost(self._life.trouble or "the run has ended"))
-
-    def _act(self, notice: Notice, kind: str) -> None:
-        self.attempt.pace.look(self._steady_point())  # the save is no part of the step
-        self.pulse.saves(True)
-        self._carry_out(notice, kind)
-        self.pulse.saves(False)
-
-    def _carry_out(self, notice: Notice, kind: str) -> None:
-        life, saves = self._life, self.saves
-        if notice.stop:
-            life.hear_stop(notice)
-            self._board.await_report()
-        life.feed(Input.SAVE, Input.TARGET)
+    def _at_safe_point(
+        self, kind: SafePoint, agreed: Notice | None, scheduled: SaveRequest | None
+    ) -> None:
+        """All ranks come here at the same safe point, to save and perhaps to stop."""
+        self.attempt.timings.sample(self.attempt.counter.steady_point)
+        self._heartbeat.set_saving(True)
+        plan = self._propose(kind, agreed, scheduled)
+        self._feed(Input.AGREE)
         try:
-            usable, stop = self._gather(kind, usable=self.can_save(kind))
-            if not usable:
-                self._carried, self._attention = notice, True
-                life.feed(Input.GIVE_UP)
-                return
-            if stop is not None and not notice.stop:  # it came while the ranks gathered
-                life.hear_stop(notice := stop)
-            if saves.engine.background and not notice.stop:
-                saves.start(notice, for_certain=notice is _ASKED)
-                life.feed(Input.HAND_OVER, Input.GO_ON)
-                return
-            saves.make(notice, lambda: life.feed(Input.COMMIT))
-            # A stop that came during this save needs no other.
-            stop = notice if notice.stop else self._shared_stop()
+            plan = self._confirm(kind, plan)
+            if not plan.usable:
+                self._defer(plan, agreed)
+            elif stop := self._save(plan, agreed):
+                self._leave(stop)
         except ReprieveError as error:
-            if notice.stop or isinstance(error, (PeerLost, StoreLost)):
-                self._give_in(error)
-            if life.machine.state is State.AGREED:
-                saves.report_failure(self.attempt.steps, error)
-                life.feed(Input.GIVE_UP)
-                return
-            stop = None
-        if stop is None:
-            life.feed(Input.GO_ON)
+            self._after_failed_save(error, was_stopping=plan.stop is not None)
+        if self.attempt.machine.current.state is State.CHECKPOINTED:
+            self._feed(Input.CONTINUE)
+        self._heartbeat.set_saving(False)
+
+    def _propose(
+        self, kind: SafePoint, agreed: Notice | None, scheduled: SaveRequest | None
+    ) -> Plan:
+        deferred, self._deferred = self._deferred or Plan(), None
+        stop = strongest(agreed if agreed and agreed.stop else None, deferred.stop)
+        if stop is not None:
+            self._router.await_announcement()
+            self._accept(stop)
         else:
-            life.hear_stop(stop)
-            self._leave(stop)
+            self._feed(Input.SAVE)
+        requested = self._inbox.saves.take() if agreed else None
+        saves = requested, deferred.save, scheduled
+        return Plan(saves=saves, stop=stop, usable=self._loop.can_save(kind))
 
-    def _position(self) -> uneven_steps.Position:
-        return uneven_steps.Position(
-            rank=self.attempt.job.rank,
-            point=self._point,
-            steps=self.attempt.steps,
-            kind=self._kind,
-            turn=self.attempt.peers.turn,
-            blocked=self._backend.may_be_in_collective(),
-            collectives=self._backend.count_collectives(),
-        )
+    def _confirm(self, kind: SafePoint, own: Plan) -> Plan:
+        """Wait for the save that is still in the background, and then for the other ranks."""
+        self.checkpointer.wait(self.attempt.machine.current.save_by)
+        self.attempt.counter.kind = kind
+        self._deliver_notices()
+        # A rank that does not come has hung in its step, so the limit for a step applies meanwhile.
+        self._heartbeat.set_saving(False)
+        plan = safe_points.confirm(self.attempt, self._position(), own)
+        self._heartbeat.set_saving(True)
+        return plan
 
-    def _gather(self, kind: str, *, usable: bool) -> tuple[bool, Notice | None]:
-        """Wait for the save before, and for all ranks at this safe point.
+    def _save(self, plan: Plan, agreed: Notice | None) -> Notice | None:
+        """Save, and return the stop to leave for, if there is one."""
+        if plan.stop is not None:
+            self._accept(plan.stop)
+            self.checkpointer.save_for_stop(plan.stop, lambda: self._feed(Input.COMMIT))
+            return plan.stop
+        request = _request_of(plan, agreed)
+        if request.snapshot:
+            self._inbox.saves.drop_snapshot()
+        if self.checkpointer.runs_in_background:
+            self.checkpointer.start(request)
+            self._feed(Input.HAND_OVER)
+            return None
+        self.checkpointer.save(request, lambda: self._feed(Input.COMMIT))
+        # A stop that came during this save needs no save of its own.
+        self._deliver_notices()
+        return safe_points.any_stop(self.attempt)
 
-        Returns whether all of them can save here, and any stop that one of them has heard of.
-        """
-        peers, self._kind = self.attempt.peers, kind
+    def _defer(self, plan: Plan, agreed: Notice | None) -> None:
+        """Some rank cannot save here, so all of them try again at the next safe point."""
+        request = None if plan.stop else _request_of(plan, agreed)
+        self._deferred = Plan(saves=(request,), stop=plan.stop)
+        self.attempt.counter.request_attention()
+        self._feed(Input.GIVE_UP)
 
-        def decide(reports: list[Any]) -> tuple[str | None, bool, Any]:
-            positions, usable, stops = zip(*reports, strict=True)
-            problem = uneven_steps.difference(
-                [uneven_steps.Position(**fields) for fields in positions]
-            )
-            return problem, all(usable), _strongest(stops)
+    def _after_failed_save(self, error: ReprieveError, *, was_stopping: bool) -> None:
+        """Training goes on after a failed periodic save, unless a rank or the store is lost."""
+        if was_stopping or isinstance(error, (PeerLost, StoreLost)):
+            self._shutdown.give_up(error)
+        if self.attempt.machine.current.state is State.AGREED:
+            self.checkpointer.report_failure(self.attempt.counter.steps, error)
+            self._feed(Input.GIVE_UP)
 
-        def ask_after_them() -> None:
-            news = {"kind": "waiting", "position": attrs.asdict(self._position())}
-            peers.post(news, once=f"waiting/{peers.turn}")
-
-        self.saves.join(self._life.save_by)
-        self.pulse.saves(False)  # a rank that does not come has hung in its step
-        problem, usable_by_all, stop = peers.together(
-            lambda: (attrs.asdict(self._position()), usable, self._own_stop()),
-            decide,
-            if_slow=ask_after_them,
-        )
-        self.pulse.saves(True)
-        if problem:
-            raise PeerLost(problem)
-        return usable_by_all, Notice(**stop) if stop else None
-
-    def _own_stop(self) -> dict[str, Any] | None:
-        self.signals.tend()
-        return attrs.asdict(self._life.stop) if self._life.stop else None
-
-    def _shared_stop(self) -> Notice | None:
-        fields = self.attempt.peers.together(self._own_stop, _strongest)
-        return Notice(**fields) if fields else None
+    def _accept(self, stop: Notice) -> None:
+        """Take in a stop that all ranks know of, in case this rank has not heard of it yet."""
+        self._inbox.start_deadline(stop)
+        machine = self.attempt.machine.current
+        if machine.stop is None:  # Another rank failed first, so this is no preemption.
+            self._shutdown.give_up(PeerLost(machine.failure or stop.reason))
 
     def _leave(self, stop: Notice) -> NoReturn:
-        life = self._life
-        if not life.machine.stopping:  # a peer failed first, so this is no preemption
-            self._give_in(PeerLost(life.trouble or stop.reason))
-        self._board.await_report()
-        self._attention = True
-        ending = life.end(Input.LEAVE, notice=strongest(stop, life.stop))
+        self._accept(stop)
+        self._router.await_announcement()
+        preempted = self._shutdown.leave(stop)
         self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
-        raise Preempted(ending.status(self.attempt))
+        raise preempted
 
-    def _give_in(self, error: Exception) -> NoReturn:
-        self._attention = True
-        ending = self._life.end(Input.ERROR, describe(error))
-        if ending.stopped:
-            raise Preempted(ending.status(self.attempt)) from error
-        raise error
+    def _deliver_notices(self) -> None:
+        self.signals.pass_on()
+        self.signals.take_back_handlers()
+        self._router.flush()
+
+    def _feed(self, input: Input) -> None:
+        self.attempt.machine.feed(input)
+
+    def _check_alive(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            raise ReprieveError("this run's guard has ended; call run.step() inside its with block")
+        machine = self.attempt.machine.current
+        if machine.failure or machine.state is State.EXITED:
+            self._shutdown.give_up(PeerLost(machine.failure or "the run has ended"))
 
     def finish(self) -> None:
-        """The end of the block. It beats any notice, so the agreement is not asked."""
+        """The guarded block has come to its end. That beats any notice, so the run finishes."""
         self._check_alive()
-        self._point += 1
-        self._life.feed(Input.END)
-        self.pulse.saves(True)
-        self._gather("end", usable=True)
-        if self.loaded and self.loaded.finished and self._point == 1:
-            self._life.feed(Input.COMMIT)
+        self.attempt.counter.point += 1
+        self._feed(Input.END)
+        self._heartbeat.set_saving(True)
+        self._confirm("end", Plan())
+        if self.loaded and self.loaded.finished and self.attempt.counter.point == 1:
+            self._feed(Input.UNCHANGED)
         else:
-            self.saves.make_last(lambda: self._life.feed(Input.COMMIT))
-        # Nobody goes before rank 0 has pruned: a launcher may not wait for it.
-        self.attempt.peers.share(lambda: None)
-        self._life.end(Input.FINISH)
+            self.checkpointer.save_last(lambda: self._feed(Input.COMMIT))
+        # A launcher may kill rank 0 once another rank exits, so all wait until it has pruned.
+        self.attempt.ranks.barrier()
+        self._shutdown.end(Input.FINISH)
         self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
 
     def fail(self, error: BaseException) -> None:
-        """`error` is leaving the block. After a notice, `Preempted` is raised in its place."""
-        if os.getpid() != self._pid:
-            return
-        life, self._error = self._life, error
-        if life.ending is None:
-            threads.within(1, self.signals.pass_on)
-            # A collective raises when a peer has left. The peer's own reason says more.
-            life.end(Input.ERROR, life.trouble or describe(error), status=exit_status(error))
-            if life.machine.stopping and isinstance(error, Exception):
-                expected = isinstance(error, ReprieveError) or life.trouble
-                log.warning(
-                    "after the notice: %s", describe(error), exc_info=not expected and error
-                )
-        if life.ending and life.ending.stopped and not isinstance(error, Preempted):
-            raise Preempted(life.ending.status(self.attempt)) from error
+        """`error` is leaving the block. After a stop notice, `Preempted` is raised in its place."""
+        if os.getpid() == self._pid:
+            self._shutdown.on_exception(error)
 
     def close(self) -> None:
-        """Join every thread and give back all that was borrowed."""
-        if os.getpid() != self._pid:
-            return
-        attempt, ending = self.attempt, self._life.ending
-        self._attention = True
-        self._board.closing.set()
-        # After a failure the peers may be stuck until this process is gone, so do not linger.
-        linger_s = 10.0 if ending and ending.why is None else 0.5
-        try:
-            self._sources.close()
-            if ending is not None:
-                self._appointments.end(ending, self._error, self._life.save_by)
-            if self._saves is not None:
-                self._saves.close(all_saved=ending is not None and ending.why is None)
-            if self._agreement is not None:
-                threads.within(linger_s + 1, self._agreement.close)
-            threads.within(linger_s + 1, attempt.close)
-            threads.within(2 * linger_s + 1, lambda: attempt.peers.close(linger_s))
-        finally:
-            self._life.close()
-            self.pulse.close(finished=ending is not None and ending.outcome is Outcome.FINISHED)
-            # A requeue sends SIGTERM at once, and a scheduler's own signal may be on its way.
-            late = list(attempt.scheduler.signals) if ending and ending.stopped else []
-            self.signals.close(ignore=late + [signal.SIGTERM] * self._life.requeued)
-        if ending and ending.stopped and threading.current_thread() is not threading.main_thread():
-            exit_now(ending.status(self.attempt))  # here a SystemExit would only end the thread
+        """Join every thread, and give back the signal handlers and the run folder."""
+        # A process that was forked inside the block must leave the parent's run alone.
+        if os.getpid() == self._pid:
+            self._closed = self.attempt.counter.needs_attention = True
+            self._cleanup.close()
+
+
+def _request_of(plan: Plan, agreed: Notice | None) -> SaveRequest:
+    """An earlier safe point may have taken the request that `agreed` was sent for."""
+    if request := plan.save:
+        return request
+    assert agreed is not None
+    return SaveRequest(agreed.reason)

@@ -1,94 +1,99 @@
-"""Keeps `reprieve run` told of what the training thread is doing, at no cost to a step."""
+"""Keeps `reprieve run` informed of what the training thread is doing, at no cost to a step."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
 
 from reprieve.cluster import worker_status
 from reprieve.cluster.worker_status import Phase
-from reprieve.notice import REGROUP, Notice
-from reprieve.runtime.attempt import Attempt
-from reprieve.runtime.startup import Backend
+from reprieve.machine import Outcome
+from reprieve.notice import NEW_NODES
+from reprieve.runtime.attempt import Setup
+from reprieve.runtime.interfaces import Backend, TrainingLoop
+from reprieve.runtime.notices import Inbox
 from reprieve.util import threads
 
 INTERVAL_S = 0.1
 
 
-class Pulse:
-    """`point` gives the count of safe points, or 0 until the first step is over."""
+class Heartbeat:
+    """Writes the shared counters while its `with` block runs, if there is a launcher."""
 
-    def __init__(
-        self,
-        attempt: Attempt,
-        backend: Backend,
-        point: Callable[[], int],
-        notify: Callable[[Notice], None],
-    ) -> None:
-        self._attempt, self._backend, self._cells = attempt, backend, attempt.beacon.cells
-        self._point, self._notify = point, notify
-        self.is_evaluating: Callable[[], bool] = lambda: False
-        self.saved_at = -1  # the step that asked for a save, as one does before an evaluation
-        self._saving = False
-        self._plugin_at = -1
+    def __init__(self, setup: Setup, backend: Backend, loop: TrainingLoop, inbox: Inbox) -> None:
+        self._setup, self._backend, self._loop, self._inbox = setup, backend, loop, inbox
+        self._counter, self._shared = setup.counter, setup.status.counters
+        self._is_saving = False
+        self._asked_to_save_at = -1
+        self._plugins_called_at = -1
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        attempt = self._attempt
-        if attempt.beacon.launcher is not None:
-            attempt.beacon.arm(signals=list(attempt.settings.signals), grace=attempt.settings.grace)
-            self._cells[worker_status.STEPS] = 0
+    def __enter__(self) -> None:
+        status, settings = self._setup.status, self._setup.settings
+        if status.launcher is not None:
+            status.report_start(signals=list(settings.signals), grace=settings.grace)
+            self._shared[worker_status.STEPS] = 0
             self.update()
-            self._thread = threads.start("pulse", self._beat)
+            self._thread = threads.start("heartbeat", self._beat)
 
-    def saves(self, saving: bool) -> None:
-        self._saving = saving
-        self.update()
-
-    def serves_plugin(self) -> None:
-        self._plugin_at, self._saving = self._attempt.steps, False
-        self.update()
-
-    def update(self) -> None:
-        """Also for the training thread, where the phase changes: it may then hold the GIL."""
-        if self._attempt.beacon.launcher is None:
-            return
-        steps, point, cells = self._attempt.steps, self._point(), self._cells
-        if self._saving:
-            phase = Phase.SAVE
-        elif self._plugin_at == steps:
-            phase = Phase.PLUGIN
-        elif not point:
-            phase = Phase.STARTUP
-        else:
-            evaluating = self.saved_at == steps or self.is_evaluating()
-            phase = Phase.EVALUATION if evaluating else Phase.STEP
-        cells[worker_status.PHASE], cells[worker_status.POINT], cells[worker_status.PHASE_AT] = (
-            phase,
-            point,
-            steps,
-        )
-
-    def _beat(self) -> None:
-        cells = self._cells
-        while not self._closing.wait(INTERVAL_S):
-            with contextlib.suppress(Exception):
-                self.update()
-                cells[worker_status.COLLECTIVES] = self._backend.count_collectives()
-                stepping = cells[worker_status.PHASE] == Phase.STEP
-                cells[worker_status.BUSY] += stepping and not self._backend.waits_for_peers()
-            cells[worker_status.PULSE] += 1
-            if cells[worker_status.REGROUP]:
-                cells[worker_status.REGROUP] = 0
-                threads.start("regroup", lambda: self._notify(REGROUP))
-
-    def close(self, *, finished: bool) -> None:
+    def __exit__(self, *error: object) -> None:
         self._closing.set()
         if self._thread is not None:
             self._thread.join()
-        # A script may catch a failure and go on to other work. It may also hang as it cleans up.
-        self._cells[worker_status.PHASE] = Phase.OUTSIDE if finished else Phase.EVALUATION
-        self._cells[worker_status.PHASE_AT] = self._cells[worker_status.STEPS]
-        self._attempt.beacon.tell(closed=True)
+        # After a failure a script may go on to other work, or it may hang as it cleans up. So the
+        # launcher keeps watching it, with its longest limit.
+        finished = self._setup.machine.current.outcome is Outcome.FINISHED
+        self._shared[worker_status.PHASE] = Phase.OUTSIDE if finished else Phase.EVALUATION
+        self._shared[worker_status.PHASE_AT] = self._shared[worker_status.STEPS]
+        self._setup.status.report_closed()
+
+    def set_saving(self, is_saving: bool) -> None:
+        """Set whether the launcher's time limit for a save applies."""
+        self._is_saving = is_saving
+        self.update()
+
+    def note_step(self, *, asked_to_save: bool) -> None:
+        """A script asks for a save before something slow, so that counts as an evaluation."""
+        self._asked_to_save_at = self._counter.steps if asked_to_save else -1
+
+    def note_plugin_call(self) -> None:
+        self._plugins_called_at, self._is_saving = self._counter.steps, False
+        self.update()
+
+    def update(self) -> None:
+        """Publish the phase. The training thread calls this too, as it may then hold the GIL."""
+        if self._setup.status.launcher is None:
+            return
+        steps, point = self._counter.steps, self._counter.steady_point
+        if self._is_saving:
+            phase = Phase.SAVE
+        elif self._plugins_called_at == steps:
+            phase = Phase.PLUGIN
+        elif not point:
+            phase = Phase.STARTUP
+        elif self._asked_to_save_at == steps or self._loop.is_evaluating():
+            phase = Phase.EVALUATION
+        else:
+            phase = Phase.STEP
+        self._shared[worker_status.PHASE] = phase
+        self._shared[worker_status.POINT] = point
+        self._shared[worker_status.PHASE_AT] = steps
+
+    def _beat(self) -> None:
+        shared = self._shared
+        while not self._closing.wait(INTERVAL_S):
+            # These look at the training thread's objects, which may be changing meanwhile.
+            with contextlib.suppress(Exception):
+                self.update()
+                shared[worker_status.COLLECTIVES] = self._backend.count_collectives()
+                if (
+                    shared[worker_status.PHASE] == Phase.STEP
+                    and not self._backend.waits_for_peers()
+                ):
+                    shared[worker_status.BUSY] += 1
+            shared[worker_status.BEATS] += 1
+            if shared[worker_status.NEW_NODES]:
+                shared[worker_status.NEW_NODES] = 0
+                # An observer of the machine may be slow, and the beats must go on meanwhile.
+                threads.start("new-nodes", lambda: self._inbox.submit(NEW_NODES))

@@ -1,4 +1,4 @@
-"""What Reprieve needs from a key-value store, and one for a process that has no peers."""
+"""What the ranks need from a key-value store, and such a store for a single process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class StoreLost(ReprieveError):
 
 
 class Store(Protocol):
-    """One connection. A call may raise `StoreLost`."""
+    """One connection to the store. Any call may raise `StoreLost`."""
 
     def put(self, key: str, value: str) -> None: ...
 
@@ -26,7 +26,7 @@ class Store(Protocol):
     def peek(self, key: str) -> str | None: ...
 
     def fetch(self, keys: Sequence[str]) -> list[str]:
-        """The values of keys that are all set."""
+        """Return the values of `keys`, which must all be set."""
 
     def wait(self, key: str, timeout: float | None) -> str | None:
         """Block until `key` is set. It may stall every other call on this connection."""

@@ -1,4 +1,8 @@
-"""A resume, as all ranks make it together: rank 0 picks, all read, and only then all restore."""
+"""A load, as all ranks make it together.
+
+Rank 0 picks a checkpoint, all ranks read it, and only then does any rank restore its state. If one
+rank finds damage, all fall back to the next older checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,11 @@ import attrs
 
 from reprieve.checkpoint import manifest, reshard
 from reprieve.checkpoint.folder import Checkpoint, RunFolder
-from reprieve.checkpoint.interfaces import Engine, Subject
+from reprieve.checkpoint.interfaces import StateProvider, TensorIO
 from reprieve.checkpoint.manifest import Damaged
-from reprieve.checkpoint.shards import View
+from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError
-from reprieve.runtime.rank_sync import Peers
+from reprieve.runtime.rank_sync import RankSync
 from reprieve.util.log import log
 
 
@@ -27,13 +31,13 @@ class Loaded:
     finished: bool
     world_size: int
     seconds: float
-    listing: Checkpoint  # its files, without its state
+    listing: Checkpoint  # Its manifest lists the files, but the state has been dropped from it.
 
 
-def engine_for(checkpoint: Checkpoint, engines: Sequence[Engine]) -> Engine:
-    for engine in engines:
-        if engine.name == checkpoint.manifest.writer:
-            return engine
+def reader_for(checkpoint: Checkpoint, readers: Sequence[TensorIO]) -> TensorIO:
+    for reader in readers:
+        if reader.name == checkpoint.manifest.writer:
+            return reader
     raise ReprieveError(
         f"{checkpoint} was written by the writer {checkpoint.manifest.writer!r}; pass the plugin "
         "that provides it"
@@ -41,15 +45,15 @@ def engine_for(checkpoint: Checkpoint, engines: Sequence[Engine]) -> Engine:
 
 
 @attrs.frozen(kw_only=True)
-class Loader:
+class LoadProtocol:
     folder: RunFolder
-    peers: Peers
-    engines: Sequence[Engine]
-    subject: Subject
-    on_damage: Callable[[str, str], None]  # on rank 0, with the new name and the fault
+    ranks: RankSync
+    readers: Sequence[TensorIO]
+    state: StateProvider
+    on_damage: Callable[[str, str], None]  # Rank 0 gives it the new name and the fault.
 
     def load(self) -> Loaded | None:
-        """Restore the newest good checkpoint. None: there has never been one."""
+        """Restore the newest good checkpoint. Returns None if the run has never had one."""
         began = time.monotonic()
         faults: dict[str, str] = {}
         picked: dict[str, Checkpoint] = {}
@@ -57,9 +61,9 @@ class Loader:
         def pick() -> str | None:
             return self.folder.storage.retry(lambda: self._pick(faults, picked))
 
-        while name := self.peers.share(pick):
+        while name := self.ranks.broadcast(pick):
             try:
-                self._together(functools.partial(self._open, name, picked))
+                self._on_all_ranks(functools.partial(self._open, name, picked))
                 self._restore(found := picked[name], faults)
             except Damaged as fault:
                 faults[name] = str(fault)
@@ -100,19 +104,19 @@ class Loader:
             self.folder.storage.await_visible(f"{name}/{manifest.FILE}")
             picked[name] = self.folder.storage.retry(lambda: self.folder.read(name))
 
-    def _together(
+    def _on_all_ranks(
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
     ) -> Any:
-        """If one rank finds damage, all raise it. An I/O error just fails the start."""
-        return self.peers.together(work, decide, passing=Damaged)
+        """Run `work`. If one rank finds damage, all raise it. An I/O error fails the start."""
+        return self.ranks.gather_decide(work, decide, passing=Damaged)
 
     def _restore(self, found: Checkpoint, faults: dict[str, str]) -> None:
-        fetch = functools.partial(engine_for(found, self.engines).read, found)
-        contents, rank, world_size = found.manifest, self.peers.rank, self.peers.world_size
+        fetch = functools.partial(reader_for(found, self.readers).read, found)
+        contents, rank, world_size = found.manifest, self.ranks.rank, self.ranks.world_size
         restorations: list[Callable[[], None]] = []
 
         def compare(reports: list[Any]) -> list[str]:
-            paths = reshard.differences(contents, self.subject, reports)
+            paths = reshard.differences(contents, self.state, reports)
             if path := next((path for path in paths if not path.startswith(".")), None):
                 raise ReprieveError(
                     f"in {found}, {reshard.refusal(path, contents.world_size, world_size)}"
@@ -121,22 +125,22 @@ class Loader:
 
         def read() -> None:
             with _fitting(found):
-                restorations.append(self.subject.read(view, fetch))
+                restorations.append(self.state.read(view, fetch))
 
         def restore() -> None:
             with _fitting(found):
                 restorations[0]()
 
         if contents.world_size == world_size:
-            view = View.of(contents, rank)
+            view = RankView.of(contents, rank)
         else:
-            differing = self._together(
-                lambda: reshard.digests(contents, self.subject, fetch, rank, world_size), compare
+            differing = self._on_all_ranks(
+                lambda: reshard.digests(contents, self.state, fetch, rank, world_size), compare
             )
             view = reshard.view_of(contents, rank, differing)
-        self._together(read)
-        # Set aside only once another has loaded, so that a start that fails moves nothing.
-        self.peers.together(restore, lambda _: self._set_aside(faults))
+        self._on_all_ranks(read)
+        # Damaged checkpoints are set aside only now, so that a start which fails moves nothing.
+        self.ranks.gather_decide(restore, lambda _: self._set_aside(faults))
 
     def _set_aside(self, faults: dict[str, str]) -> None:
         for name, fault in faults.items():
@@ -147,6 +151,7 @@ class Loader:
 
 @contextlib.contextmanager
 def _fitting(found: Checkpoint) -> Iterator[None]:
+    """Add the checkpoint and a remedy to an error about state that does not fit."""
     try:
         yield
     except Damaged:

@@ -1,30 +1,33 @@
-"""Control traffic between the ranks of one attempt. It never uses the training process group.
+"""Control traffic between the ranks of one attempt, through a key-value store.
 
-Two things are offered. `together` is a step that all training threads take, with one outcome for
-all. `post` is news that reaches a lookout thread on every rank, whatever its training thread does.
+It never uses the training's process group, which may be stuck in a collective. There are two ways
+to talk. `gather_decide` is an exchange that all ranks make in the same order, and that has one
+outcome for all. `post` sends a message to a listener thread on every rank, which gets it whatever
+its training thread is doing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import json
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from reprieve.errors import ReprieveError, describe
 from reprieve.runtime.kvstore import Store, StoreLost
 from reprieve.util import threads
+from reprieve.util.clock import AwakeClock
 
 T = TypeVar("T")
 
-# A rank whose lookout is silent for this long is dead or frozen.
-ROLL_CALL_S = 60.0
-_HURRIED_ROLL_CALL_S = 3.0
-# A rank that answers the roll call may be evaluating, or writing to a slow disk.
+# While an exchange waits, it checks this often that every rank's listener still answers.
+LIVENESS_CHECK_S = 60.0
+_HURRIED_LIVENESS_CHECK_S = 3.0
+# A rank that is alive may be evaluating, or writing to a slow disk, so it gets this long.
 LONGEST_WAIT_S = 3600.0
 # TCPStore refuses a value of more than 8 MB.
 _CHUNK = 4_000_000
@@ -35,42 +38,62 @@ class PeerLost(ReprieveError):
 
 
 class Stalled(ReprieveError):
-    """Not every rank came. All ranks, late ones too, give the step up alike."""
+    """Not every rank came to an exchange. All ranks give it up, even those that come later."""
 
 
-class Peers:
-    """`store` serves calls that return at once. `waiting` is for the lookout alone."""
+class RankSync:
+    """`store` serves the calls that return at once, and `waiting` serves only the listener.
 
-    def __init__(self, store: Store, waiting: Store, *, rank: int, world_size: int) -> None:
+    `failure` returns why the attempt cannot go on, if it cannot. That ends every wait.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        waiting: Store,
+        *,
+        rank: int,
+        world_size: int,
+        failure: Callable[[], str | None],
+        pause: Callable[[float], None],
+    ) -> None:
         self.rank, self.world_size = rank, world_size
-        self.session = ""
-        self.lost: str | None = None
+        self.session = ""  # The attempt's random id, which all ranks have after `meet`.
+        self.turn = 0  # How many exchanges this rank has begun on this channel.
         self._store, self._waiting = store, waiting
-        self.turn = 0
-        self._lookout: threading.Thread | None = None
-        self._main, self._lane, self._hurried = self, "turn", False
+        self._attempt_failure, self._pause = failure, pause
+        self._channel = "main"
+        self._given_up: str | None = None
+        self._hurried = False
+        self._listener: threading.Thread | None = None
 
-    def lane(self, name: str) -> Peers:
-        """The same ranks, with a sequence of `together` steps for other threads to take."""
-        lane = copy.copy(self)
-        lane._lane, lane.turn = name, 0
-        return lane
+    def channel(self, name: str) -> RankSync:
+        """Return the same ranks with a separate sequence of exchanges, for another thread."""
+        channel = copy.copy(self)
+        channel._channel, channel.turn = name, 0
+        return channel
 
     def hurry(self) -> None:
-        """A rank may well have died, so find that out in seconds."""
+        """From now on, find a dead rank within seconds, since one may well have died."""
         self._hurried = True
 
-    def give_up(self, why: str) -> None:
-        self.lost = self.lost or why
+    def give_up(self, reason: str) -> None:
+        """End every wait on this channel."""
+        self._given_up = self._given_up or reason
+
+    @property
+    def failure(self) -> str | None:
+        return self._attempt_failure() or self._given_up
 
     @property
     def prefix(self) -> str:
         return f"reprieve/{self.session}"
 
     def meet(self) -> None:
-        """Agree on a fresh prefix, so that keys of earlier attempts on this store mean nothing.
+        """Agree on a new session, so that the keys of earlier attempts mean nothing.
 
-        Each rank draws a ticket that no earlier process can have had. Rank 0 answers by ticket.
+        Each rank draws a ticket number that no earlier process can have had. Rank 0 writes the
+        session under each ticket.
         """
         ticket = self._store.add("reprieve/tickets", 1)
         if self.rank == 0:
@@ -91,44 +114,41 @@ class Peers:
                 self._store.add(f"{self.prefix}/joined", 1)
                 return
 
-    def listen(self, hear: Callable[[dict[str, Any]], None]) -> None:
-        """Start the lookout. It passes on what is posted, and {"kind": "left"} for a lost store."""
+    def listen(self, on_message: Callable[[dict[str, Any]], None]) -> None:
+        """Start the listener. If the store is lost, it passes on a message of the kind "left"."""
 
-        def look_out() -> None:
-            number = 0
+        def serve() -> None:
             try:
-                while True:
-                    number += 1
-                    news = json.loads(
-                        self._waiting.wait(f"{self.prefix}/news/{number}", None) or ""
-                    )
-                    if news["kind"] == "bye":
+                for number in itertools.count(1):
+                    text = self._waiting.wait(f"{self.prefix}/messages/{number}", None)
+                    message = json.loads(text or "")
+                    if message["kind"] == "close":
                         return
-                    if news["kind"] == "roll call":
-                        self._waiting.add(news["key"], 1)
+                    if message["kind"] == "liveness check":
+                        self._waiting.add(message["key"], 1)
                     else:
-                        hear(news)
+                        on_message(message)
             except StoreLost as error:
-                hear({"kind": "left", "why": str(error)})
+                on_message({"kind": "left", "why": str(error)})
 
-        self._lookout = threads.start("lookout", look_out)
+        self._listener = threads.start("listener", serve)
 
-    def post(self, news: dict[str, Any], *, once: str) -> bool:
-        """Tell every rank, unless some rank has already posted under the name `once`.
+    def post(self, message: dict[str, Any], *, once: str) -> bool:
+        """Send `message` to every rank, unless some rank has already posted under the name `once`.
 
-        When all ranks have the same news, each hears it once, not once per rank.
+        So when all ranks have the same thing to say, each hears it once and not once per rank.
         """
         if not self.is_first(once):
             return False
-        number = self._store.add(f"{self.prefix}/news", 1)
-        self._store.put(f"{self.prefix}/news/{number}", json.dumps(news))
+        number = self._store.add(f"{self.prefix}/messages", 1)
+        self._store.put(f"{self.prefix}/messages/{number}", json.dumps(message))
         return True
 
     def is_first(self, name: str) -> bool:
-        """True for one caller in the whole job."""
+        """Return True for exactly one of the callers with this name, on all ranks."""
         return self._store.add(f"{self.prefix}/once/{name}", 1) == 1
 
-    def together(
+    def gather_decide(
         self,
         work: Callable[[], Any],
         decide: Callable[[list[Any]], T],
@@ -138,12 +158,12 @@ class Peers:
     ) -> T:
         """Run `work` on every rank, and `decide` on rank 0 with all their results.
 
-        Every rank returns the decision, or every rank raises. Both travel as JSON. `if_slow` is
+        Every rank returns the decision, or every rank raises. Results travel as JSON. `if_slow` is
         called once this rank has waited a second for the others. An error of the class `passing`
-        reaches every rank as itself.
+        keeps its class on every rank. Any other becomes a `ReprieveError`.
         """
         self.turn += 1
-        key = f"{self.prefix}/{self._lane}/{self.turn}"
+        key = f"{self.prefix}/{self._channel}/{self.turn}"
         failure: Exception | None = None
         try:
             report = json.dumps({"value": work()})
@@ -177,38 +197,40 @@ class Peers:
         value: T = outcome["value"]
         return value
 
-    def share(self, decide: Callable[[], T]) -> T:
+    def broadcast(self, decide: Callable[[], T]) -> T:
         """Wait for all ranks, then give each of them what `decide` returns on rank 0."""
-        return self.together(lambda: None, lambda _: decide())
+        return self.gather_decide(lambda: None, lambda _: decide())
+
+    def barrier(self) -> None:
+        self.broadcast(lambda: None)
 
     def _await(self, key: str, if_slow: Callable[[], object] | None) -> str | None:
-        """The answer, or None on rank 0 once every rank has reported."""
-        period, called_at = 0, 0.0
+        """Wait for the answer. On rank 0, return None once every rank has reported."""
+        checks, checked_at = 0, 0.0
         for waited in self._polls():
-            # Read first: a rank may leave right after the answer is written.
-            lost = self._main.lost or self.lost
+            # The failure is read first, since a rank may leave right after the answer is written.
+            failure = self.failure
             if answer := self._store.peek(f"{key}/answer"):
                 return answer
             if self.rank == 0 and self._store.add(f"{key}/count", 0) == self.world_size:
                 return None
-            if lost:
-                raise PeerLost(lost)
+            if failure:
+                raise PeerLost(failure)
             if if_slow is not None and waited > 1:
                 if_slow()
                 if_slow = None
-            patience = _HURRIED_ROLL_CALL_S if self._hurried else ROLL_CALL_S
-            if waited > called_at + (1 if self._hurried and not period else patience):
+            patience = _HURRIED_LIVENESS_CHECK_S if self._hurried else LIVENESS_CHECK_S
+            if waited > checked_at + (1 if self._hurried and not checks else patience):
                 why = None
-                if period and self._store.add(f"{key}/roll/{period}", 0) < self.world_size:
+                if checks and self._store.add(f"{key}/alive/{checks}", 0) < self.world_size:
                     why = f"a rank has not answered for {patience:g} s; it is dead or frozen"
                 elif waited > LONGEST_WAIT_S:
                     why = f"not every rank came within {LONGEST_WAIT_S:g} s"
                 if why:
                     return self._store.claim(f"{key}/answer", json.dumps({"stalled": why}))
-                period += 1
-                roll = f"{key}/roll/{period}"
-                self.post({"kind": "roll call", "key": roll}, once=roll)
-                called_at = waited
+                checks, checked_at = checks + 1, waited
+                replies = f"{key}/alive/{checks}"
+                self.post({"kind": "liveness check", "key": replies}, once=replies)
         raise AssertionError("unreachable")
 
     def _collect(self, key: str) -> list[Any]:
@@ -219,52 +241,50 @@ class Peers:
             reports.append(json.loads("".join(self._store.fetch(keys))))
             for used in (head, *keys):
                 self._store.delete(used)
-        # Everyone is here, so everyone has read the answer before.
+        # All ranks have come to this exchange, so all have read the answer of the previous one.
         for name in ("count", "answer"):
-            self._store.delete(f"{self.prefix}/{self._lane}/{self.turn - 1}/{name}")
+            self._store.delete(f"{self.prefix}/{self._channel}/{self.turn - 1}/{name}")
         for rank, report in enumerate(reports):
             if "error" in report:
                 alike = all(other == report for other in reports)
                 raise ReprieveError(("" if alike else f"rank {rank}: ") + report["error"])
         return reports
 
-    def give_verdict(self, requeued: bool) -> None:
+    def publish_requeue(self, requeued: bool) -> None:
         self._store.put(f"{self.prefix}/requeued", json.dumps(requeued))
 
-    def await_verdict(self, seconds: float) -> bool | None:
-        """Whether the job was requeued, or None if nobody says so in time."""
+    def await_requeue(self, seconds: float) -> bool | None:
+        """Return whether the job was requeued, or None if no rank publishes that in time."""
         for waited in self._polls():
-            if verdict := self._store.peek(f"{self.prefix}/requeued"):
-                return bool(json.loads(verdict))
+            if answer := self._store.peek(f"{self.prefix}/requeued"):
+                return bool(json.loads(answer))
             if waited > seconds:
                 break
         return None
 
     def _polls(self) -> Iterator[float]:
-        """Pause for longer and longer, and yield the time waited, less any spent suspended.
+        """Pause for longer and longer, and yield the seconds waited so far.
 
-        Polling, because a blocked wait cannot be interrupted when a peer leaves.
+        Ranks poll because a blocking wait in the store cannot be interrupted when a rank leaves.
         """
-        pause, waited = 0.0002, 0.0
+        pause, clock = 0.0002, AwakeClock()
         while True:
-            yield waited
-            began = time.monotonic()
-            time.sleep(pause)
-            waited += min(time.monotonic() - began, pause + 1)
+            yield clock.now
+            self._pause(pause)
+            clock.tick()
             pause = min(pause * 1.3, max(0.02, self.world_size / 20_000))
 
-    def close(self, linger_s: float) -> None:
-        """Stop the lookout. Rank 0 may be hosting the store, so it waits for the others to go."""
-        if self._lookout is None:
+    def close(self, patience: float) -> None:
+        """Stop the listener. Rank 0 may be hosting the store, so it waits for the others to go."""
+        if self._listener is None:
             return
+        gone = f"{self.prefix}/gone"
         with contextlib.suppress(StoreLost):
-            self.post({"kind": "bye"}, once="bye")
-            self._lookout.join(linger_s)
-            self._store.add(f"{self.prefix}/gone", 1)
-            for waited in self._polls() if self.rank == 0 else ():
-                if (
-                    waited > linger_s
-                    or self._store.add(f"{self.prefix}/gone", 0) == self.world_size
-                ):
-                    break
-        self._lookout.join(linger_s)
+            self.post({"kind": "close"}, once="close")
+            self._listener.join(patience)
+            self._store.add(gone, 1)
+            if self.rank == 0:
+                for waited in self._polls():
+                    if waited > patience or self._store.add(gone, 0) == self.world_size:
+                        break
+        self._listener.join(patience)

@@ -1,23 +1,22 @@
-"""A STOP or SAVE file in the run folder, as a notice."""
+"""Turns a STOP or SAVE file in the run folder into a notice."""
 
 from __future__ import annotations
 
 import itertools
 import time
 
-from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.storage import Storage
 from reprieve.hooks import hookimpl
 from reprieve.notice import Notice
 
 # No kill follows a STOP file, so a long step or evaluation is waited for.
 _STOP_GRACE_S = 3600
-# An object store bills each listing.
-_BUCKET_INTERVAL_S = 5.0
+# This polling goes on for days, so it is rarer than the polling for a change that is expected.
+_POLLS_BETWEEN_LOOKS = 5
 
 
 class RequestFiles:
-    """For rank 0. A file is removed when it is seen, so that it counts once."""
+    """A source for rank 0. It removes a file when it sees it, so that the file counts once."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -29,12 +28,13 @@ class RequestFiles:
         storage = self._storage
         if time.monotonic() < self._next_look:
             return None
-        self._next_look = 0 if isinstance(storage, Disk) else time.monotonic() + _BUCKET_INTERVAL_S
+        self._next_look = time.monotonic() + _POLLS_BETWEEN_LOOKS * storage.poll_interval_s
         try:
-            # A listing, since NFS remembers for up to a minute that a name does not exist.
+            # The folder is listed, since NFS remembers for up to a minute that a name does not
+            # exist.
             names = [name for name in storage.names() if name.upper() in ("STOP", "SAVE")]
         except OSError:
-            return None  # a save will say what is wrong with the storage
+            return None  # The next save will report what is wrong with the storage.
         sizes = storage.sizes("", names) if names else {}
         for name in sorted(sizes, key=str.upper, reverse=True):
             word = name.upper()

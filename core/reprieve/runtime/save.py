@@ -1,7 +1,8 @@
-"""A save, as all ranks make it together. Each learns the same outcome.
+"""A save, as all ranks make it together. Every rank learns the same outcome.
 
-There are three exchanges: what there is to write, where it goes, and what was written. The storage
-is not touched before the tensors are taken, since training may be waiting for that.
+There are three exchanges. The ranks offer what they have to write, rank 0 tells them where to write
+it, and they report what they wrote, whereupon rank 0 commits. The storage is not touched before the
+tensors have been taken from the capture, since training may be waiting for that.
 """
 
 from __future__ import annotations
@@ -15,168 +16,189 @@ import attrs
 import xxhash
 
 from reprieve.checkpoint import manifest
-from reprieve.checkpoint.folder import Checkpoint, RunFolder
-from reprieve.checkpoint.interfaces import Engine, Files, Inventory, Order, Snapshot, Spoiled
+from reprieve.checkpoint.commit import Committed
+from reprieve.checkpoint.folder import Checkpoint
+from reprieve.checkpoint.interfaces import (
+    Capture,
+    Files,
+    RetrySave,
+    SaveTarget,
+    StateMetadata,
+    TensorIO,
+    WritePlan,
+)
 from reprieve.checkpoint.manifest import Manifest
-from reprieve.checkpoint.shards import View
+from reprieve.checkpoint.shards import RankView
+from reprieve.checkpoint.storage import Storage, WritableStorage
 from reprieve.errors import ReprieveError
 from reprieve.runtime import deduplication
-from reprieve.runtime.rank_sync import Peers
+from reprieve.runtime.rank_sync import RankSync
 from reprieve.util.units import show_bytes
 
 
-@attrs.frozen(kw_only=True)
-class Saved:
-    name: str
-    bytes: int
-    written: int  # less what was unchanged
+@attrs.define
+class Cancellation:
+    """Another thread sets these to stop one save, which looks at them before each chunk."""
+
+    aborted: bool = False  # The attempt is over.
+    superseded: bool = False  # The save for a stop needs the time.
+
+    def check(self) -> None:
+        self.check_aborted()
+        if self.superseded:
+            raise RetrySave("it was cancelled to leave time for the emergency save")
+
+    def check_aborted(self) -> None:
+        if self.aborted:
+            raise ReprieveError("the run has ended")
 
 
-@attrs.define(kw_only=True)
-class Saver:
-    folder: RunFolder
-    peers: Peers
-    engine: Engine
-    confirm_owner: Callable[[], None]
-    previous: Checkpoint | None = None  # as far as this rank's own files go
-    given_up: bool = False
-    giving_way: bool = False  # to an emergency save
+def unwrap(capture: Capture | Exception) -> Capture:
+    """Raise the error of a capture that failed."""
+    if isinstance(capture, Exception):
+        raise capture
+    return capture
 
-    def survey(self, capture: Callable[[], Snapshot]) -> int:
-        """Fail as a save would, without writing. Returns the bytes that one would write."""
+
+class SaveProtocol:
+    def __init__(self, target: SaveTarget, ranks: RankSync, tensor_io: TensorIO) -> None:
+        self._target, self._ranks, self._tensor_io = target, ranks, tensor_io
+        # The checkpoint whose unchanged files the next save may reuse. It need only list this
+        # rank's files.
+        self.previous: Checkpoint | None = None
+        self._written: Files = {}
+
+    def estimate(self, capture: Callable[[], Capture]) -> int:
+        """Return the bytes that a save would write, or fail as it would. Nothing is written."""
 
         def decide(offers: list[Any]) -> int:
             _check_meshes(offers)
-            return self._needed(offers, alike=True)
+            return self._bytes_needed(offers, replicas_equal=True)
 
-        return self.peers.together(lambda: _offer(capture().inventory), decide)
+        return self._ranks.gather_decide(lambda: _offer(capture().metadata), decide)
 
     def save(
-        self, snapshot: Snapshot | Exception, *, step: int, finished: bool, vital: bool
-    ) -> Saved:
-        """Commit a checkpoint. A `vital` save is tried even if there seems to be no room."""
-        staging, rank = "", self.peers.rank
-        digests: dict[str, str] = {}
+        self,
+        capture: Capture | Exception,
+        cancellation: Cancellation,
+        *,
+        step: int,
+        finished: bool,
+        check_room: bool,
+    ) -> Committed:
+        ranks, target = self._ranks, self._target
+        staging = ""
+        tree_digests: dict[str, str] = {}
         shared: dict[str, Any] = {}
-        own: Files = {}
-        orders: list[Order] = []
+        plans: list[WritePlan] = []
 
         def offer() -> dict[str, Any]:
-            if isinstance(snapshot, Exception):
-                raise snapshot
-            if self.peers.world_size > 1:
-                digests.update({k: _digest(tree) for k, tree in snapshot.inventory.trees.items()})
-            return _offer(snapshot.inventory) | {"fingerprint": snapshot.fingerprint()}
+            metadata = unwrap(capture).metadata
+            if ranks.world_size > 1:
+                tree_digests.update({key: _digest(tree) for key, tree in metadata.trees.items()})
+            return _offer(metadata) | {"fingerprint": unwrap(capture).fingerprint()}
 
         def compare(offers: list[Any]) -> tuple[bool, int, dict[str, str]]:
             _check_meshes(offers)
-            # Replicas can drift apart (local SGD). Then each rank keeps its own.
-            alike = len({each["fingerprint"] for each in offers}) == 1
-            return alike, self._needed(offers, alike=alike), digests
+            # Replicas can drift apart, as under local SGD. Each rank then writes its own.
+            equal = len({each["fingerprint"] for each in offers}) == 1
+            return equal, self._bytes_needed(offers, replicas_equal=equal), tree_digests
 
         def take() -> None:
-            assert not isinstance(snapshot, Exception)
-            if alike:
-                shared.update(deduplication.share_out(snapshot.inventory, self.peers.world_size))
-            orders.append(self._order(snapshot, shared))
+            if replicas_equal:
+                shared.update(deduplication.assign(unwrap(capture).metadata, ranks.world_size))
+            plans.append(self._plan(unwrap(capture), shared, cancellation))
 
         def begin(_: list[Any]) -> str:
-            if not vital and needed > (free := self.folder.storage.free_bytes()):
-                raise ReprieveError(no_room(self.folder, needed, free))
-            return self.folder.begin(f"{self.peers.session}-{self.peers.turn}", step)
+            if check_room and needed > (free := target.storage.free_bytes()):
+                raise ReprieveError(no_room(target.storage, needed, free))
+            return target.begin(f"{ranks.session}-{ranks.turn}", step)
 
         def write() -> dict[str, Any]:
-            assert not isinstance(snapshot, Exception)
-            self.folder.storage.await_visible(staging)
-            own.update(self.engine.write(attrs.evolve(orders[0], folder=staging)))
-            inventory = snapshot.inventory
-            # Most trees are rank 0's over again, and the store would have to hold them all.
-            same = {key for key in digests if rank and digests[key] == first.get(key)}
-            trees = {key: tree for key, tree in inventory.trees.items() if key not in same}
-            return {"files": own, "trees": trees, "same": sorted(same), "boxes": inventory.boxes}
+            target.storage.await_visible(staging)
+            files = self._written = self._tensor_io.write(attrs.evolve(plans[0], folder=staging))
+            metadata = unwrap(capture).metadata
+            # Most trees are the same as rank 0's, and the store would have to hold every copy.
+            same = {key for key, digest in tree_digests.items() if digest == first_digests.get(key)}
+            same = same if ranks.rank else set()
+            trees = {key: tree for key, tree in metadata.trees.items() if key not in same}
+            return {"files": files, "trees": trees, "same": sorted(same), "boxes": metadata.boxes}
 
         def commit(reports: list[dict[str, Any]]) -> dict[str, Any]:
-            return self._commit(staging, reports, shared, step=step, finished=finished)
+            files = [report["files"] for report in reports]
+            contents = self._manifest(
+                step=step,
+                finished=finished,
+                files=files,
+                shared=shared,
+                layouts=_layouts(reports),
+                state=_state(reports),
+            )
+            files[0] |= self._tensor_io.finish(staging, files, RankView.of(contents, 0))
+            # With all files written, a save is no longer in the way of another, so it commits.
+            cancellation.check_aborted()
+            return attrs.asdict(target.commit(staging, contents))
 
         try:
-            alike, needed, first = self.peers.together(offer, compare)
-            staging = self.peers.together(take, begin, passing=Spoiled)
-            answer = self.peers.together(write, commit, passing=Spoiled)
+            replicas_equal, needed, first_digests = ranks.gather_decide(offer, compare)
+            staging = ranks.gather_decide(take, begin, passing=RetrySave)
+            return Committed(**ranks.gather_decide(write, commit, passing=RetrySave))
         except ReprieveError:
-            if staging and rank == 0:
-                self.folder.abandon(staging)
+            if staging and ranks.rank == 0:
+                target.abandon(staging)
             raise
         finally:
-            if not isinstance(snapshot, Exception):
-                snapshot.release()
-        under = answer.pop("under")
-        listing = self._manifest(step, finished, under=under, files=[own], shared={}, state={})
-        self.previous = Checkpoint(self.folder.storage, answer["name"], listing)
-        return Saved(**answer)
+            if not isinstance(capture, Exception):
+                capture.release()
 
-    def _needed(self, offers: list[Any], *, alike: bool) -> int:
+    def reuse_from(self, storage: Storage, committed: Committed) -> None:
+        """Let the next save reuse the unchanged files of the one that was just committed."""
+        listing = self._manifest(
+            step=committed.step,
+            finished=False,
+            under=committed.under,
+            files=[self._written],
+            shared={},
+            state={},
+        )
+        self.previous = Checkpoint(storage, committed.name, listing)
+
+    def _bytes_needed(self, offers: list[Any], *, replicas_equal: bool) -> int:
         kinds = ("changing",) if self.previous else ("changing", "idle")
-        own = sum(each[kind][0] for each in offers for kind in kinds)
-        copies = offers[:1] if alike else offers
-        return int(own + sum(each[kind][1] for each in copies for kind in kinds))
+        own = sum(each[kind]["own"] for each in offers for kind in kinds)
+        copies = offers[:1] if replicas_equal else offers
+        return int(own + sum(each[kind]["replicated"] for each in copies for kind in kinds))
 
-    def _check(self) -> None:
-        if self.given_up:
-            raise ReprieveError("the run has ended")
-        if self.giving_way:
-            raise Spoiled("the notice leaves no time for two saves")
-
-    def _order(self, snapshot: Snapshot, shared: dict[str, Any]) -> Order:
-        inventory = snapshot.inventory
-        parts = deduplication.parts_of(inventory, shared, self.peers.rank)
-        return Order(
-            storage=self.folder.storage,
+    def _plan(
+        self, capture: Capture, shared: dict[str, Any], cancellation: Cancellation
+    ) -> WritePlan:
+        metadata = capture.metadata
+        parts = deduplication.parts_of(metadata, shared, self._ranks.rank)
+        return WritePlan(
+            storage=self._target.storage,
             folder="",
-            stem=manifest.stem(self.peers.rank),
-            tensors=snapshot.take(parts),
+            stem=manifest.stem(self._ranks.rank),
+            tensors=capture.take(parts),
             kinds={
-                stored: (name.partition("/")[0], name in inventory.idle, name in shared)
+                stored: (name.partition("/")[0], name in metadata.idle, name in shared)
                 for stored, (name, _) in parts.items()
             },
             previous=self.previous,
-            check=self._check,
+            check=cancellation.check,
         )
 
-    def _manifest(self, step: int, finished: bool, **contents: Any) -> Manifest:
+    def _manifest(self, **contents: Any) -> Manifest:
         return Manifest(
-            step=step,
-            finished=finished,
-            world_size=self.peers.world_size,
-            writer=self.engine.name,
+            world_size=self._ranks.world_size,
+            writer=self._tensor_io.name,
             time=round(time.time(), 3),
             **contents,
         )
 
-    def _commit(
-        self, staging: str, reports: list[Any], shared: dict[str, Any], *, step: int, finished: bool
-    ) -> dict[str, Any]:
-        files = [report["files"] for report in reports]
-        contents = self._manifest(
-            step,
-            finished,
-            files=files,
-            shared=shared,
-            layouts=_layouts(reports),
-            state=_state(reports),
-        )
-        files[0] |= self.engine.finish(self.folder.storage, staging, files, View.of(contents, 0))
-        if self.given_up:
-            self._check()
-        self.confirm_owner()
-        done = self.folder.commit(staging, contents)
-        reused = sum(entry["bytes"] for _, entry in contents.entries() if entry.get("reused"))
-        sizes = {"bytes": contents.size, "written": contents.size - reused}
-        return {"name": done.name, "under": done.manifest.under, **sizes}
 
-
-def no_room(folder: RunFolder, needed: int, free: float) -> str:
+def no_room(storage: WritableStorage, needed: int, free: float) -> str:
     return (
-        f"{folder.storage.location} has {show_bytes(int(free))} free, and a checkpoint needs "
+        f"{storage.location} has {show_bytes(int(free))} free, and a checkpoint needs "
         f"{show_bytes(needed)}; free some space, lower `keep`, or choose another folder"
     )
 
@@ -185,18 +207,17 @@ def _digest(tree: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(tree).encode())
 
 
-def _offer(inventory: Inventory) -> dict[str, Any]:
-    """The bytes that are this rank's own, and those that are replicated."""
-    totals = {"changing": [0, 0], "idle": [0, 0]}
-    for name, size in inventory.sizes.items():
-        totals["idle" if name in inventory.idle else "changing"][name in inventory.replicated] += (
-            size
-        )
-    return {**totals, "meshes": inventory.meshes}
+def _offer(metadata: StateMetadata) -> dict[str, Any]:
+    """Add up the bytes that this rank has to write."""
+    totals = {kind: {"own": 0, "replicated": 0} for kind in ("changing", "idle")}
+    for name, size in metadata.sizes.items():
+        kind = "idle" if name in metadata.idle else "changing"
+        totals[kind]["replicated" if name in metadata.replicated else "own"] += size
+    return {**totals, "meshes": metadata.meshes}
 
 
 def _check_meshes(offers: list[Any]) -> None:
-    """A shard that one rank leaves to another must be in that rank's state too."""
+    """Check that a shard which one rank leaves to another is in that rank's state too."""
     found: dict[str, list[Any]] = {}
     for each in offers:
         for mesh, about in each["meshes"].items():
@@ -211,6 +232,7 @@ def _check_meshes(offers: list[Any]) -> None:
 
 
 def _layouts(reports: list[Any]) -> dict[str, list[list[Any]]]:
+    """List the boxes of each sharding layout, each with the ranks that hold it."""
     holders: dict[str, dict[str, list[Any]]] = {}
     for rank, report in enumerate(reports):
         for layout, box in report["boxes"].items():
@@ -221,13 +243,13 @@ def _layouts(reports: list[Any]) -> dict[str, list[list[Any]]]:
 
 
 def _state(reports: list[Any]) -> dict[str, list[dict[str, Any]]]:
-    """Each rank's trees, with those that are the same on several ranks kept once."""
+    """Group the ranks by their trees, so that a tree which several ranks have is kept once."""
     groups: dict[str, dict[str, dict[str, Any]]] = {}
     for rank, report in enumerate(reports):
         for key, tree in report["trees"].items():
-            mark = _digest(tree) if rank else "first"
+            digest = _digest(tree) if rank else "first"
             variants = groups.setdefault(key, {})
-            variants.setdefault(mark, {"ranks": [], "tree": tree})["ranks"].append(rank)
+            variants.setdefault(digest, {"ranks": [], "tree": tree})["ranks"].append(rank)
         for key in report["same"]:
             groups[key]["first"]["ranks"].append(rank)
     return {key: list(variants.values()) for key, variants in groups.items()}

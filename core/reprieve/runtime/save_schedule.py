@@ -1,32 +1,59 @@
-"""Periodic saves by the clock."""
+"""When a save is due that nobody has asked for: by the step count, or by the clock."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
+from datetime import timedelta
 
-from reprieve.checkpoint.journal import Event
-from reprieve.hooks import hookimpl
-from reprieve.notice import Notice
+from reprieve.runtime.attempt import Attempt
+from reprieve.runtime.checkpointer import Checkpointer
+from reprieve.runtime.save_request import SaveRequest
 
 
-class SaveTimer:
-    """For rank 0. Clocks differ, so one rank keeps the time and asks the others."""
+class SaveSchedule:
+    def __init__(self, attempt: Attempt, checkpointer: Checkpointer) -> None:
+        self._settings, self._timings = attempt.settings, attempt.timings
+        self._counter, self._checkpointer = attempt.counter, checkpointer
+        self._asked_at = time.monotonic()
+        self._timer_numbers = itertools.count(1)
+        self._has_asked_for_timing = False
 
-    def __init__(self, interval: Callable[[], float]) -> None:
-        self._interval = interval
-        self._since = time.monotonic()
-        self._count = itertools.count(1)
+    def at_step(self, step: int) -> SaveRequest | None:
+        """Every rank counts steps alike, so this save needs no agreement."""
+        every = self._settings.save_every
+        return SaveRequest("periodic") if isinstance(every, int) and step % every == 0 else None
 
-    @hookimpl
-    def reprieve_on_event(self, event: Event) -> None:
-        if event.kind == "save":
-            self._since = time.monotonic()
+    def next_step(self, after: int) -> int | None:
+        """Return the next step for which `at_step` has a request."""
+        every = self._settings.save_every
+        return after + every - after % every if isinstance(every, int) else None
 
-    @hookimpl
-    def reprieve_poll_notice(self) -> Notice | None:
-        if time.monotonic() - self._since < self._interval():
+    def by_clock(self) -> SaveRequest | None:
+        """Rank 0 calls this every second, and asks the others, since the ranks' clocks differ."""
+        return self._for_interval() or self._for_timing() or self._checkpointer.due_snapshot()
+
+    def _for_interval(self) -> SaveRequest | None:
+        every = self._settings.save_every
+        if isinstance(every, timedelta):
+            interval = every.total_seconds()
+        elif every == "auto":
+            interval = self._timings.save_interval
+        else:
             return None
-        self._since = time.monotonic()
-        return Notice(f"timer {next(self._count)}", stop=False)
+        if time.monotonic() - max(self._asked_at, self._checkpointer.saved_at) < interval:
+            return None
+        self._asked_at = time.monotonic()
+        return SaveRequest(f"timer {next(self._timer_numbers)}")
+
+    def _for_timing(self) -> SaveRequest | None:
+        """Time a save that may not fit in the grace period now, before a notice depends on it."""
+        timings, settings = self._timings, self._settings
+        if self._has_asked_for_timing or not self._counter.has_stepped:
+            return None
+        if settings.save_every is None or timings.has_timed_a_save:
+            return None
+        if timings.save_s <= settings.grace / 2:
+            return None
+        self._has_asked_for_timing = True
+        return SaveRequest("to time a save")

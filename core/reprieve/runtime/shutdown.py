@@ -1,159 +1,286 @@
-"""The last things that an attempt does: the requeue, the journal's last line, and telling peers.
+"""The end of an attempt: record it, ask for a requeue, tell the other ranks, pick the exit status.
 
-Anything may be broken by now, so every call that leaves the process has a time limit.
+The training thread gets here after its last save or with an exception, and the watchdog gets here
+when time is up. Whichever is first carries the shutdown out, and the other waits for it. Anything
+may be broken by now, so every call that leaves the process has a timeout.
 """
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import os
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import attrs
 
-from reprieve.checkpoint import journal
+from reprieve.checkpoint.history import History
 from reprieve.cluster import requeue
-from reprieve.machine import Outcome
-from reprieve.notice import CTRL_C, Notice
-from reprieve.runtime.attempt import Attempt
+from reprieve.errors import Preempted, ReprieveError, describe, exit_status
+from reprieve.machine import UNWIND_S, Input, Machine, Outcome
+from reprieve.notice import Notice, Origin, encode_notice, origin_of, strongest
+from reprieve.runtime import folder_access
+from reprieve.runtime.attempt import Attempt, Setup
+from reprieve.runtime.checkpointer import Checkpointer
 from reprieve.runtime.kvstore import StoreLost
-from reprieve.util import threads
+from reprieve.runtime.notices import Inbox
+from reprieve.runtime.shared_machine import Ending
+from reprieve.runtime.signals import Signals
+from reprieve.util import threads, tracebacks
 from reprieve.util.log import log
-from reprieve.util.redact import masked
 
 _LONGEST_S = 45.0
+# Each step may take this share of the time that is left, and no more than this many seconds.
+_BUDGETS = {
+    "tell the other ranks": (0.2, 1.0),
+    "let the first rank lead": (0.2, 0.3),
+    "elect in the folder": (0.2, 5.0),
+    "elect in the store": (0.1, 1.0),
+    "lead": (0.9, _LONGEST_S),
+    "record the end": (0.9, _LONGEST_S),
+    "record the end before a requeue": (0.4, _LONGEST_S),
+    "await the leader": (1.0, _LONGEST_S),
+    "await the leader after an error": (0.8, 15.0),
+    "leave the scheduler": (1.0, 1.0),
+}
 
 
-@attrs.frozen(kw_only=True)
-class Ending:
-    outcome: Outcome
-    notice: Notice | None = None
-    why: str | None = None  # what went wrong, if anything did
-    exit_code: int
-    traceback: Sequence[str] = ()
+@attrs.frozen
+class _Budget:
+    deadline: float
 
-    @classmethod
-    def of(
-        cls, outcome: Outcome, notice: Notice | None, why: str | None, preempted: int, failed: int
+    def seconds(self, step: str) -> float:
+        share, most = _BUDGETS[step]
+        return min(most, max(0.2, (self.deadline - time.monotonic()) * share))
+
+
+@attrs.define(kw_only=True)
+class Shutdown:
+    """Until the ranks hold the run folder there is no `attempt`, so nothing is recorded."""
+
+    _setup: Setup
+    _inbox: Inbox
+    _signals: Signals
+    _attempt: Attempt | None = None
+    _checkpointer: Checkpointer | None = None
+    _training_thread: int = attrs.field(factory=threading.get_ident, init=False)
+    error: BaseException | None = attrs.field(default=None, init=False)  # What left the block.
+
+    def leave(self, stop: Notice) -> Preempted:
+        """End the attempt after its checkpoint, and return the exception that leaves the block."""
+        return Preempted(self.end(Input.LEAVE, notice=stop).process_status)
+
+    def give_up(self, error: Exception) -> NoReturn:
+        """End the attempt at a safe point, because it cannot go on."""
+        ending = self.end(Input.ERROR, describe(error))
+        if ending.notice:
+            raise Preempted(ending.process_status) from error
+        raise error
+
+    def on_exception(self, error: BaseException) -> None:
+        """End the attempt because `error` is leaving the block, unless it has ended already."""
+        machine, self.error = self._setup.machine, error
+        if machine.ending is None:
+            threads.within(1, self._signals.pass_on)
+            # A collective raises when another rank has left. That rank's own reason says more.
+            failure = machine.current.failure
+            self.end(Input.ERROR, failure or describe(error), status=exit_status(error))
+            if machine.current.stop and isinstance(error, Exception):
+                expected = isinstance(error, ReprieveError) or failure
+                log.warning(
+                    "after the notice: %s", describe(error), exc_info=not expected and error
+                )
+        if machine.ending and machine.ending.notice and not isinstance(error, Preempted):
+            raise Preempted(machine.ending.process_status) from error
+
+    def abort(self, reason: str) -> NoReturn:
+        """End the attempt and the process from the watchdog's thread."""
+        self._setup.environment.exit(self.end(Input.DEADLINE, reason).process_status)
+
+    def end(
+        self, input: Input, error: str | None = None, notice: Notice | None = None, status: int = 1
     ) -> Ending:
-        code = {Outcome.FINISHED: 0, Outcome.FAILED: failed}.get(outcome)
-        if code is None:
-            code = 130 if notice == CTRL_C else preempted
-        return cls(outcome=outcome, notice=notice, why=why, exit_code=code)
+        """Move to EXITED and carry the shutdown out, or wait for the thread that is doing so."""
+        machine, settings = self._setup.machine, self._setup.settings
 
-    @property
-    def stopped(self) -> bool:
-        return self.outcome in (Outcome.PREEMPTED, Outcome.CUT_SHORT)
+        def describe_ending(final: Machine) -> Ending:
+            assert final.outcome is not None
+            stop = strongest(notice, final.stop) if final.stopped else None
+            if stop is None:
+                code = 0 if final.outcome is Outcome.FINISHED else status
+            else:
+                code = 130 if origin_of(stop) is Origin.CTRL_C else settings.exit_code
+            return Ending(
+                outcome=final.outcome,
+                notice=stop,
+                error=error,
+                exit_code=code,
+                exits_with_zero=bool(stop and self._attempt and self._attempt.stops_with_zero),
+            )
 
-    def status(self, attempt: Attempt) -> int:
-        """What this process exits with."""
-        return 0 if self.stopped and attempt.stops_with_zero else self.exit_code
+        if ending := machine.begin_exit(input, describe_ending):
+            try:
+                ending = self._carry_out(ending, self._traceback(input, error))
+                if error is None:
+                    machine.tell_observers()
+                else:
+                    threads.within(0.5, machine.tell_observers)
+            finally:
+                machine.finish_exit(ending)
+        return machine.await_exit(60 + settings.grace)
 
-
-def conclude(attempt: Attempt, ending: Ending, deadline: float) -> tuple[bool, Ending]:
-    """Run once on each rank. Returns whether a requeue may have been asked for, and the ending."""
-    peers = attempt.peers
-    deadline = min(deadline, time.monotonic() + _LONGEST_S)
-
-    def left(share: float = 1.0) -> float:
-        return max(0.2, (deadline - time.monotonic()) * share)
-
-    if ending.why is None:
-        # All ranks are here. None may exit before the requeue: a launcher would kill the rest.
-        if peers.rank == 0:
-            _speak_if_first(attempt, ending, left)
-    else:
-        news = {"kind": "left", "why": ending.why, "rank": peers.rank}
-        notice = attrs.asdict(ending.notice) if ending.stopped and ending.notice else None
-        first = threads.within(
-            min(1, left(0.2)), lambda: peers.post(news | {"notice": notice}, once="left")
+    def _carry_out(self, ending: Ending, traceback: list[str]) -> Ending:
+        setup, attempt = self._setup, self._attempt
+        machine = setup.machine.current
+        setup.status.report_exit(
+            ending.outcome.value, ending.error, ending.exit_code, secondary=bool(machine.failure)
         )
-        if first is False:
-            time.sleep(min(0.3, left(0.2)))  # the rank that left first knows the cause best
-        _speak_if_first(attempt, ending, left)
-    if not ending.stopped or not attempt.journal.attempt:
-        return False, ending
-    wait = left() if ending.why is None else min(left(0.8), 15)
-    wait = wait if peers.world_size > 1 else 0.2
-    again = threads.within(wait, lambda: peers.await_verdict(wait)) is not False
-    threads.within(min(1, left()), lambda: attempt.scheduler.leave(again=again))
-    return again, attrs.evolve(ending, exit_code=_exit_code(attempt, ending, again=again))
+        if self._checkpointer is not None:
+            patience = UNWIND_S if machine.failure else setup.settings.grace
+            self._checkpointer.wind_up(min(patience, (machine.deadline - time.monotonic()) / 2))
+        # A notice may come with no time at all. The requeue is still worth a second's try.
+        now = time.monotonic()
+        budget = _Budget(min(max(machine.deadline, now + 1), now + _LONGEST_S))
+        if ending.error is not None:
+            self._tell_other_ranks(ending, budget)
+        if attempt is None:
+            return ending
+
+        # After a clean stop all ranks are here, so rank 0 leads. Otherwise it may be the dead one.
+        if (ending.error is not None or attempt.job.rank == 0) and _wins_election(attempt, budget):
+            seconds = budget.seconds("lead")
+            threads.within(seconds, lambda: self._lead(attempt, ending, traceback, budget))
+        if ending.notice is None:
+            return ending
+
+        again = _await_leader(attempt, ending, budget)
+        threads.within(
+            budget.seconds("leave the scheduler"), lambda: attempt.scheduler.leave(again=again)
+        )
+        code = _exit_code(attempt, ending, again=again)
+        attempt.status.report_requeue(requeued=again, exit_code=code)
+        return attrs.evolve(ending, requeued=again, exit_code=code)
+
+    def _tell_other_ranks(self, ending: Ending, budget: _Budget) -> None:
+        ranks = self._setup.ranks
+        message = {"kind": "left", "why": ending.error, "rank": ranks.rank}
+        is_first = threads.within(
+            budget.seconds("tell the other ranks"),
+            lambda: ranks.post(message | {"notice": encode_notice(ending.notice)}, once="left"),
+            ignore=(StoreLost,),
+        )
+        if is_first is False:
+            # The rank that left first knows the cause best, so it gets a head start.
+            time.sleep(budget.seconds("let the first rank lead"))
+
+    def _lead(self, attempt: Attempt, ending: Ending, trace: list[str], budget: _Budget) -> None:
+        """Do, on one rank, what has to be done once for the whole job."""
+        steps, stop = attempt.counter.steps, ending.notice
+        if stop is None:
+            seconds = budget.seconds("record the end")
+            threads.within(seconds, lambda: _record_end(attempt, ending, trace))
+            return
+
+        def record_and_read() -> History:
+            _record_end(attempt, ending, trace)
+            return History.read(attempt.folder.storage)
+
+        # A requeue can kill this process at any moment, so the journal goes first. A stalled disk
+        # must not use up the time for the requeue, though.
+        seconds = budget.seconds("record the end before a requeue")
+        decision = requeue.decide(
+            stop,
+            settings=attempt.settings,
+            scheduler=attempt.scheduler,
+            has_backend=attempt.plugins.implements("reprieve_requeue"),
+            history=threads.within(seconds, record_and_read, ignore=(OSError,)),
+            saved_step=attempt.counter.saved_step or 0,
+            signals_seen=self._inbox.signals_seen,
+        )
+        variables = attempt.environment.variables
+        result = requeue.request(
+            decision, stop, plugins=attempt.plugins, job=attempt.job, environ=variables
+        )
+        code = _exit_code(attempt, ending, again=result.again)
+        said = "requeued" if result.again else f"not requeued: {result.refusal}"
+        log.info("stopped at step %d with exit status %d; %s", steps, code, said)
+        details = {"done": result.again, "reason": result.refusal, "cause": result.cause}
+        attempt.journal.record("requeue", steps, **details, exit_code=code)
+        with contextlib.suppress(StoreLost):
+            attempt.ranks.publish_requeue(result.again)
+
+    def _traceback(self, input: Input, error: str | None) -> list[str]:
+        """Return where training stands as time runs out, or the error that is being handled."""
+        if input is Input.DEADLINE:
+            frame = sys._current_frames().get(self._training_thread)
+            return tracebacks.of_frame(frame) if frame else []
+        handled = sys.exc_info()[1]
+        with contextlib.suppress(Exception):  # An exception's __str__ may raise anything.
+            if handled is not None and describe(handled) == error:
+                return tracebacks.of_error(handled)
+        return []
+
+
+def _wins_election(attempt: Attempt, budget: _Budget) -> bool:
+    """Elect the leader, which is the one rank that records the end and asks for the requeue.
+
+    There are two ballots because either place may be what has failed. The store is gone if its host
+    is the dead rank, and the filesystem may have stalled.
+    """
+    in_folder = threads.within(
+        budget.seconds("elect in the folder"),
+        lambda: folder_access.wins_election(attempt),
+        ignore=(OSError,),
+    )
+    if in_folder is False:
+        return False
+    in_store = threads.within(
+        budget.seconds("elect in the store"),
+        lambda: attempt.ranks.is_first("exit leader"),
+        ignore=(StoreLost,),
+    )
+    if in_store is None:
+        return bool(in_folder) or attempt.job.rank == 0
+    return in_store
+
+
+def _record_end(attempt: Attempt, ending: Ending, traceback: list[str]) -> None:
+    steps, saved = attempt.counter.steps, attempt.counter.saved_step
+    lost = 0 if ending.outcome is Outcome.FINISHED else steps - (saved or 0)
+    if ending.error is not None:
+        kept = "nothing was saved" if saved is None else f"the checkpoint of step {saved} is kept"
+        kept = f"{kept}; finished steps lost: {lost}" if lost else "no finished step is lost"
+        verb = "failed" if ending.outcome is Outcome.FAILED else "is leaving"
+        log.warning("the run %s at step %d: %s; %s", verb, steps, ending.error, kept)
+    attempt.journal.record(
+        "end",
+        steps,
+        outcome=ending.outcome.value,
+        exit_code=ending.exit_code,
+        reason=ending.error or (ending.notice and ending.notice.reason),
+        steps_lost=lost,
+        longest_step=attempt.timings.own_longest_step,
+        rank=attempt.job.rank,
+        traceback=traceback,
+    )
+
+
+def _await_leader(attempt: Attempt, ending: Ending, budget: _Budget) -> bool:
+    """Return whether another attempt may come. Only the leader's clear refusal counts as no.
+
+    No rank may exit before the requeue has been asked for, or a launcher would kill the leader.
+    """
+    step = "await the leader" if ending.error is None else "await the leader after an error"
+    seconds = budget.seconds(step) if attempt.job.world_size > 1 else 0.2
+    answer = threads.within(
+        seconds, lambda: attempt.ranks.await_requeue(seconds), ignore=(StoreLost,)
+    )
+    return answer is not False
 
 
 def _exit_code(attempt: Attempt, ending: Ending, *, again: bool) -> int:
-    """Some schedulers are asked for another attempt by the exit status."""
-    if ending.notice == CTRL_C:
+    """Some schedulers learn from the exit status whether to start another attempt."""
+    if ending.notice and origin_of(ending.notice) is Origin.CTRL_C:
         return ending.exit_code
     return attempt.scheduler.exit_code(ending.exit_code, again=again)
-
-
-def _speak_if_first(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
-    if not attempt.journal.attempt:
-        return
-    # The disk and the store each pick one rank. Either may be what has stopped answering.
-    by_disk = threads.within(min(5, left(0.2)), attempt.take_last_word)
-    if by_disk is False:
-        return
-    by_store = threads.within(min(1, left(0.1)), lambda: attempt.peers.is_first("last word"))
-    if by_store or (by_store is None and (by_disk or attempt.job.rank == 0)):
-        threads.within(left(0.9), lambda: _speak(attempt, ending, left))
-
-
-def _speak(attempt: Attempt, ending: Ending, left: Callable[[float], float]) -> None:
-    saved = attempt.saved_step
-    lost = 0 if ending.outcome is Outcome.FINISHED else attempt.steps - (saved or 0)
-    why = ending.why and masked(ending.why)
-    if why is not None:
-        kept = (
-            f"the checkpoint of step {saved} is kept" if saved is not None else "nothing was saved"
-        )
-        kept = f"{kept}; finished steps lost: {lost}" if lost else "no finished step is lost"
-        verb = "failed" if ending.outcome is Outcome.FAILED else "is leaving"
-        log.warning(
-            "the run %s at step %d: %s; %s",
-            *(verb, attempt.steps, why, kept),
-        )
-
-    def record() -> list[journal.Event]:
-        cause = ending.notice.reason if ending.stopped and ending.notice else None
-        attempt.journal.record(
-            "end",
-            attempt.steps,
-            outcome=ending.outcome.value,
-            exit_code=ending.exit_code,
-            reason=why or cause,
-            steps_lost=lost,
-            longest_step=attempt.pace.own_longest_step,
-            rank=attempt.job.rank,
-            traceback=list(ending.traceback),
-        )
-        return journal.read(attempt.folder.storage) if ending.stopped else []  # for the caps
-
-    # Before the requeue, which can end this process at any moment, but not in its way.
-    events = threads.within(left(0.4 if ending.stopped else 0.9), record) or []
-    if ending.stopped and ending.notice is not None:
-        cause, done, why = requeue.ask(attempt, ending.notice, events)
-        code = _exit_code(attempt, ending, again=done)
-        said = "requeued" if done else f"not requeued: {why}"
-        log.info("stopped at step %d with exit status %d; %s", attempt.steps, code, said)
-        attempt.journal.record(
-            "requeue", attempt.steps, done=done, reason=why, cause=cause, exit_code=code
-        )
-        with contextlib.suppress(StoreLost):
-            attempt.peers.give_verdict(done)
-
-
-def exit_now(code: int) -> NoReturn:
-    """End the process from any thread, whatever the main thread is doing."""
-
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr, *logging.getLogger().handlers, *log.handlers):
-            with contextlib.suppress(Exception):
-                stream.flush()
-
-    threads.within(0.3, flush)
-    os._exit(code)

@@ -1,9 +1,12 @@
-"""Signals as notices.
+"""Turns signals into notices.
 
-A Python handler runs only when the main thread runs bytecode, which it does not inside a
-collective. So the C handler's wakeup fd feeds a reader thread as well. asyncio may take that fd
-away, so the Python handler stays as the fallback. It only records: it may have interrupted the
-holder of any lock. A signal is thus usually seen twice, which is harmless except for Ctrl-C.
+A Python signal handler runs only when the main thread executes bytecode, which it does not do
+inside a collective. So a reader thread also gets each signal, from the wakeup fd that Python's C
+handler writes to. The Python handler remains as a fallback, since asyncio may take the wakeup fd
+away. It only records the signal, because it may have interrupted the holder of any lock.
+
+A signal is therefore usually seen twice. That is harmless, since the machine ignores a repeated
+notice, but presses of Ctrl-C have to be counted separately for each of the two paths.
 """
 
 from __future__ import annotations
@@ -11,42 +14,27 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from reprieve.errors import ReprieveError, describe
-from reprieve.hooks import hookimpl
-from reprieve.notice import CTRL_C, Notice
-from reprieve.util import linux, threads
+from reprieve.notice import CTRL_C, Notice, signal_notice
+from reprieve.util import ctrl_c, linux, threads
+from reprieve.util.ctrl_c import CtrlCCounter
 from reprieve.util.log import log
 
-# A wrapper that forwards Ctrl-C to a child that also got it from the terminal sends it twice.
-_ECHO_S = 0.1
+# The Python handler adds this to the number that it writes to the pipe, to mark it as its own.
 _FROM_HANDLER = 128
 
-# Python does not notice when C code calls sigaction, so ask the system.
+# Python does not notice when C code calls sigaction, so the system has to be asked.
 _c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
-class _Presses:
-    """Counts Ctrl-C as one observer sees it."""
-
-    def __init__(self) -> None:
-        self._first = math.inf
-
-    def is_second(self) -> bool:
-        now = time.monotonic()
-        self._first = min(self._first, now)
-        return now - self._first > _ECHO_S
-
-
 class Signals:
-    """Borrows the process's handlers for one run."""
+    """Takes over the process's signal handlers for one attempt, and gives them back."""
 
     def __init__(
         self,
@@ -55,18 +43,22 @@ class Signals:
         term_grace: float | None,
         notify: Callable[[Notice], None],
         abort: Callable[[], None],
-        attend: Callable[[], None],
+        request_attention: Callable[[], None],
     ) -> None:
-        """`attend` asks for a call of `tend` at the next safe point. It must take no lock."""
+        """`term_grace` is the grace after SIGTERM, if a launcher allows less than the setting.
+
+        `abort` is called on a second Ctrl-C. `request_attention` asks the training thread to call
+        `pass_on` and `take_back_handlers` at its next safe point, and must take no lock.
+        """
         self._notices = {
-            int(number): Notice(number.name, grace=term_grace if number == signal.SIGTERM else None)
+            int(number): signal_notice(number, term_grace if number == signal.SIGTERM else None)
             for number in numbers
         }
-        self._notify, self._abort, self._attend = notify, abort, attend
+        self._notify, self._abort, self._request_attention = notify, abort, request_attention
         self._earlier: dict[int, Any] = {}
         self._installed: dict[int, int | None] = {}
         self._seen: dict[int, None] = {}
-        self._in_handler, self._in_reader = _Presses(), _Presses()
+        self._in_handler, self._in_reader = CtrlCCounter(), CtrlCCounter()
         self._warned: set[int] = set()
         self._earlier_fd = self._read_fd = self._write_fd = -1
         self._reader: threading.Thread | None = None
@@ -90,7 +82,7 @@ class Signals:
                 "a guard is already active in this process; guards cannot be nested"
             )
         _active = self
-        # A shell starts background jobs with SIGINT ignored, and means it.
+        # A shell starts background jobs with SIGINT ignored, so that Ctrl-C does not reach them.
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             self._notices.setdefault(signal.SIGINT, CTRL_C)
         self._read_fd, self._write_fd = os.pipe()
@@ -108,10 +100,10 @@ class Signals:
 
     def _record(self, number: int, frame: object) -> None:
         self._seen[number] = None
-        self._attend()
+        self._request_attention()
         with contextlib.suppress(OSError):
             os.write(self._write_fd, bytes([number + _FROM_HANDLER]))
-        if self._notices[number] is CTRL_C and self._in_handler.is_second():
+        if self._notices[number] is CTRL_C and self._in_handler.press():
             raise KeyboardInterrupt
 
     def _read(self) -> None:
@@ -119,27 +111,28 @@ class Signals:
             number = byte[0] % _FROM_HANDLER
             if notice := self._notices.get(number):
                 self._seen[number] = None
-                if notice is CTRL_C and byte[0] == number and self._in_reader.is_second():
+                if notice is CTRL_C and byte[0] == number and self._in_reader.press():
                     self._abort()
-                # On a thread of its own: a frozen store must not hide a later signal.
-                threads.within(_ECHO_S / 2, functools.partial(self._notify, notice))
+                # A plugin that observes the machine may block, and must not hide a later signal.
+                threads.within(ctrl_c.DUPLICATE_S / 2, functools.partial(self._notify, notice))
             else:
                 self._forward(number)
 
     def _forward(self, number: int) -> None:
-        """An event loop that had the wakeup fd before us learns of its signals through it."""
+        """Pass a signal on to an event loop that had the wakeup fd before this guard."""
         if self._earlier_fd != -1:
             with contextlib.suppress(OSError):
                 os.write(self._earlier_fd, bytes([number]))
 
-    def _replaced(self) -> list[int]:
+    def check_handlers(self) -> list[int]:
+        """Return the signals whose handlers something else has replaced. Any thread may ask."""
         replaced = [
             number
             for number, address in list(self._installed.items())
             if signal.getsignal(number) != self._record or _c_handler(number) != address
         ]
         if replaced:
-            self._attend()
+            self._request_attention()
         for number in set(replaced) - self._warned:
             self._warned.add(number)
             log.warning(
@@ -149,23 +142,18 @@ class Signals:
             )
         return replaced
 
-    @hookimpl
-    def reprieve_poll_notice(self) -> None:
-        """Signals arrive by themselves. What needs polling is whether they still can."""
-        self._replaced()
-
     def pass_on(self) -> None:
-        """Deliver what was recorded now, without waiting for the reader thread to get to it."""
+        """Deliver the recorded signals now, without waiting for the reader thread."""
         for number in list(self._seen):
             self._notify(self._notices[number])
 
-    def tend(self) -> None:
-        """On the training thread: pass signals on, and take lost handlers back."""
-        self.pass_on()
-        for number in self._replaced():
+    def take_back_handlers(self) -> None:
+        """Only the training thread may call this, since only it can install a handler."""
+        for number in self.check_handlers():
             self._take(number)
 
     def call_earlier_handlers(self, *, but: Collection[object] = ()) -> None:
+        """Call the handlers that the script had installed, for the signals that have come."""
         for number in list(self._seen):
             handler = self._earlier.get(number)
             if callable(handler) and handler not in (signal.default_int_handler, *but):
@@ -178,7 +166,7 @@ class Signals:
                     log.warning("the earlier handler of %s raised %s", name, describe(error))
 
     def close(self, *, ignore: Iterable[int]) -> None:
-        """The signals in `ignore` would kill the process while Python shuts down."""
+        """Give the handlers back, but ignore the signals in `ignore` while Python shuts down."""
         if self._reader is None:
             return
         self._give_back(ignore)
@@ -198,7 +186,7 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
         try:
             current = signal.set_wakeup_fd(self._earlier_fd)
-        except (OSError, ValueError):  # its owner has closed it since
+        except (OSError, ValueError):  # Its owner has closed it meanwhile.
             current = signal.set_wakeup_fd(-1)
         if current != self._write_fd:
             signal.set_wakeup_fd(current)

@@ -1,40 +1,40 @@
-"""The `simulate` setting: real signals, at chosen steps, once per run."""
+"""The `simulate` setting, which raises real signals at chosen steps, each once in a run."""
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from reprieve.checkpoint.journal import Journal
 from reprieve.errors import SettingError
-from reprieve.job import Job
-from reprieve.settings import Simulation
+from reprieve.runtime.attempt import Attempt
 
 
 class Simulator:
-    def __init__(self, wanted: Iterable[Simulation], made: Collection[str], job: Job) -> None:
+    """`already_raised` names the simulations of earlier attempts, as the journal has them."""
+
+    def __init__(self, attempt: Attempt, already_raised: Collection[str]) -> None:
+        job, wanted, self._journal = attempt.job, attempt.settings.simulate, attempt.journal
         for simulation in wanted:
             if (simulation.rank or 0) >= job.world_size:
                 raise SettingError(
                     f"simulate='{simulation}' names rank {simulation.rank}, and this job's last "
                     f"rank is {job.world_size - 1}"
                 )
-        self._ahead = [
+        self._pending = [
             simulation
             for simulation in wanted
-            if str(simulation) not in made and simulation.rank in (None, job.rank)
+            if str(simulation) not in already_raised and simulation.rank in (None, job.rank)
         ]
 
-    @property
-    def steps(self) -> list[int]:
-        return [simulation.step for simulation in self._ahead]
+    def next_step(self, after: int) -> int | None:
+        return min((each.step for each in self._pending if each.step > after), default=None)
 
     def kills_at(self, step: int) -> bool:
-        return any((each.step, each.signal.name) == (step, "SIGKILL") for each in self._ahead)
+        return any((each.step, each.signal.name) == (step, "SIGKILL") for each in self._pending)
 
-    def raise_due(self, step: int, journal: Journal) -> None:
-        for simulation in self._ahead:
+    def raise_due(self, step: int) -> None:
+        for simulation in self._pending:
             if simulation.step == step:
-                # By this rank and beforehand: after a SIGKILL, nobody is left to write it down.
-                journal.record("simulate", step, what=str(simulation))
+                # This rank records it beforehand, since nobody is left to do so after a SIGKILL.
+                self._journal.record("simulate", step, what=str(simulation))
                 signal.raise_signal(simulation.signal)

@@ -1,4 +1,4 @@
-"""A guard's snapshots under `reprieve run`: when one is due, and whether there is room for it."""
+"""A guard's snapshots under `reprieve run`: when the next is due, and whether there is room."""
 
 from __future__ import annotations
 
@@ -6,115 +6,112 @@ import itertools
 import math
 import time
 
-import attrs
-
 from reprieve.checkpoint import shared_memory
-from reprieve.checkpoint.interfaces import Snapshot, Spoiled
+from reprieve.checkpoint.interfaces import Capture, RetrySave, TensorIO
+from reprieve.checkpoint.shared_memory import SharedMemoryStorage
 from reprieve.errors import ReprieveError, describe
-from reprieve.notice import SNAPSHOT, Notice
 from reprieve.runtime import polling
 from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.kvstore import StoreLost
-from reprieve.runtime.rank_sync import PeerLost, Stalled
-from reprieve.runtime.save import Saver
+from reprieve.runtime.rank_sync import PeerLost, RankSync, Stalled
+from reprieve.runtime.save import Cancellation, SaveProtocol, unwrap
+from reprieve.runtime.save_request import SaveRequest
+from reprieve.util import linux
 from reprieve.util.log import log
 from reprieve.util.units import show_bytes
 
 _LEAST_INTERVAL_S = 1.0
-# The first snapshot into each slot also pays for its memory, so it says little of later ones.
-_SHARE_AT_FIRST = 0.05
+# The first snapshot into each slot also pays for the slot's memory, so it says little about later
+# ones. It is allowed this share of the training time.
+_FIRST_SHARE = 0.05
 
 
-class Shelving:
-    """`saver` is the one for the run's folder. The two take turns on its sequence of exchanges."""
+class Snapshotter:
+    """`ranks` is the channel of the attempt's other saves, with which snapshots take turns."""
 
-    def __init__(self, attempt: Attempt, saver: Saver, *, on_gpu: bool) -> None:
-        launcher = attempt.beacon.launcher
+    def __init__(
+        self, attempt: Attempt, ranks: RankSync, tensor_io: TensorIO, *, on_gpu: bool
+    ) -> None:
+        launcher = attempt.status.launcher
         assert launcher is not None
-        self._attempt, self._share, self._on_gpu = attempt, launcher.share, on_gpu
-        self._shelf = shared_memory.Shelf(launcher.slots)
-        self._shelf.empty()  # of an earlier guard in this process
-        if not on_gpu:
-            self._shelf.streams = 1  # the cores are the training's, and one thread can be timed
-        self._saver = attrs.evolve(
-            saver, folder=shared_memory.OnShelf(self._shelf), confirm_owner=lambda: None
-        )
-        self._due = time.monotonic() + _LEAST_INTERVAL_S
-        self._count = itertools.count(1)
-        self._untouched = len(launcher.slots)
-        self._checked = 0  # the size for which there is known to be room
+        self._attempt, self._ranks = attempt, ranks
+        self._share, self._on_gpu = launcher.share, on_gpu
+        # Without a GPU the cores belong to the training, and one thread's time can be measured.
+        self._memory = SharedMemoryStorage(launcher.slots, streams=4 if on_gpu else 1)
+        self._memory.clear()  # An earlier guard in this process may have left a snapshot.
+        self._protocol = SaveProtocol(self._memory, ranks, tensor_io)
+        self._due_at = time.monotonic() + _LEAST_INTERVAL_S
+        self._numbers = itertools.count(1)
+        self._last_step = 0
+        self._unused_slots = len(launcher.slots)
+        self._size_with_room = 0  # There is known to be room for a snapshot of this size.
 
-    def due(self) -> Notice | None:
-        # At the nearest poll. The first one after would add half a poll to every wait.
-        if time.monotonic() + polling.INTERVAL_S / 2 < self._due:
+    def due(self) -> SaveRequest | None:
+        counter = self._attempt.counter
+        has_trained = counter.steps > max(counter.saved_step or 0, self._last_step)
+        # The nearest poll is taken. The first poll after the time would add half a poll on average.
+        if not has_trained or time.monotonic() + polling.INTERVAL_S / 2 < self._due_at:
             return None
-        self._due = time.monotonic() + 60  # in case the request is dropped
-        return Notice(f"{SNAPSHOT} {next(self._count)}", stop=False)
+        self._due_at = time.monotonic() + 60  # It asks again if this request is dropped.
+        return SaveRequest(f"snapshot {next(self._numbers)}", snapshot=True)
 
-    def take(self, snapshot: Snapshot | Exception, step: int) -> None:
-        """On every rank, off the training thread."""
-        self._saver.previous = None  # a slot holds all that its snapshot needs
-        self._shelf.rewind()
+    def take(self, capture: Capture | Exception, cancellation: Cancellation, step: int) -> None:
+        """Write a snapshot. All ranks call this, on their background threads."""
+        self._memory.start_snapshot()
         try:
-            self._check_room(snapshot)
-            self._saver.save(snapshot, step=step, finished=False, vital=True)
-            self._shelf.keep()
-        except (Spoiled, PeerLost, Stalled, StoreLost):
+            self._check_room(capture)
+            self._protocol.save(capture, cancellation, step=step, finished=False, check_room=False)
+            self._memory.swap_slots()
+        except (RetrySave, PeerLost, Stalled, StoreLost):
             pass
         except ReprieveError as error:
-            self._turn_off(describe(error))
+            # If the attempt is over, the last snapshot is about to be needed, and must stay.
+            if not (cancellation.aborted or self._ranks.failure):
+                self._turn_off(describe(error))
         finally:
-            if not isinstance(snapshot, Exception):
-                snapshot.release()
+            self._last_step = step
+            if not isinstance(capture, Exception):
+                capture.release()
 
-    def give_way(self) -> None:
-        """To the save after a notice."""
-        self._saver.giving_way = True
+    def schedule_next(self, *, held: float, seconds: float) -> None:
+        """Space snapshots by what the last one cost. The thread that took it must call this."""
+        # Without a GPU, that thread's processor time is also taken from the training.
+        cost = held if self._on_gpu else min(seconds, held + time.thread_time())
+        share = max(self._share, _FIRST_SHARE) if self._unused_slots > 0 else self._share
+        self._unused_slots -= 1
+        if self._due_at < math.inf:
+            interval = self._attempt.timings.snapshot_interval(cost, share)
+            self._due_at = time.monotonic() + max(_LEAST_INTERVAL_S, seconds, interval)
 
-    def charge(self, held: float, whole: float) -> None:
-        """On the thread that was started for the snapshot."""
-        # Without a GPU, its work takes a core from the training too. Its waits take nothing.
-        cost = held if self._on_gpu else min(whole, held + time.thread_time())
-        share = max(self._share, _SHARE_AT_FIRST) if self._untouched > 0 else self._share
-        self._untouched -= 1
-        if self._due < math.inf:
-            wait = self._attempt.pace.between_snapshots(cost, share)
-            self._due = time.monotonic() + max(_LEAST_INTERVAL_S, whole, wait)
-
-    def _check_room(self, snapshot: Snapshot | Exception) -> None:
-        def capture() -> Snapshot:
-            if isinstance(snapshot, Exception):
-                raise snapshot
-            return snapshot
-
-        size = self._saver.survey(capture) // self._attempt.nodes
-        if size > self._checked * 1.1:
-            self._saver.peers.together(lambda: self._refuse_if_full(size), lambda _: None)
-            self._checked = size
+    def _check_room(self, capture: Capture | Exception) -> None:
+        size = self._protocol.estimate(lambda: unwrap(capture)) // self._attempt.nodes
+        if size > self._size_with_room * 1.1:
+            self._ranks.gather_decide(lambda: self._refuse_if_full(size), lambda _: None)
+            self._size_with_room = size
 
     def _refuse_if_full(self, size: int) -> None:
-        more = size - self._checked
-        shared, memory = shared_memory.room()
-        # Two slots and the buffers of a background save. Half is left to loaders and the rest.
+        growth = size - self._size_with_room
+        # There are two slots, and the buffers of a background save come on top. Half of what is
+        # free is left for data loaders and everything else.
         for name, needed, free in (
-            (shared_memory.HOME, 2 * more, shared),
-            ("memory", 3 * more, memory),
+            (shared_memory.MOUNT, 2 * growth, shared_memory.free_shared_memory()),
+            ("memory", 3 * growth, linux.available_memory()),
         ):
             if needed > free / 2:
                 raise ReprieveError(
                     f"they need {show_bytes(2 * needed)} of {name} to be free on each node, and "
-                    f"{show_bytes(max(0, free))} is; give the job more"
+                    f"only {show_bytes(max(0, free))} is free; give the job more"
                 )
 
-    def _turn_off(self, why: str) -> None:
-        if self._attempt.peers.lost or self._saver.peers.lost:
-            return  # the run is over, and the last snapshot is about to be needed
-        self._due = math.inf
-        self._shelf.empty()
+    def _turn_off(self, reason: str) -> None:
+        self._due_at = math.inf
+        self._memory.clear()
         if self._attempt.job.rank == 0:
-            log.warning("snapshots are off, so a crash goes back to the last checkpoint: %s", why)
+            log.warning(
+                "snapshots are off, so a crash goes back to the last checkpoint: %s", reason
+            )
 
-    def close(self, *, needed: bool) -> None:
-        if not needed:
-            self._shelf.empty()
-        self._shelf.close()
+    def close(self, *, keep_snapshots: bool) -> None:
+        if not keep_snapshots:
+            self._memory.clear()
+        self._memory.close()

@@ -8,76 +8,82 @@ from collections.abc import Callable
 
 import attrs
 
-from reprieve.checkpoint.timing import Pace
-from reprieve.notice import TIME_LIMIT, Notice
+from reprieve.checkpoint.timing import Timings
+from reprieve.notice import TIME_LIMIT, Notice, with_grace
 
-# A notice of this length is worth training through.
+# A notice with at least this much grace is worth training through.
 LONG_S = 300.0
 
 
 @attrs.frozen
 class _Deadline:
-    reason: str
+    notice: Notice  # It is raised when the deadline draws near.
     at: float
-    overtime: float = 0.0  # from then to the kill
-    # For a clock that stops while the job is suspended: how long it had been, when this was set.
+    overtime: float = 0.0  # The scheduler kills the job this long after the limit.
+    # A scheduler's clock stops while the job is suspended. This is how long the job had been
+    # suspended, in all, when the deadline was set. It is None for a clock that keeps running.
     suspended: float | None = None
 
 
 class Countdown:
-    """Any thread may set a deadline. `grace` is the setting of that name."""
+    """Counts down to the earliest of several deadlines. Any thread may set one."""
 
     def __init__(
-        self, pace: Pace, grace: float, clock: Callable[[], float] = time.monotonic
+        self, timings: Timings, grace: float, clock: Callable[[], float] | None = None
     ) -> None:
-        self._pace, self._grace, self._clock = pace, grace, clock
-        self._began = clock()
+        self._timings, self._grace, self._clock = timings, grace, clock or time.monotonic
+        self._began = self._clock()
         self._deadlines: dict[str, _Deadline] = {}
 
     def set_limit(
         self, whose: str, left: float | None, overtime: float = 0.0, *, pauses: bool = False
     ) -> None:
-        """A time limit. It replaces the last one from `whose`; None lifts it."""
+        """Set a time limit `left` seconds ahead, replacing the last from `whose`. None lifts it."""
         at = math.inf if left is None else self._clock() + left
-        suspended = self._pace.suspended if pauses else None
+        suspended = self._timings.suspended if pauses else None
         self._deadlines[f"limit/{whose}"] = _Deadline(TIME_LIMIT, at, overtime, suspended)
 
     def holds(self, notice: Notice) -> bool:
         return f"notice/{notice.reason}" in self._deadlines
 
     def postpone(self, notice: Notice) -> bool:
-        """Take a stop notice over if it is long, or is a long one that its source counts down."""
+        """Keep a stop notice for later if its grace is long, and return whether it was kept.
+
+        A source may repeat a long notice with less and less grace. Those repeats are kept too.
+        """
         if not (notice.stop and notice.requeue) or notice.grace in (None, math.inf):
             return False
         assert notice.grace is not None
         key, at = f"notice/{notice.reason}", self._clock() + notice.grace
         known = self._deadlines.get(key)
-        if known is None and notice.grace < max(LONG_S, 2 * self._pace.margin):
+        if known is None and notice.grace < max(LONG_S, 2 * self._timings.margin_s):
             return False
-        self._deadlines[key] = _Deadline(notice.reason, min(at, known.at) if known else at)
+        self._deadlines[key] = _Deadline(notice, min(at, known.at) if known else at)
         return True
 
     def withdraw(self, reason: str) -> bool:
         return self._deadlines.pop(f"notice/{reason}", None) is not None
 
-    def _first(self) -> _Deadline:
+    def time_to_train(self) -> float:
+        at = self._earliest().at
+        # The margin takes at most half of the attempt, or a run could requeue and never train.
+        return at - min(self._timings.margin_s, max(0.0, at - self._began) / 2) - self._clock()
+
+    def due(self) -> Notice | None:
+        """Return the notice of the earliest deadline, if it is time to stop for it."""
+        if self.time_to_train() > 0:
+            return None
+        earliest = self._earliest()
+        left = earliest.at + earliest.overtime - self._clock()
+        # If the moment has been missed, a late save is still better than none.
+        least = min(self._timings.margin_s, self._grace)
+        return with_grace(earliest.notice, round(max(left, least), 1))
+
+    def _earliest(self) -> _Deadline:
         deadlines = [
             each
             if each.suspended is None
-            else attrs.evolve(each, at=each.at + self._pace.suspended - each.suspended)
+            else attrs.evolve(each, at=each.at + self._timings.suspended - each.suspended)
             for each in list(self._deadlines.values())
         ]
-        return min(deadlines, key=lambda each: each.at, default=_Deadline("", math.inf))
-
-    def time_to_train(self) -> float:
-        at = self._first().at
-        # A margin as long as the attempt would leave a run that requeues and never trains.
-        return at - min(self._pace.margin, max(0.0, at - self._began) / 2) - self._clock()
-
-    def due(self) -> Notice | None:
-        if self.time_to_train() > 0:
-            return None
-        first = self._first()
-        left = first.at + first.overtime - self._clock()
-        # If the moment has been missed, a late save is still better than none.
-        return Notice(first.reason, grace=round(max(left, min(self._pace.margin, self._grace)), 1))
+        return min(deadlines, key=lambda each: each.at, default=_Deadline(TIME_LIMIT, math.inf))

@@ -1,4 +1,4 @@
-"""Ranks that do not pass the same safe points are reported, not waited for."""
+"""Finds ranks that do not pass the same safe points, which would otherwise wait for ever."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from reprieve.runtime.counter import SafePoint
 from reprieve.util import threads
 
 STUCK_S = 10.0
@@ -14,17 +15,19 @@ STUCK_S = 10.0
 
 @attrs.frozen(kw_only=True)
 class Position:
+    """Where one rank's training thread is."""
+
     rank: int
     point: int
     steps: int
-    kind: str  # "step", "pause" or "end": the safe point that the rank is at, or last passed
-    turn: int  # how many steps it has begun together with the others
-    blocked: bool  # it may be inside a collective
-    collectives: int  # how many it has issued on the default process group
+    kind: SafePoint
+    turn: int  # How many exchanges it has begun with the other ranks.
+    blocked: bool  # Whether it may be inside a collective.
+    collectives: int  # How many collectives it has issued on the default process group.
 
 
 def difference(positions: Sequence[Position]) -> str | None:
-    """What is wrong, if these ranks have come to a save from different places."""
+    """Return what is wrong, if these ranks have come to a save at different places."""
     first = positions[0]
     for other in positions:
         if (other.point, other.steps, other.kind) != (first.point, first.steps, first.kind):
@@ -51,10 +54,10 @@ def watch(
     report: Callable[[str], None],
     closing: threading.Event,
 ) -> None:
-    """Another rank is `waiting` to save. Report it if this one is never going to join it.
+    """Another rank is `waiting` to save. Call `report` if this rank is never going to join it.
 
-    A rank that goes on shows that by passing a safe point too many. More often it never gets that
-    far, but sits in a collective that the waiting rank did not enter.
+    This rank may show that by passing one safe point too many. More often it never gets that far,
+    and sits in a collective that the waiting rank did not enter.
     """
 
     def compare() -> None:

@@ -1,28 +1,22 @@
-"""Where the core touches its process, and what takes the place of that for ranks in memory.
+"""What takes the place of the process, the clock and the threads for ranks in memory.
 
-The core's modules are patched while any `Ranks` is open. Only the threads of a `World` see the
-difference, so a real guard may run beside them, and a step of one pays nothing for this kit.
+Each rank gets a `SimulatedEnvironment`. In addition, the names `time` and `threading` in the core's
+modules are replaced while any `Ranks` is open. Only the threads of a `World` see the difference, so
+a real guard may run beside them, and a real step pays nothing for this kit.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
-from reprieve import hooks
-from reprieve.checkpoint.timing import Pace
-from reprieve.cluster import parent_launcher, requeue
-from reprieve.cluster.detect import detect
-from reprieve.cluster.preflight import filesystem, signal_delivery
-from reprieve.cluster.worker_status import Launcher
-from reprieve.runtime import attempt, driver, rank_sync, sources, startup, watchdog
+from reprieve.event import Finding
+from reprieve.runtime.environment import Environment
 from reprieve.runtime.kvstore import MemoryStore
-from reprieve.runtime.time_limit import Countdown
 from reprieve.testing import primitives
 from reprieve.testing.simulator import Killed, World, current, running
 
@@ -38,34 +32,38 @@ class SharedStore(MemoryStore):
         world.contents = self._values
 
 
-def _poll(seconds: float) -> None:
-    """Ranks that poll for each other look again as soon as there is news, so it takes no time."""
-    contents = running().world.contents
-    before = dict(contents)
-    running().wait(lambda: contents != before, max(seconds, _POLL_S))
+class SimulatedEnvironment(Environment):
+    """A test must never act on the job that it happens to run in, nor depend on it."""
 
+    has_signal_handlers = False
 
-def _exit(code: int) -> None:
-    running().process.exit_code = code
-    raise Killed
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return {}
 
+    def installed_plugins(self) -> list[object]:
+        return []
 
-_STAND_INS: list[tuple[object, str, Callable[..., Any]]] = [
-    (watchdog, "exit_now", _exit),
-    (driver, "exit_now", _exit),
-    (attempt, "Pace", functools.partial(Pace, clock=primitives.monotonic)),
-    (sources, "Countdown", functools.partial(Countdown, clock=primitives.monotonic)),
-    (parent_launcher, "process_age", lambda: primitives.monotonic() - running().process.born),
-    (attempt.Attempt, "_age", lambda _: parent_launcher.process_age()),
-    # A test must never act on the job that it happens to run in, nor depend on it.
-    (startup, "detect", functools.partial(detect, {})),
-    (hooks, "_installed", list),
-    (requeue, "leave_word", lambda *, again: None),
-    (parent_launcher, "kill_timer", lambda: None),
-    (Launcher, "current", lambda: None),
-    (signal_delivery, "check_init", list),
-    (filesystem, "check", lambda *_: []),
-]
+    def process_age(self) -> float:
+        return primitives.monotonic() - running().process.born
+
+    def kill_timer(self) -> None:
+        return None
+
+    def check_machine(self, *_: object, **__: object) -> list[Finding]:
+        return []
+
+    def pause_between_polls(self, seconds: float) -> None:
+        """Look again as soon as the store changes, so that an exchange takes no simulated time."""
+        contents = running().world.contents
+        before = dict(contents)
+        running().wait(lambda: contents != before, max(seconds, _POLL_S))
+
+    def exit(self, status: int) -> NoReturn:
+        process = running().process
+        if process.exit_code is None:
+            process.exit_code = status
+        raise Killed
 
 
 class _Module:
@@ -76,10 +74,6 @@ class _Module:
         if name in self._stand_ins and current():
             return self._stand_ins[name]
         return getattr(self._real, name)
-
-
-def _either(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: (stand_in if current() else real)(*args, **kwargs)
 
 
 _lock = threading.Lock()
@@ -98,11 +92,6 @@ def install() -> None:
         _users += 1
         if _users > 1:
             return
-        for owner, name, stand_in in _STAND_INS:
-            _patch(owner, name, _either(getattr(owner, name), stand_in))
-        # A reading of the fake clock must not be left for a real guard to find.
-        _patch(attempt, "_last_closed", attempt._last_closed)
-        _patch(rank_sync, "time", _Module(time, primitives.TIME | {"sleep": _poll}))
         for path, module in list(sys.modules.items()):
             if path.startswith("reprieve.") and not path.startswith("reprieve.testing"):
                 for real, stand_ins in ((time, primitives.TIME), (threading, primitives.THREADING)):
@@ -111,7 +100,7 @@ def install() -> None:
 
 
 def remove(*, after: Sequence[threading.Thread] = ()) -> None:
-    """A thread that is stuck in a plugin must not come back to the real `os._exit`."""
+    """A thread that is stuck in a plugin must not come back to the real clock and threads."""
     global _users
 
     def later() -> None:

@@ -9,16 +9,20 @@ from typing import Any
 
 import attrs
 
-from reprieve.checkpoint.interfaces import Files, Inventory
+from reprieve.checkpoint.interfaces import Files, StateMetadata
 from reprieve.errors import exit_status
-from reprieve.hooks import Agreement, hookimpl, require
+from reprieve.hooks import Agreement, Plugins, hookimpl, require
 from reprieve.machine import State
 from reprieve.notice import Notice
+from reprieve.runtime import startup
 from reprieve.runtime.agreement import StoreAgreement
+from reprieve.runtime.attempt import Attempt
+from reprieve.runtime.counter import StepCounter
 from reprieve.runtime.driver import Driver
+from reprieve.runtime.interfaces import Backend
 from reprieve.runtime.kvstore import Store
-from reprieve.runtime.startup import Backend
 from reprieve.settings import Settings
+from reprieve.testing.fakes import SimulatedEnvironment
 from reprieve.testing.simulator import Killed, Process, running
 
 
@@ -26,7 +30,7 @@ class _NoTensors:
     """The subject, its snapshot, the writer and its engine, of a job whose state is its step."""
 
     name, background, streams = "reprieve.testing", True, False
-    inventory = Inventory(trees={}, sizes={}, replicated={}, idle=set(), boxes={}, meshes={})
+    metadata = StateMetadata(trees={}, sizes={}, replicated={}, idle=set(), boxes={}, meshes={})
 
     def capture(self, *, background: bool = False) -> _NoTensors:
         return self
@@ -54,6 +58,27 @@ class _NoTensors:
         return lambda: None
 
 
+class _Loop:
+    """The `TrainingLoop` of a job that has no state but its step."""
+
+    state: Any = _NoTensors()
+    started_other_ranks = False
+
+    def __init__(self) -> None:
+        self.attempt: Attempt | None = None
+
+    def before_load(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+    def after_first_step(self) -> None: ...
+
+    def can_save(self, kind: str) -> bool:
+        return True
+
+    def is_evaluating(self) -> bool:
+        return False
+
+
 class _Outside:
     """A plugin's agreement. It talks by means of its own, so it may block for real."""
 
@@ -71,10 +96,11 @@ class _Outside:
 
 
 class Rank:
-    """`group` has all ranks of the attempt, by the time that `main` runs."""
+    """A plugin that follows the rank's state. `group` has all ranks by the time `main` runs."""
 
-    def __init__(self, process: Process, group: Sequence[Rank]) -> None:
-        self.process, self.group = process, group
+    def __init__(self, process: Process, group: Sequence[Rank], settings: Settings) -> None:
+        self.process, self.group, self._settings = process, group, settings
+        self.counter, self.loop = StepCounter(), _Loop()
         self.state, self.point, self.is_closing = State.ARMED, 0, False
         self.driver: Driver | None = None
         self.orders: collections.deque[bool | None] = collections.deque()  # `save`; None: finish
@@ -89,20 +115,35 @@ class Rank:
 
     @hookimpl(wrapper=True)
     def reprieve_agreement(self) -> Generator[None, Agreement, Agreement]:
-        assert self.driver is not None
-        # Beyond this one and the built-in, there may be one that waits for its peers.
-        plugged = len(self.driver.attempt.plugins.hook.reprieve_agreement.get_hookimpls()) > 2
+        # A plugin's agreement may wait for the other ranks as it is made.
+        plugged = Plugins(self._settings.plugins, ()).implements("reprieve_agreement")
         with running().outside(lambda: True) if plugged else contextlib.nullcontext():
             agreement = yield
         require(agreement, "reprieve_agreement", "request", "reach", "close")
         return agreement if type(agreement) is StoreAgreement else _Outside(agreement, self)
 
     def notify(self, notice: Notice) -> None:
+        running().wait(lambda: self.driver)
         assert self.driver is not None
-        self.driver._board.notify(notice)  # where a signal goes
+        self.driver.notify(notice)
 
-    def main(self, settings: Settings, store: Store) -> None:
-        nothing: Any = _NoTensors()
+    def main(self, store: Store) -> None:
+        code = 0
+        try:
+            self._train(store)
+        except Killed:
+            raise
+        except BaseException as error:
+            code = exit_status(error)
+            if self.driver is None and isinstance(error, Exception):
+                self.process.world.errors.append(error)  # The test must hear of a refused plugin.
+        self.is_closing = True
+        if self.driver is not None:
+            self.driver.close()
+        self.process.exit_code = code
+
+    def _train(self, store: Store) -> None:
+        """Do what a guard does."""
         backend = Backend(
             rank=self.group.index(self),
             world_size=len(self.group),
@@ -111,29 +152,15 @@ class Rank:
             may_be_in_collective=lambda: False,
             waits_for_peers=lambda: False,
             on_gpu=lambda: False,
-            writers=[],
-            engine_of=lambda _: nothing,
+            built_in_writers=[],
+            tensor_io=lambda writer, storage: self.loop.state,
         )
-        settings = attrs.evolve(settings, plugins=(*settings.plugins, self))
-        driver = self.driver = Driver(settings, backend, nothing)
-        driver.signals.install = lambda: None  # type: ignore[method-assign]
-        code = 0
+        settings = attrs.evolve(self._settings, plugins=(*self._settings.plugins, self))
+        environment = SimulatedEnvironment()
+        driver = self.driver = startup.start(
+            settings, backend, self.loop, self.counter, environment
+        )
         try:
-            self._train(driver)
-        except Killed:
-            raise
-        except BaseException as error:
-            code = exit_status(error)
-        self.is_closing = True
-        driver.close()
-        self.process.exit_code = code
-
-    def _train(self, driver: Driver) -> None:
-        """As a guard does it."""
-        started = False
-        try:
-            driver.start(lambda: None)
-            started = True
             while running().wait(lambda: self.orders):
                 if (save := self.orders.popleft()) is None:
                     return driver.finish()
@@ -141,7 +168,5 @@ class Rank:
         except Killed:
             raise
         except BaseException as error:
-            if not started and isinstance(error, Exception):
-                self.process.world.errors.append(error)  # a plugin that is refused: tell the test
             driver.fail(error)
             raise

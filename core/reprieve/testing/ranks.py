@@ -11,8 +11,8 @@ from typing import Any
 
 import attrs
 
-from reprieve.checkpoint.journal import Event
 from reprieve.errors import ReprieveError, SettingError
+from reprieve.event import Event
 from reprieve.hooks import hookimpl
 from reprieve.machine import State
 from reprieve.notice import Notice
@@ -22,6 +22,7 @@ from reprieve.testing.calls import require_count, require_seconds
 from reprieve.testing.rank import Rank
 from reprieve.testing.simulator import Process, World
 
+_FAILED_START_S = 10.0
 _REFUSED = {
     "directory": "the ranks have a temporary folder of their own",
     "simulate": "call notify() or kill()",
@@ -110,12 +111,16 @@ class Ranks:
         group: list[Rank] = []
         self._ranks = group
         for number in range(self._size):
-            group.append(rank := Rank(Process(world, world.now), group))
             own = plugins(number) if callable(plugins) else plugins
             if not isinstance(own, Sequence):
                 raise SettingError(f"plugins({number}) returned {own!r}; return a list of plugins")
             settings = attrs.evolve(self._settings, plugins=(*own, self._journal))
-            world.start(rank.process, functools.partial(rank.main, settings, store))
+            group.append(rank := Rank(Process(world, world.now), group, settings))
+            world.start(rank.process, functools.partial(rank.main, store))
+        world.settle()
+        if any(rank.driver is None and rank.state is State.EXITED for rank in group):
+            # The start has failed, and the ranks wait for each other before they raise the error.
+            world.advance(_FAILED_START_S)
 
     def _clear(self) -> None:
         """Do what the system does for processes that end: stop their threads, drop their lock."""
@@ -123,9 +128,9 @@ class Ranks:
             _kill(rank)
         self._world.bury()
         self._world.errors.clear()
-        if self._ranks and (driver := self._ranks[0].driver) and (owner := driver.attempt.owner):
+        if self._ranks and (attempt := self._ranks[0].loop.attempt) and attempt.lock:
             janitor = Process(self._world, self._world.now)
-            self._world.start(janitor, owner.release)
+            self._world.start(janitor, attempt.lock.release)
             self._world.settle()
 
     def _chosen(self, rank: int | None) -> list[Rank]:
@@ -192,7 +197,7 @@ class Ranks:
     @property
     def steps(self) -> list[int]:
         """Each rank's `run.steps`."""
-        return [rank.driver.attempt.steps if rank.driver else 0 for rank in self._ranks]
+        return [rank.counter.steps for rank in self._ranks]
 
     @property
     def states(self) -> list[State]:

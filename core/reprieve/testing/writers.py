@@ -61,7 +61,7 @@ def _fail(rule: str, problem: str, cause: BaseException | None = None) -> NoRetu
 
 def _listing(folder: Path) -> dict[str, str]:
     return {
-        path.name: checksums.checksum(Disk(folder), path.name) if path.is_file() else ""
+        path.name: checksums.checksum(Disk(folder).read_chunks(path.name)) if path.is_file() else ""
         for path in folder.iterdir()
     }
 

@@ -1,19 +1,40 @@
-"""What a guard uses of Linux, and does without elsewhere."""
+"""The features of Linux that a guard uses, and does without on other systems."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
+import math
 import os
+import re
 import signal
 from collections.abc import Callable
+from pathlib import Path
 
 HAS_SIGNALS = hasattr(signal, "pthread_sigmask")
 LIBC = ctypes.CDLL(None) if HAS_SIGNALS else None
 
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def missing_features() -> dict[str, str]:
+    """Return each feature that this system lacks, with what that means for a guard."""
+    found = {}
+    if not HAS_SIGNALS:
+        found["POSIX signals"] = (
+            "no signal is taken for a notice; periodic saves, time_limit, `reprieve stop` and "
+            "plugins still work"
+        )
+    if not os.path.exists("/proc/self/stat"):
+        found["/proc"] = (
+            "the launcher and the folder's disk go unchecked, and time_limit counts from the import"
+        )
+    return found
+
 
 def try_lock(descriptor: int, *, shared: bool = False) -> None:
-    """Raises BlockingIOError if it is held, and another OSError where there are no locks."""
+    """Take a flock. Raises BlockingIOError if it is held, or OSError where there are no locks."""
     try:
         import fcntl
     except ImportError:
@@ -26,16 +47,41 @@ def at_fork(**handlers: Callable[[], None]) -> None:
         os.register_at_fork(**handlers)
 
 
-def what_is_lacking() -> dict[str, str]:
-    """Each thing, and what that means for a guard."""
-    found = {}
-    if not HAS_SIGNALS:
-        found["POSIX signals"] = (
-            "none is taken for a notice; periodic saves, time_limit, `reprieve stop` and plugins "
-            "still work"
-        )
-    if not os.path.exists("/proc/self/stat"):
-        found["/proc"] = (
-            "the launcher and the folder's disk go unchecked, and time_limit counts from the import"
-        )
-    return found
+def preallocate(descriptor: int, size: int) -> None:
+    # os.posix_fallocate would write every block where the filesystem cannot preallocate.
+    advise("fallocate", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def start_writeback(descriptor: int, start: int, size: int) -> None:
+    span = ctypes.c_int64(start), ctypes.c_int64(size)
+    advise("sync_file_range", descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+
+
+def advise(call: str, *arguments: object) -> None:
+    """Make a libc call that only saves time. An error that matters shows again in a later call."""
+    if function := getattr(LIBC, call, None):
+        function(*arguments)
+
+
+def available_memory() -> float:
+    """Return the bytes of memory that this job can still take, within its cgroups' limits."""
+    memory = (_number_in("/proc/meminfo", r"^MemAvailable:\s+(\d+)") or math.inf) * 1024
+    groups = ""
+    with contextlib.suppress(OSError):
+        groups = Path("/proc/self/cgroup").read_text()
+    # Version 1 of cgroups names the controller, and version 2 does not.
+    for controller, own in re.findall(r"^\d+:(|memory):/(.*)$", groups, re.MULTILINE):
+        limit_file, used_field = ("limit_in_bytes", "total_rss") if controller else ("max", "anon")
+        for group in (Path(own), *Path(own).parents):
+            folder = Path("/sys/fs/cgroup", controller, group)
+            if limit := _number_in(f"{folder}/memory.{limit_file}"):
+                used = _number_in(f"{folder}/memory.stat", rf"^{used_field} (\d+)") or 0
+                memory = min(memory, limit - used)
+    return memory
+
+
+def _number_in(path: str, pattern: str = r"(\d+)") -> float | None:
+    with contextlib.suppress(OSError):
+        match = re.search(pattern, Path(path).read_text(), re.MULTILINE)
+        return float(match[1]) if match else None
+    return None

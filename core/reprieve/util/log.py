@@ -1,75 +1,50 @@
-"""What Reprieve says on the terminal. It goes through the `reprieve` logger."""
+"""The `reprieve` logger, through which everything reaches the terminal."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
 
-from reprieve.util import threads
-from reprieve.util.units import show_seconds
+from reprieve.util import redact
 
 log = logging.getLogger("reprieve")
 
-PROGRESS_EVERY_S = 3.0
 
-# The guards that are open. Code that finds a resume to be inexact may be far from any.
-hear_of_inexactness: list[Callable[[str], None]] = []
+def _mask_secrets(record: logging.LogRecord) -> bool:
+    """Mask secrets in the message and the traceback, before any handler sees them."""
+    record.msg, record.args = redact.masked(record.getMessage()), ()
+    if record.exc_info:
+        # A formatter prints `exc_text`, if that is set, in place of formatting `exc_info`.
+        record.exc_text = redact.masked(logging.Formatter().formatException(record.exc_info))
+    return True
 
 
-class _UnlessConfigured(logging.Handler):
-    """Prints to stderr, unless the program has handlers of its own that will."""
+log.addFilter(_mask_secrets)
+
+
+class _FallbackHandler(logging.Handler):
+    """Prints to stderr, unless the program has configured handlers of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) > 1 or (log.propagate and logging.getLogger().handlers):
             return
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        # A closed pipe (`| tee`, killed by the same signal) must not cost the checkpoint.
+        # The signal that stops the job may also kill a `| tee`. The closed pipe must not cost the
+        # checkpoint.
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(f"reprieve: {level}{self.format(record)}\n")
             sys.stderr.flush()
 
 
-def inexact(message: str, *arguments: object) -> None:
-    log.warning(message, *arguments)
-    for hear in hear_of_inexactness[-1:]:
-        hear(message % arguments)
+def show_on_terminal() -> None:
+    """Make messages visible in a program that has not configured logging."""
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not any(isinstance(handler, _FallbackHandler) for handler in log.handlers):
+        log.addHandler(_FallbackHandler())
 
 
 def printable(text: str) -> str:
-    # A reason is somebody's text, and must not be able to drive the terminal.
+    """Replace control characters, so that text from a job cannot drive the reader's terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
-
-
-def attach() -> None:
-    if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
-    if not any(isinstance(handler, _UnlessConfigured) for handler in log.handlers):
-        log.addHandler(_UnlessConfigured())
-
-
-@contextlib.contextmanager
-def progress(label: str, total: int, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Log a line every few seconds while the block runs. Yields a function that counts work."""
-    done = 0
-    began = time.monotonic()
-    over = threading.Event()
-
-    def advance(amount: int) -> None:
-        nonlocal done
-        done += amount
-
-    def report() -> None:
-        while shown and not over.wait(PROGRESS_EVERY_S):
-            share = min(100, 100 * done // max(total, 1))
-            log.info("%s: %d%% after %s", label, share, show_seconds(time.monotonic() - began))
-
-    reporter = threads.start("progress", report)
-    try:
-        yield advance
-    finally:
-        over.set()
-        reporter.join()

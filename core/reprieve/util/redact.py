@@ -1,84 +1,73 @@
-"""What is kept of a failure: its frames and messages, with no secret.
+"""Every rule for what counts as a secret.
 
-Lines of source, local variables and the rest of a log are left out, as any of them may hold one.
+The logger and the journal apply `masked` to all that passes through them, so their callers need
+not. Only text that leaves by another way, such as a tracker's configuration, is masked by hand.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
-import traceback
-from collections.abc import Iterable, Sequence
-from types import FrameType
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from reprieve.errors import describe
-
-_HEAD = "Traceback (most recent call last):"
-_MOST_FRAMES, _MOST_CAUSES = 40, 3
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|JWT", re.IGNORECASE)
-_USER, _QUERY = re.compile(r"(://)[^/\s]+(?=@)"), re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
-_SECRET = re.compile(
+_URL_USER = re.compile(r"(://)[^/\s]+(?=@)")
+_URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
+# A storage driver may quote a request without its scheme and host.
+_REQUEST_QUERY = re.compile(r"((?<=\S)\?)[^\s'\"=?]+=[^\s'\"]*")
+_CREDENTIAL = re.compile(
     r"""((?:(?:api|access|private|secret)[_-]?key|secret|token|passw(?:or)?d|authorization)
         ['"]?\s?[=:]\s?(?:bearer\s|basic\s)? | bearer\s) (?:'[^']*'|"[^"]*"|[^\s,;)]+)
     | \b(?:hf_|gh[pos]_|sk-|AKIA|ASIA)(?=[a-z_-]*\d|[a-z]{30})[\w-]{16,}""",
     re.IGNORECASE | re.VERBOSE,
 )
 
+# For a listing of the whole environment. A secret can have any name, so only the values of
+# variables that are known to be harmless are shown there.
+_HARMLESS_NAME = re.compile(
+    r"(N|R)CCL_|CUDA_|CUBLAS_|NVTE_|GLOO_|UCX_|FI_|OMP_|MKL_|(PY)?TORCH|PYTHON|SLURM|REPRIEVE_|LC_"
+    r"|((LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|(LD_LIBRARY_)?PATH"
+    r"|HOME|HOSTNAME|LANG|PWD|SHELL|TMPDIR|USER|VIRTUAL_ENV|CONDA_PREFIX|HF_HOME)$"
+)
+_SUSPECT_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH|JWT|EXPORT|COMMENT|SPANK|EXTRA|HOOK")
+_SUSPECT_VALUE = re.compile(r"://|(key|token|secret|passw\w*)[\s=:\"']", re.IGNORECASE)
+
 
 def secrets_in_environment() -> list[str]:
-    named = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    # A short value is a switch, and a path only says where a secret is.
-    return [value for value in named if len(value) >= 8 and not value.startswith("/")]
+    # Another thread may remove a variable meanwhile, which `os.environ.items()` does not survive.
+    values = (os.environ.get(name, "") for name in list(os.environ) if _SECRET_NAME.search(name))
+    # A short value is a switch, and a path only says where a secret is kept.
+    return [value for value in values if len(value) >= 8 and not value.startswith("/")]
 
 
 def masked(text: str, known: Iterable[str] | None = None) -> str:
+    """Replace credentials with `***`. `known` are exact secrets, by default the environment's."""
     for secret in secrets_in_environment() if known is None else known:
         text = text.replace(secret, "***")
-    for pattern in (_USER, _QUERY, _SECRET):
+    for pattern in (_URL_USER, _URL_QUERY, _REQUEST_QUERY, _CREDENTIAL):
         text = pattern.sub(r"\1***", text)
     return text
 
 
-def _shortened(frames: Iterable[str]) -> list[str]:
-    kept = [frame for frame, _ in itertools.groupby(frames)]
-    half = _MOST_FRAMES // 2
-    return kept if len(kept) <= _MOST_FRAMES else [*kept[:half], "  ...", *kept[-half:]]
+def masked_json(value: Any, known: Iterable[str]) -> Any:
+    """Mask each string in nested lists and dicts."""
+    if isinstance(value, str):
+        return masked(value, known)
+    if isinstance(value, (list, tuple)):
+        return [masked_json(item, known) for item in value]
+    if isinstance(value, dict):
+        return {key: masked_json(item, known) for key, item in value.items()}
+    return value
 
 
-def _shown(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    return _shortened(
-        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-        for frame, line in frames
-    )
+def masked_environment(environ: Mapping[str, str]) -> str:
+    """List the variables, one to a line, with the values of all but the harmless ones masked."""
 
+    def shown(name: str, value: str) -> str:
+        suspect = _SUSPECT_NAME.search(name) or _SUSPECT_VALUE.search(value)
+        if suspect or not _HARMLESS_NAME.match(name):
+            return "***"
+        return value if value.isprintable() else ascii(value)
 
-def of_error(error: BaseException) -> list[str]:
-    """It reads no file, since the disk may be what has failed."""
-    lines: list[str] = []
-    link: BaseException | None = error
-    for _ in range(_MOST_CAUSES):
-        if link is not None:
-            own = [_HEAD, *_shown(traceback.walk_tb(link.__traceback__)), masked(describe(link))]
-            lines = [*own, "", "That led to:", *lines] if lines else own
-            link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-    return lines
-
-
-def of_frame(frame: FrameType) -> list[str]:
-    frames = reversed(list(traceback.walk_stack(frame)))
-    return ["The training thread (most recent call last):", *_shown(frames)]
-
-
-def in_log(tail: Sequence[str]) -> list[str]:
-    """The last traceback in the end of a rank's log, be it Python's or faulthandler's."""
-    lines = [re.sub(r"^\[rank\d+\]: ?", "", line) for line in tail]
-    heads = [i for i, line in enumerate(lines) if _HEAD in line or "most recent call first" in line]
-    if not heads:
-        return []
-    head, rest = lines[heads[-1]], lines[heads[-1] + 1 :]
-    body = list(itertools.takewhile(lambda line: line.startswith(" "), rest))
-    frames = _shortened(line for line in body if re.match(r'  File ".*", line \d+', line))
-    if _HEAD not in head:
-        return ["A fatal error (most recent call first):", *frames]
-    return [_HEAD, *frames, *map(masked, rest[len(body) :][:1])]
+    return "".join(f"{name}={shown(name, value)}\n" for name, value in sorted(environ.items()))

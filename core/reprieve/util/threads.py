@@ -1,4 +1,7 @@
-"""Helper threads that cannot keep a process alive, and calls that cannot keep a thread."""
+"""Daemon threads, and calls with a timeout.
+
+Every thread is a daemon, so that one that is stuck on a dead disk cannot keep the process alive.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from reprieve.errors import describe
 from reprieve.util import linux
+from reprieve.util.log import log
 
 T = TypeVar("T")
 
@@ -19,25 +24,33 @@ def start(name: str, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def within(seconds: float, work: Callable[[], T]) -> T | None:
-    """The result of `work`, or None if it raises or is still running after `seconds`.
+def within(
+    seconds: float, work: Callable[[], T], *, ignore: tuple[type[Exception], ...] = ()
+) -> T | None:
+    """Run `work` on a thread, and return its result, or None if it raises or takes too long.
 
-    For the way out, where the disk, the store or a plugin may be what is broken.
+    This is for the end of an attempt, when the disk, the store or a plugin may be what is broken.
+    An exception is logged, unless the caller expects it and lists its class in `ignore`.
     """
     results: list[T] = []
 
     def call() -> None:
-        with contextlib.suppress(Exception):
+        try:
             results.append(work())
+        except ignore:
+            pass
+        except Exception as error:
+            log.warning("an unexpected error was ignored: %s", describe(error), exc_info=True)
 
     start("bounded", call).join(max(0.0, seconds))
     return results[0] if results else None
 
 
 def each(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> list[T]:
-    """`work` on each item, on up to `workers` threads. The first error stops it, and is raised.
+    """Map `work` over `items` on up to `workers` threads. The first error ends it, and is raised.
 
-    Python joins the threads of concurrent.futures at exit, for ever if a disk hangs.
+    A ThreadPoolExecutor would do the same, but Python joins its threads at exit, which never
+    returns if a disk hangs.
     """
     results: dict[int, T] = {}
     errors: list[BaseException] = []
@@ -62,7 +75,7 @@ def each(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> list[T
 
 @contextlib.contextmanager
 def blocking(signals: Iterable[int]) -> Iterator[None]:
-    """Block `signals` on this thread. A process started meanwhile inherits that."""
+    """Block `signals` on this thread. A process that is started meanwhile inherits the mask."""
     if not linux.HAS_SIGNALS:
         yield
         return

@@ -15,7 +15,7 @@ from reprieve.cluster.clouds.azure import Azure
 from reprieve.cluster.clouds.gcp import GCP
 from reprieve.cluster.clouds.metadata import Metadata, Unanswered
 from reprieve.hooks import hookimpl
-from reprieve.notice import Notice
+from reprieve.notice import Notice, Origin, with_origin
 from reprieve.settings import Settings
 from reprieve.util.log import log
 
@@ -57,10 +57,6 @@ def watch(
     return Watch(_CLOUDS[name](metadata), metadata.url, withdraw)
 
 
-def sent(notice: Notice) -> bool:
-    return notice.reason.startswith(tuple(f"{cloud.name} " for cloud in _CLOUDS.values()))
-
-
 class Watch:
     """For one rank of each node. `withdraw` is given the reason of an event that has vanished."""
 
@@ -88,6 +84,7 @@ class Watch:
         self._failures = 0
         if found is not None and found.grace is not None:
             found = attrs.evolve(found, grace=max(_LEAST_GRACE_S, round(found.grace)))
+        found = found and with_origin(found, Origin.CLOUD)
         at = math.inf if found is None or not found.stop else time.monotonic() + (found.grace or 0)
         # A cloud reports its most urgent event, so any that was more urgent still has vanished.
         for reason, due in list(self._announced.items()):

@@ -6,9 +6,10 @@ import os
 from pathlib import PurePath
 
 from reprieve.cluster import parent_launcher
-from reprieve.diagnostics.doctor.shell import SHELLS
+from reprieve.cluster.parent_launcher import SHELLS
 from reprieve.event import Finding
 from reprieve.job import Job
+from reprieve.util import processes
 from reprieve.util.units import show_seconds
 
 
@@ -26,9 +27,9 @@ def check_timer(grace: float) -> list[Finding]:
 
 def check_init() -> list[Finding]:
     # Slurm signals every process itself.
-    if 1 not in parent_launcher.ancestors() or "SLURM_JOB_ID" in os.environ:
+    if 1 not in processes.ancestors() or "SLURM_JOB_ID" in os.environ:
         return []
-    program, *arguments = parent_launcher.command_of(1).split("\0")
+    program, *arguments = processes.command_of(1).split("\0")
     name = PurePath(program).name
     # A shell with nothing to run is a prompt, and whoever sits at it has Ctrl-C.
     if name not in SHELLS or not any(word and word[0] != "-" for word in arguments):

@@ -12,8 +12,8 @@ from reprieve.event import Finding
 from reprieve.settings import Settings
 
 
-def check(settings: Settings, scheduler: BaseScheduler) -> list[Finding]:
-    found = scheduler.findings(settings) + signal_delivery.check_timer(settings.grace)
+def check_machine(settings: Settings, scheduler: BaseScheduler) -> list[Finding]:
+    found = signal_delivery.check_timer(settings.grace)
     # On somebody's own machine nobody sends a notice, and /tmp is a fine place for a trial.
     if scheduler.job.scheduler not in (None, "submitit") or clouds.which(settings.cloud):
         found += signal_delivery.check_init()

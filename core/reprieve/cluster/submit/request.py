@@ -11,10 +11,11 @@ from pathlib import Path, PurePath
 import attrs
 
 from reprieve.checkpoint import journal
+from reprieve.checkpoint.history import History
 from reprieve.checkpoint.locate import storage_at
-from reprieve.checkpoint.timing import History, Pace
+from reprieve.checkpoint.timing import PastTimings, Timings
+from reprieve.cluster.parent_launcher import launcher_in
 from reprieve.cluster.sbatch import DEFAULT_LEAD_S, MOST_LEAD_S
-from reprieve.diagnostics.doctor.find_command import launcher_in
 
 
 @attrs.frozen(kw_only=True)
@@ -81,7 +82,10 @@ def find_run(command: Iterable[str]) -> Path | None:
 
 def lead_for(run: Path | str | None) -> int:
     events = journal.read(storage_at(run)) if run else []
-    return min(MOST_LEAD_S, max(DEFAULT_LEAD_S, math.ceil(Pace(History.of(events)).margin)))
+    return min(
+        MOST_LEAD_S,
+        max(DEFAULT_LEAD_S, math.ceil(Timings(PastTimings.of(History(events=events))).margin_s)),
+    )
 
 
 def setting_up(request: Request) -> list[str]:

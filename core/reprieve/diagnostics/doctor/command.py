@@ -8,10 +8,9 @@ from pathlib import Path
 
 import attrs
 
-from reprieve.checkpoint import journal
 from reprieve.diagnostics.doctor import folder
 from reprieve.diagnostics.scratch_run import Scratch
-from reprieve.event import Finding
+from reprieve.event import Event, Finding
 from reprieve.settings import Settings
 from reprieve.util.units import show_seconds
 
@@ -42,7 +41,7 @@ def check(
     return found + folder.check(real, folder.last_size(events), say)
 
 
-def _failure(events: Sequence[journal.Event], ended: bool, timeout: float) -> Finding | None:
+def _failure(events: Sequence[Event], ended: bool, timeout: float) -> Finding | None:
     if not ended:
         problem = f"the command did not stop within {show_seconds(timeout)}"
         return Finding("state", problem, "call run.step() in its loop, or raise --timeout")

@@ -10,6 +10,7 @@ from pathlib import PurePath
 
 import attrs
 
+from reprieve.cluster.parent_launcher import launcher_in
 from reprieve.cluster.sbatch import Place
 from reprieve.diagnostics.doctor.shell import Call
 from reprieve.util import units
@@ -19,16 +20,6 @@ _WRAPPER = re.compile(
     r"srun|mpirun|mpiexec|exec|env|nohup|stdbuf|numactl|timeout|nsys|singularity|apptainer|shifter"
     r"|conda|mamba|micromamba|uv|pixi|poetry"
 )
-_LAUNCHERS = {
-    "reprieve": r"(?<![\w.-])reprieve run\b",
-    "torchrun": r"(?<![\w.-])torchrun(?!\S)|\btorch\.distributed\.(run|launch)\b",
-    "accelerate": r"\baccelerate[ -]launch\b|\baccelerate\.commands\.launch\b",
-    "deepspeed": r"(?:^|[ /])(?<!\.py )deepspeed (?=--|\S+\.py)",
-}
-
-
-def launcher_in(text: str) -> str | None:
-    return next((name for name, pattern in _LAUNCHERS.items() if re.search(pattern, text)), None)
 
 
 @attrs.frozen(kw_only=True)

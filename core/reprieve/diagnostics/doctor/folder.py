@@ -12,21 +12,22 @@ from pathlib import Path
 import attrs
 
 from reprieve.checkpoint import journal
-from reprieve.checkpoint.folder import WORK
+from reprieve.checkpoint.history import History
 from reprieve.checkpoint.locate import storage_at
 from reprieve.checkpoint.storage import Storage
-from reprieve.checkpoint.timing import History, Pace
+from reprieve.checkpoint.timing import PastTimings, Timings
 from reprieve.cluster.preflight import filesystem, time_budget
 from reprieve.errors import describe
-from reprieve.event import Finding
+from reprieve.event import Event, Finding
 from reprieve.plugins import registry
 from reprieve.settings import Settings
+from reprieve.util.files import TEMPORARY
 from reprieve.util.units import show_bytes, show_seconds
 
 _BLOCK, _BLOCKS = 1 << 22, 16
 
 
-def recorded(events: Sequence[journal.Event]) -> list[Finding]:
+def recorded(events: Sequence[Event]) -> list[Finding]:
     return [
         Finding(*(str(event.details.get(field.name)) for field in attrs.fields(Finding)))
         for event in events
@@ -34,7 +35,7 @@ def recorded(events: Sequence[journal.Event]) -> list[Finding]:
     ]
 
 
-def last_size(events: Sequence[journal.Event]) -> int | None:
+def last_size(events: Sequence[Event]) -> int | None:
     sizes = [event.details.get("bytes") for event in events if event.kind == "save"]
     return next((size for size in reversed(sizes) if isinstance(size, int)), None)
 
@@ -53,7 +54,7 @@ def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> l
     except OSError as error:
         problem = f"{place} cannot be written ({describe(error)})"
         return [*found, Finding("writable", problem, "choose a folder that can")]
-    free, history = target.free_bytes(), History.of(events)
+    free, history = target.free_bytes(), PastTimings.of(History(events=events))
     room = f", and has {show_bytes(free)} free" if isinstance(place, Path) else ""
     say(f"{place} takes {show_bytes(speed)}/s from one stream{room}")
 
@@ -69,8 +70,8 @@ def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> l
         return found
     if not history.saves:
         history = attrs.evolve(history, saves=[size / speed])
-    pace = Pace(history)
-    say(f"a checkpoint of {show_bytes(size)} takes about {show_seconds(pace.save)}")
+    pace = Timings(history)
+    say(f"a checkpoint of {show_bytes(size)} takes about {show_seconds(pace.save_s)}")
 
     kept = min(settings.keep, sum(event.kind == "save" for event in events))
     needed = size * (settings.keep + 1 - kept)
@@ -80,7 +81,7 @@ def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> l
     return [*found, *filter(None, [time_budget.check(pace, settings.grace)])]
 
 
-def _check_window(settings: Settings, events: Sequence[journal.Event]) -> list[Finding]:
+def _check_window(settings: Settings, events: Sequence[Event]) -> list[Finding]:
     saves = [event for event in events if event.kind == "save"]
     if not saves:
         return []
@@ -91,7 +92,7 @@ def _check_window(settings: Settings, events: Sequence[journal.Event]) -> list[F
 
 
 def _write_speed(target: Storage) -> float:
-    name, block = f"{WORK}doctor-{secrets.token_hex(6)}", os.urandom(_BLOCK)
+    name, block = f"{TEMPORARY}doctor-{secrets.token_hex(6)}", os.urandom(_BLOCK)
     # A live run may need what room there is.
     blocks = max(1, int(min(_BLOCKS, target.free_bytes() / 4 / _BLOCK)))
     began = time.monotonic()

@@ -11,6 +11,8 @@ from pathlib import PurePath
 
 import attrs
 
+from reprieve.cluster.parent_launcher import SHELLS
+
 _NESTED = r"\((?:[^()]|\((?:[^()]|\([^()]{0,500}\)){0,500}\)){0,2000}\)"
 _WORD = (
     rf"""(?:[^\s;&|<>()"'`$\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*'|`[^`]*`|(?:\$|(?<==)){_NESTED}|\$)+"""
@@ -37,7 +39,6 @@ _KEYWORDS = (
     "eval",
 )
 _DECLARING = ("export", "readonly", "declare", "local")
-SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
 _LONGEST_VALUE, _MOST_CALLS, _DEEPEST = 4000, 5000, 3
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from reprieve.checkpoint.journal import Event
 from reprieve.diagnostics.drill.traces import Change, Comparison, Difference, Record, Trace
+from reprieve.event import Event
 
 _NAMED = 3
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from reprieve.checkpoint.history import Entry, Source, by_attempt, first, number, of_kind
+from reprieve.checkpoint.history import Entry, History, by_attempt, first, number, of_kind
 from reprieve.diagnostics.report import time_breakdown
 from reprieve.diagnostics.report.time_breakdown import DOUBTS, PARTS, Account
 
@@ -166,7 +166,7 @@ def _saves(own: Sequence[Entry], account: Account) -> Iterator[Save]:
         )
 
 
-def gather(source: Source) -> Figures:
+def gather(source: History) -> Figures:
     """`source` has at least one event."""
     entries = by_attempt(source.events)
     attempts = time_breakdown.settle(entries, source.beats(), alive=source.alive)

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from reprieve.checkpoint.history import Beat, Entry, first, of_kind
-from reprieve.notice import SNAPSHOT
 
 PARTS = ("training", "saving", "starting", "waiting", "redone", "hung")
 CLEAN = ("finished", "preempted", "running")
@@ -77,7 +76,8 @@ class Account:
 
 def is_snapshot(save: Entry) -> bool:
     """Such a one is committed by the launcher, long after its step."""
-    return save.details.get("reason") == SNAPSHOT
+    # A plugin may give its own request the same reason, but that save has held training.
+    return save.details.get("reason") == "snapshot" and save.details.get("held") is None
 
 
 def _held(save: Entry) -> tuple[float, float]:

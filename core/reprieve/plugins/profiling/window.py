@@ -7,12 +7,9 @@ import contextlib
 import math
 import re
 import secrets
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from reprieve.checkpoint.disk import Disk
-from reprieve.checkpoint.folder import WORK
 from reprieve.checkpoint.locate import storage_at
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import describe
@@ -21,6 +18,7 @@ from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.plugins import artifacts
 from reprieve.settings import Settings
+from reprieve.util.files import TEMPORARY
 from reprieve.util.log import log
 
 FOLDER = "profiles"
@@ -109,37 +107,24 @@ class Tool(abc.ABC):
         name += f".attempt-{self._attempt}.{kind}"
         storage = storage_at(self.settings.directory)
         try:
-            (_rename if isinstance(storage, Disk) else _upload)(storage, name, export)
+            _store(storage, name, export)
         except Exception as error:
             log.warning("%s is not written: %s", storage.show(name), describe(error))
         else:
             log.info("wrote %s", storage.show(name))
 
 
-def _rename(storage: Storage, name: str, export: Callable[[Path], object]) -> None:
-    # If this process is killed, the next attempt sweeps a draft of this name away.
-    folder = Path(storage.location)
-    draft = folder / f"{WORK}profile-{secrets.token_hex(6)}"
-    try:
-        export(draft)
-        # torch says nothing if a full disk cuts its trace short, so this also catches that.
-        artifacts.require(storage)
-        (folder / FOLDER).mkdir(exist_ok=True)
-        draft.rename(folder / name)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _upload(storage: Storage, name: str, export: Callable[[Path], object]) -> None:
-    def send() -> None:
-        with draft.open("rb") as file, storage.writing(name, draft.stat().st_size) as write:
-            while block := file.read(_BLOCK):
-                write(block)
-
-    with tempfile.TemporaryDirectory(prefix="reprieve-") as folder:
-        draft = Path(folder, "profile")
-        export(draft)
-        storage.retry(send)
+def _store(storage: Storage, name: str, export: Callable[[Path], object]) -> None:
+    with storage.working_folder("") as folder:
+        # If this process is killed, the next attempt removes a draft that has this prefix.
+        draft = folder / f"{TEMPORARY}profile-{secrets.token_hex(6)}"
+        try:
+            export(draft)
+            # torch says nothing if a full disk cuts its trace short, so this also catches that.
+            artifacts.require(storage)
+            storage.upload(draft, name)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

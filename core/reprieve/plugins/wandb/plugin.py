@@ -22,9 +22,9 @@ from typing import Any
 import attrs
 
 from reprieve import dry_run
-from reprieve.checkpoint.journal import Event
 from reprieve.checkpoint.locate import storage_at
 from reprieve.errors import describe, exit_status
+from reprieve.event import Event
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
 from reprieve.plugins.wandb import api_key

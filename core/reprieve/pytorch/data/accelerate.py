@@ -55,6 +55,8 @@ class _StandIn:
 
 
 class PreparedSource(Layer):
+    KIND = "PreparedSource"
+
     def __init__(self, loader: Any, inner: Source) -> None:
         super().__init__(inner)
         self._loader = loader

@@ -23,6 +23,8 @@ def inner(loader: Any) -> Any:
 
 
 class FabricSource(Layer):
+    KIND = "FabricSource"
+
     def __init__(self, loader: Any, inner: Source) -> None:
         super().__init__(inner)
         self._device = loader.device

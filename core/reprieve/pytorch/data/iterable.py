@@ -32,8 +32,10 @@ from reprieve.pytorch.data.source import (
     scaled,
     set_epoch,
 )
+from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state.objects import is_stateful
-from reprieve.util.log import inexact, log, progress
+from reprieve.util.log import log
+from reprieve.util.progress_log import log_progress
 
 
 @attrs.frozen(kw_only=True)
@@ -147,6 +149,8 @@ class _Reader(IterableDataset[Any]):
 class StreamSource:
     """`loader` is the DataLoader around `inner`, or None if `inner` is read as it is."""
 
+    KIND = "StreamSource"
+
     def __init__(
         self, inner: Any, loader: DataLoader[Any] | None, seeds: Seeds, label: str
     ) -> None:
@@ -223,7 +227,7 @@ class StreamSource:
 
     def _replay(self, items: Iterator[Any], count: int) -> Iterator[Any]:
         held = []
-        with progress(f"replaying {self._label}", count) as advance:
+        with log_progress(f"replaying {self._label}", count) as advance:
             for item in items:
                 if item[0].cursor is None:
                     advance(1)
@@ -233,7 +237,7 @@ class StreamSource:
                 if not count:
                     break
         if count:
-            inexact("%s is shorter than it was, so this resume is not exact", self._label)
+            warn_inexact("%s is shorter than it was, so this resume is not exact", self._label)
         yield from held
         yield from items
 

@@ -35,7 +35,7 @@ class Loader(Generic[T]):
             raise SettingError(
                 f"run.loader needs something to iterate, not a {type(loader).__name__}"
             )
-        self._loader, self._progress = loader, progress
+        self._loader, self._name, self._progress = loader, name or "", progress
         self._label = "the loader" if name is None else f"the loader {name!r}"
         # A generator has one pass, and goes on from where a `break` left it.
         self._one_shot = isinstance(loader, Iterator) and not inspect.isfunction(
@@ -62,7 +62,7 @@ class Loader(Generic[T]):
         self._done = 0  # passes that fed steps since the epoch began
         self._again = 0  # how many of those a resumed loop is about to ask for again
         self._blank = self._state()
-        if saved and saved["kind"] == type(self._source).__name__ and self._has_moved(saved):
+        if saved and saved["kind"] == self._source.KIND and self._has_moved(saved):
             saved = self._moved(saved)
         self._initial = saved or self._blank
         if saved:
@@ -153,6 +153,10 @@ class Loader(Generic[T]):
 
     def _draw(self) -> tuple[T] | None:
         """The open pass's next batch, or the first of a new one. None ends the pass."""
+        observe = self._progress.observe_draw
+        return self._next_batch() if observe is None else observe(self, self._next_batch)
+
+    def _next_batch(self) -> tuple[T] | None:
         if self._batches is None:
             if not self._open:
                 if self._one_shot and self._position:
@@ -179,7 +183,7 @@ class Loader(Generic[T]):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "kind": type(self._source).__name__,
+            "kind": self._source.KIND,
             "salt": self._salt,
             "pass": self._number,
             "position": self._position,
@@ -203,13 +207,13 @@ class Loader(Generic[T]):
             position=saved["position"],
             is_open=saved["open"],
             alike=saved.get("moved", {}).get("alike", False),
-            may_restart="loader" in self._progress.attempt.settings.per_rank,
+            may_restart="loader" in self._progress.settings.per_rank,
         )
         source, position = self._source.move(move)
         return {**saved, "source": source, "position": position}
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        if state["kind"] != type(self._source).__name__:
+        if state["kind"] != self._source.KIND:
             raise ReprieveError(
                 f"{self._label} has changed its kind (map-style, stream, prepared) since it was "
                 "saved; give the new one a name of its own"

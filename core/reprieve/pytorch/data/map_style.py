@@ -24,8 +24,8 @@ from reprieve.pytorch.data.source import (
     rebuild,
     scaled,
 )
+from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state.objects import is_stateful
-from reprieve.util.log import inexact
 
 # A batch's seed travels with its keys, so it does not matter which worker builds it, or when.
 Ticket = tuple[int, Any]
@@ -71,6 +71,8 @@ def _mark(keys: Any) -> int | None:
 
 
 class IndexedSource:
+    KIND = "IndexedSource"
+
     def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str) -> None:
         self._loader, self._seeds, self._label = loader, seeds, label
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -128,7 +130,7 @@ class IndexedSource:
     def _check(self, keys: Any) -> None:
         self._delivered = keys
         if self._saved_mark is not None and _mark(keys) != self._saved_mark:
-            inexact(
+            warn_inexact(
                 "%s does not repeat the order that it had, so this resume is not exact: samples "
                 "may be skipped or seen twice in this pass. Has the dataset, the batch size or the "
                 "sampler changed, or does the sampler use an unseeded generator of its own?",

@@ -11,28 +11,46 @@ from typing import Any, TypeVar
 import torch
 
 from reprieve.errors import SettingError
+from reprieve.pytorch import rng
 from reprieve.pytorch.data.loader import Loader
-from reprieve.runtime.attempt import Attempt
+from reprieve.runtime.counter import StepCounter
+from reprieve.settings import Settings
 from reprieve.util import units
 
 T = TypeVar("T")
 
 
-class Progress:
-    attempt: Attempt
+# It is given a loader and the function that draws the next batch, and returns what that returns.
+DrawObserver = Callable[[Loader[Any], Callable[[], Any]], Any]
 
-    def __init__(self) -> None:
+
+class Progress:
+    """`hosted` means that a framework runs the loop, and that its adapter finds the place in it.
+
+    `on_last_step` is called when a loop names the run's last step.
+    """
+
+    def __init__(
+        self,
+        counter: StepCounter,
+        *,
+        rank: int,
+        settings: Settings,
+        hosted: bool,
+        on_last_step: Callable[[int], None],
+        observe_draw: DrawObserver | None,
+    ) -> None:
+        self._counter, self.rank, self.settings, self.hosted = counter, rank, settings, hosted
+        self.on_last_step, self.observe_draw = on_last_step, observe_draw
         self.seed = 0
         self.seeded_apart = False  # whether the script gave the ranks different seeds
         self.finished = False
         self.closed = False
-        self.hosted = False  # a framework runs the loop, and its adapter finds the place
         self.mid_epoch = False
         self.drawn_at = -1  # the step count when a training batch was last drawn
         self.idle_since = 0  # the step count when an epoch last began, or a pass last ended
-        self.restore_random: Callable[[], None] = lambda: None
-        self.on_loader: Callable[[str, Loader[Any]], None] = lambda name, loader: None
-        self.on_last_step: Callable[[int], None] = lambda step: None  # a loop has named it
+        # The saved random state, if it is to come back only when the main loop starts.
+        self.random_at_loop: Mapping[str, Any] | None = None
         self._epoch = 0  # the one under way, or the next
         self._in_epoch = False
         self._limit = 0  # the largest n that `epochs` was given
@@ -48,15 +66,11 @@ class Progress:
 
     @property
     def steps(self) -> int:
-        return self.attempt.steps
+        return self._counter.steps
 
     @property
     def epoch(self) -> int:
         return self._epoch
-
-    @property
-    def rank(self) -> int:
-        return self.attempt.job.rank
 
     @staticmethod
     def count(name: str, value: object) -> int:
@@ -80,7 +94,6 @@ class Progress:
                 else "a second loader needs a name, as in run.loader(loader, name='validation')"
             )
         self._loaders[key] = Loader(loader, name, self, self._saved_loaders.get(key), first_pass)
-        self.on_loader(key, self._loaders[key])
         return self._loaders[key]
 
     def forget_loaders(self, *, but: set[str]) -> None:
@@ -123,11 +136,12 @@ class Progress:
 
     def enter_loop(self) -> None:
         """The main loop starts. Undo what the set-up code before it drew, as it ran once before."""
-        if self._first_loop and self.steps == (self.attempt.saved_step or 0):
+        if self._first_loop and self.steps == (self._counter.saved_step or 0):
             for loader in self._loaders.values():
                 loader._rewind()
             self.drawn_at = -1
-            self.restore_random()
+            if self.random_at_loop is not None:
+                rng.restore(self.random_at_loop)
         self.setting_up, self._looped = False, True
 
     @contextlib.contextmanager

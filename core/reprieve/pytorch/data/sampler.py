@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from reprieve.pytorch.data.seeding import derive, seeded
 from reprieve.pytorch.data.source import set_epoch
-from reprieve.util.log import progress
+from reprieve.util.progress_log import log_progress
 
 _END = object()
 _STOCK = ("torch.utils.data.", "torchdata.stateful_", "accelerate.data_loader")
@@ -105,7 +105,7 @@ class Order:
             yield list(keys) if type(keys) is list else keys
 
     def _catch_up(self, numbers: Sequence[int]) -> None:
-        with progress(f"replaying the sampler of {self._label}", len(numbers)) as advance:
+        with log_progress(f"replaying the sampler of {self._label}", len(numbers)) as advance:
             for number in numbers:
                 set_epoch(number, self._sampler)
                 before = _contents(self._sampler)

@@ -55,6 +55,9 @@ def scaled(move: Move, length: int | None, label: str, *, sure: bool = True) -> 
 
 
 class Source(Protocol):
+    # Checkpoints store this name, so it must never change, whatever the class is called.
+    KIND: str
+
     def batches(self, number: int, start: int) -> Generator[Any]:
         """Pass `number`, from batch `start` on. Above 0, `start` is where the state was taken."""
 

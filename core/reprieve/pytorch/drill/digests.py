@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from reprieve.checkpoint import tree
+from reprieve.checkpoint.checksums import checksum
 from reprieve.pytorch.io import buffers
-from reprieve.pytorch.io.safetensors_writer import checksum
 from reprieve.pytorch.state import objects
 from reprieve.pytorch.state.encode import Encoder
 

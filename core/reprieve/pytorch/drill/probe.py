@@ -24,7 +24,7 @@ import attrs
 import torch
 
 from reprieve import dry_run
-from reprieve.checkpoint.interfaces import Engine, Files, Order
+from reprieve.checkpoint.interfaces import Files, TensorIO, WritePlan
 from reprieve.cluster import parent_launcher
 from reprieve.notice import Notice
 from reprieve.pytorch import private_api, rng
@@ -41,15 +41,34 @@ _FOR_THE_GROUP_S = 30.0
 _ENOUGH = Notice("the drill's last step", grace=3600, requeue=False)
 
 
-class Probe:
-    def __init__(
-        self, folder: Path, plan: dry_run.Plan, state: TorchState, progress: Progress
-    ) -> None:
-        self._folder, self._plan, self._state, self._progress = folder, plan, state, progress
-        # Now, before the ranks have met: later on, one of them may have had its fault already.
+@attrs.frozen(kw_only=True)
+class Assignment:
+    """What the drill wants of this attempt."""
+
+    folder: Path
+    plan: dry_run.Plan
+    fault_number: int | None  # The first of the plan's faults that has not struck yet.
+
+    @classmethod
+    def read(cls) -> Assignment | None:
+        """Call this before the ranks meet. Later on, one of them may have had its fault already."""
+        folder = dry_run.scratch()
+        if folder is None or (plan := dry_run.Plan.read(folder)) is None:
+            return None
         ahead = (n for n in range(len(plan.faults)) if not (folder / f"struck-{n}").exists())
-        self._number = next(ahead, None)
-        self._fault = None if self._number is None else plan.faults[self._number]
+        return cls(folder=folder, plan=plan, fault_number=next(ahead, None))
+
+
+class Probe:
+    """The session passes each step, each draw of a batch and each write through this."""
+
+    def __init__(
+        self, assignment: Assignment, driver: Driver, state: TorchState, progress: Progress
+    ) -> None:
+        self._folder, self._plan = assignment.folder, assignment.plan
+        self._driver, self._state, self._progress = driver, state, progress
+        self._number = assignment.fault_number
+        self._fault = None if self._number is None else self._plan.faults[self._number]
         self._last: dict[str, Any] = {}
         self._batches: dict[str, str] = {}
         self._looked_at = -1  # the step count at the last draw that was written down
@@ -59,27 +78,23 @@ class Probe:
         self._expected_end = math.inf  # the same, as its loader's length suggests
         self._has_saved = self._has_cycle = False
 
-    def attach(self, driver: Driver) -> None:
-        self._driver, self._step = driver, driver.step
-        vars(driver)["step"] = self.step
-        self._progress.on_loader = self._watch
-
-    def engine(self, plain: Engine) -> Engine:
-        def written() -> None:
-            if self._has_saved:
-                self._strike(dry_run.IN_SAVE)
-
-        return _Interrupted(plain, written)
+    def after_write(self) -> None:
+        if self._has_saved:
+            self._strike(dry_run.IN_SAVE)
 
     def _write(self, at: str, **facts: Any) -> None:
         attempt = self._driver.attempt
-        record = {"at": at, "step": attempt.steps, "attempt": attempt.journal.attempt} | facts
+        record = {
+            "at": at,
+            "step": attempt.counter.steps,
+            "attempt": attempt.journal.attempt,
+        } | facts
         with (self._folder / f"trace-{attempt.job.rank}.jsonl").open("a") as file:
             file.write("\n" + json.dumps(record) + "\n")  # a kill may have torn the line before
 
     def _marks(self) -> dict[str, Any]:
         live = self._state.live()
-        trees = {key: root for key, root in live.inventory.trees.items() if key[0] != "."}
+        trees = {key: root for key, root in live.metadata.trees.items() if key[0] != "."}
         # A key may be a file, as in Lightning's best_k_models. Each run has its own folder, and a
         # file that is written again after a kill gets a version.
         own = re.compile(rf"{re.escape(str(self._folder))}|-v\d+(?=\.ckpt)")
@@ -109,30 +124,24 @@ class Probe:
         )
         self._strike(dry_run.AFTER)
 
-    def _watch(self, name: str, loader: Loader[Any]) -> None:
-        plain, progress = loader._draw, self._progress
-
-        def draw() -> Any:
-            trains = torch.is_grad_enabled() and not progress.setting_up
-            if trains and not progress.hosted and self._looked_at != progress.steps:
-                self._looked_at = progress.steps
-                self._observe("draw")
-            found = plain()
-            if found and trains:
-                self._passes[name] = loader._number
-                self._batches[f"{name}/{loader._number}/{loader._position}"] = digests.digest(
-                    found[0]
-                )
-                if progress.steps == _STEPS - 1:
-                    share = loader._position / (length_of(loader._loader) or math.inf)
-                    self._expected_end = _STEPS / share if share else math.inf
-            return found
-
-        vars(loader)["_draw"] = draw
+    def draw(self, loader: Loader[Any], next_batch: Callable[[], Any]) -> Any:
+        name, progress = loader._name, self._progress
+        trains = torch.is_grad_enabled() and not progress.setting_up
+        if trains and not progress.hosted and self._looked_at != progress.steps:
+            self._looked_at = progress.steps
+            self._observe("draw")
+        found = next_batch()
+        if found and trains:
+            self._passes[name] = loader._number
+            self._batches[f"{name}/{loader._number}/{loader._position}"] = digests.digest(found[0])
+            if progress.steps == _STEPS - 1:
+                share = loader._position / (length_of(loader._loader) or math.inf)
+                self._expected_end = _STEPS / share if share else math.inf
+        return found
 
     def step(self, save: bool = False) -> None:
         driver, fault = self._driver, self._fault
-        step = driver.attempt.steps + 1
+        step = driver.attempt.counter.steps + 1
         if not self._last:
             self._has_cycle = _cycles_a_loader()
         epoch = [self._progress.epoch, *self._passes.values()]
@@ -144,9 +153,9 @@ class Probe:
         self._strike(dry_run.BEFORE, step)
         due = fault is not None and not self._has_saved and step >= (fault.saves_at or math.inf)
         self._has_saved |= due
-        self._step(save or due)
+        driver.step(save or due)
         if due:
-            driver.saves.join()
+            driver.checkpointer.wait()
         self._strike(dry_run.AFTER)
 
     def _last_step(self, step: int, epoch: object) -> float:
@@ -161,21 +170,21 @@ class Probe:
 
     def _strike(self, moment: str, step: int | None = None) -> None:
         attempt, fault = self._driver.attempt, self._fault
-        step = attempt.steps if step is None else step
+        step = attempt.counter.steps if step is None else step
         if fault is None or fault.moment != moment or step < fault.step:
             return
         self._fault = None
         if fault.rank >= 0 and fault.rank != attempt.job.rank:
             return
         if fault.kills and moment != dry_run.IN_SAVE:
-            self._driver.saves.join()  # so that the same seed resumes from the same step
+            self._driver.checkpointer.wait()  # so that the same seed resumes from the same step
         (self._folder / f"struck-{self._number}").touch()
         self._write("fault", step=step, number=self._number, time=time.time())
         if fault.rank != dry_run.GROUP:
             os.kill(os.getpid(), signal.SIGKILL if fault.kills else signal.SIGTERM)
         # The drill signals the group when it reads that line. Small steps would be gone by then.
         give_up = time.monotonic() + (_FOR_THE_GROUP_S if fault.rank == dry_run.GROUP else 1)
-        while not attempt.heard and time.monotonic() < give_up:
+        while not attempt.machine.current.stop and time.monotonic() < give_up:
             time.sleep(0.005)
 
     def finish(self) -> None:
@@ -192,16 +201,16 @@ def _cycles_a_loader() -> bool:
 
 
 @attrs.frozen
-class _Interrupted:
-    """An engine that calls `written` when its files are there, and nothing is committed yet."""
+class WatchedTensorIO:
+    """A `TensorIO` that calls `written` when its files are there, and nothing is committed yet."""
 
-    _plain: Engine
+    _plain: TensorIO
     _written: Callable[[], None]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plain, name)
 
-    def write(self, order: Order) -> Files:
+    def write(self, order: WritePlan) -> Files:
         files = self._plain.write(order)
         self._written()
         return files

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from reprieve.checkpoint import manifest, tree
-from reprieve.checkpoint.shards import View
+from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError
 
 _THREADS = 2
@@ -69,7 +69,7 @@ class DcpWriter:
         return found
 
     @staticmethod
-    def describe(state: View, fetch: Callable[[int, str], bytes]) -> tuple[str, bytes]:
+    def describe(state: RankView, fetch: Callable[[int, str], bytes]) -> tuple[str, bytes]:
         """`.metadata`, for the tensors of rank 0's state, each whole."""
         from torch.distributed.checkpoint import metadata as kinds
         from torch.distributed.checkpoint.filesystem import _StorageInfo

@@ -14,7 +14,7 @@ from reprieve.checkpoint.manifest import Damaged
 from reprieve.pytorch.io import buffers, safetensors_header
 from reprieve.pytorch.io.safetensors_writer import CHUNK_BYTES, File
 from reprieve.util import threads
-from reprieve.util.log import progress
+from reprieve.util.progress_log import log_progress
 
 
 @attrs.frozen(kw_only=True)
@@ -67,7 +67,7 @@ def read(checkpoint: Checkpoint, wanted: Wanted, *, shown: bool) -> None:
     readings = [each for each in readings if any(want for _, want in each.slots)]
     readings.sort(key=lambda each: -each.entry["bytes"])
     total = sum(each.entry["bytes"] for each in readings)
-    with progress(f"loading {checkpoint.name}", total, shown=shown) as advance:
+    with log_progress(f"loading {checkpoint.name}", total, shown=shown) as advance:
         threads.each(fill, readings, storage.streams)
 
 

@@ -6,15 +6,16 @@ the CPU at once, which is a copy of the whole state.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import torch
 import xxhash
 
-from reprieve.checkpoint.interfaces import Files, Order
-from reprieve.checkpoint.storage import Storage
+from reprieve.checkpoint import checksums
+from reprieve.checkpoint.interfaces import Files, WritePlan
+from reprieve.checkpoint.storage import Storage, WritableStorage
 from reprieve.pytorch.io import buffers, safetensors_header
 from reprieve.util import threads
 from reprieve.util.log import log
@@ -50,17 +51,19 @@ class File:
                 yield from buffers.slices(view, CHUNK_BYTES)
 
     def checksum(self) -> str:
-        return checksum(self.chunks())
+        return checksums.checksum(self.chunks())
 
-    def write(self, storage: Storage, path: str, check: Callable[[], None] = lambda: None) -> str:
-        """Returns the checksum."""
-        digest = xxhash.xxh3_128()
-        with storage.writing(path, self.size) as write:
+    def write(
+        self, storage: WritableStorage, path: str, check: Callable[[], None] = lambda: None
+    ) -> str:
+        """Write the file, and return its checksum. `check` is called before each chunk."""
+
+        def checked_chunks() -> Iterator[memoryview]:
             for chunk in self.chunks():
                 check()
-                digest.update(chunk)
-                write(chunk)
-        return digest.hexdigest()
+                yield chunk
+
+        return storage.write_chunks(path, self.size, checked_chunks())
 
     def is_at(self, storage: Storage, path: str) -> bool:
         """Byte for byte, which shows both that nothing changed and that the copy is sound."""
@@ -73,39 +76,32 @@ class File:
             return not file.readinto(room[:1])
 
 
-def checksum(chunks: Iterable[Any]) -> str:
-    digest = xxhash.xxh3_128()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def write(order: Order) -> Files:
-    rest, *groups = _grouped(order.tensors, order.kinds)
-    files = {f"{order.stem}.safetensors": File.of(rest)}
+def write(plan: WritePlan) -> Files:
+    rest, *groups = _grouped(plan.tensors, plan.kinds)
+    files = {f"{plan.stem}.safetensors": File.of(rest)}
     for file in map(File.of, groups):
         # Named for what it holds, so that the same file of the checkpoint before is found.
-        files[f"{order.stem}-{xxhash.xxh3_64_hexdigest(file.head)}.safetensors"] = file
-    earlier = dict(order.previous.manifest.entries()) if order.previous else {}
+        files[f"{plan.stem}-{xxhash.xxh3_64_hexdigest(file.head)}.safetensors"] = file
+    earlier = dict(plan.previous.manifest.entries()) if plan.previous else {}
 
     def store(name: str) -> dict[str, Any]:
-        file, path = files[name], f"{order.folder}/{name}"
+        file, path = files[name], f"{plan.folder}/{name}"
         old = earlier.get(name, {}) if file.size >= REUSE_BYTES else {}
-        if old and order.previous:
-            source = f"{order.previous.folder}/{name}"
+        if old and plan.previous:
+            storage, source = plan.previous.storage, f"{plan.previous.folder}/{name}"
             try:
-                if file.is_at(order.storage, source):
-                    order.storage.reuse(source, path)
+                if file.is_at(storage, source):
+                    storage.reuse(source, path)
                     return old | {"reused": True}
             except OSError:
                 old = {}  # it is gone, or this filesystem has no hard links
-        digest = order.storage.retry(lambda: file.write(order.storage, path, order.check))
+        digest = plan.storage.retry(lambda: file.write(plan.storage, path, plan.check))
         if digest == old.get("xxh3_128"):
-            log.warning("%s has gone bad, so it is written anew", order.storage.show(source))
+            log.warning("%s has gone bad, so it is written anew", storage.show(source))
         return {"bytes": file.size, "xxh3_128": digest}
 
     names = sorted(files, key=lambda name: -files[name].size)
-    return dict(sorted(zip(names, threads.each(store, names, order.storage.streams), strict=True)))
+    return dict(sorted(zip(names, threads.each(store, names, plan.storage.streams), strict=True)))
 
 
 def _grouped(tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, object]) -> list[Tensors]:

@@ -6,9 +6,7 @@ checksums, the syncs and the transfers for it.
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +14,17 @@ import attrs
 import safetensors
 
 from reprieve.checkpoint import checksums, manifest
-from reprieve.checkpoint.disk import Disk, sync
+from reprieve.checkpoint.disk import Disk
 from reprieve.checkpoint.folder import Checkpoint
-from reprieve.checkpoint.interfaces import Engine, Files, Order
-from reprieve.checkpoint.shards import View
+from reprieve.checkpoint.interfaces import Files, TensorIO, WritePlan
+from reprieve.checkpoint.shards import RankView
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import ReprieveError
 from reprieve.hooks import CheckpointWriter
 from reprieve.pytorch.io import safetensors_reader, safetensors_writer
 from reprieve.pytorch.io.dcp import DcpWriter
 from reprieve.util import threads
-from reprieve.util.log import progress
+from reprieve.util.progress_log import log_progress
 
 
 class SafetensorsWriter:
@@ -52,9 +50,11 @@ def built_in() -> list[CheckpointWriter]:
     return [SafetensorsWriter(), DcpWriter()]
 
 
-def engine_of(writer: CheckpointWriter, *, shown: bool) -> Engine:
+def tensor_io(writer: CheckpointWriter, storage: Storage, *, shown: bool) -> TensorIO:
     """`shown`: whether this rank reports a load's progress."""
-    return _Streaming(shown) if type(writer) is SafetensorsWriter else _Staged(writer, shown)
+    return (
+        _Streaming(shown) if type(writer) is SafetensorsWriter else _Staged(writer, storage, shown)
+    )
 
 
 @attrs.frozen
@@ -64,10 +64,10 @@ class _Streaming:
     background: bool = True
     streams: bool = True
 
-    def write(self, order: Order) -> Files:
-        return safetensors_writer.write(order)
+    def write(self, plan: WritePlan) -> Files:
+        return safetensors_writer.write(plan)
 
-    def finish(self, storage: Storage, folder: str, files: list[Files], state: View) -> Files:
+    def finish(self, folder: str, files: list[Files], state: RankView) -> Files:
         return {}
 
     def read(self, checkpoint: Checkpoint, wanted: safetensors_reader.Wanted) -> None:
@@ -77,6 +77,7 @@ class _Streaming:
 @attrs.frozen
 class _Staged:
     writer: CheckpointWriter
+    storage: Storage
     shown: bool
     streams: bool = False
 
@@ -89,22 +90,19 @@ class _Staged:
         # It has to say so, since it may use the training's process group.
         return getattr(self.writer, "background", False) is True
 
-    def write(self, order: Order) -> Files:
-        with _local(order.storage, order.folder) as folder:
-            written = self.writer.write(folder, order.stem, order.tensors)
-            self._check(written, order.stem)
+    def write(self, plan: WritePlan) -> Files:
+        with self.storage.working_folder(plan.folder) as folder:
+            written = self.writer.write(folder, plan.stem, plan.tensors)
+            self._check(written, plan.stem)
 
             def store(name: str) -> dict[str, Any]:
-                order.check()
+                plan.check()
                 size, digest = (folder / name).stat().st_size, written[name]
-                if isinstance(order.storage, Disk):
-                    sync(folder / name)
-                else:
-                    target = order.storage, f"{order.folder}/{name}"
-                    order.storage.retry(lambda: _copy(Disk(folder), name, *target, size))
-                return {"bytes": size, "xxh3_128": digest or checksums.checksum(Disk(folder), name)}
+                digest = digest or checksums.checksum(Disk(folder).read_chunks(name))
+                self.storage.upload(folder / name, f"{plan.folder}/{name}")
+                return {"bytes": size, "xxh3_128": digest}
 
-            entries = threads.each(store, list(written), order.storage.streams)
+            entries = threads.each(store, list(written), plan.storage.streams)
         return dict(zip(written, entries, strict=True))
 
     def _check(self, written: object, stem: str) -> None:
@@ -120,9 +118,10 @@ class _Staged:
                     f"folder, with names that start with {stem!r}"
                 )
 
-    def finish(self, storage: Storage, folder: str, files: list[Files], state: View) -> Files:
+    def finish(self, folder: str, files: list[Files], state: RankView) -> Files:
         if not isinstance(self.writer, DcpWriter):
             return {}
+        storage = self.storage
 
         def fetch(rank: int, name: str) -> bytes:
             storage.await_visible(f"{folder}/{name}", files[rank][name]["bytes"])
@@ -130,11 +129,11 @@ class _Staged:
 
         name, data = self.writer.describe(state, fetch)
         storage.retry(lambda: storage.create(f"{folder}/{name}", data))
-        return {name: {"bytes": len(data), "xxh3_128": safetensors_writer.checksum([data])}}
+        return {name: {"bytes": len(data), "xxh3_128": checksums.checksum([data])}}
 
     def read(self, checkpoint: Checkpoint, wanted: safetensors_reader.Wanted) -> None:
         total = sum(map(len, wanted.values()))
-        with progress(f"loading {checkpoint.name}", total, shown=self.shown) as advance:
+        with log_progress(f"loading {checkpoint.name}", total, shown=self.shown) as advance:
             for rank, wants in wanted.items():
                 self._read(checkpoint, rank, wants, advance)
 
@@ -146,13 +145,11 @@ class _Staged:
         advance: Callable[[int], None],
     ) -> None:
         storage, files = checkpoint.storage, checkpoint.manifest.files[rank]
-        with _local(storage, checkpoint.folder) as folder:
+        with storage.working_folder(checkpoint.folder) as folder:
 
             def fetch(name: str) -> None:
                 path, size = f"{checkpoint.folder}/{name}", files[name]["bytes"]
-                storage.await_visible(path, size)
-                if not isinstance(storage, Disk):
-                    storage.retry(lambda: _copy(storage, path, Disk(folder), name, size))
+                storage.download(path, folder / name, size)
                 checksums.verify(Disk(folder), name, files[name])
 
             threads.each(fetch, list(files), storage.streams)
@@ -167,20 +164,3 @@ class _Staged:
                     )
                 want.take(tensor)
                 advance(1)
-
-
-@contextlib.contextmanager
-def _local(storage: Storage, folder: str) -> Iterator[Path]:
-    if isinstance(storage, Disk):
-        yield storage.path / folder
-    else:
-        with tempfile.TemporaryDirectory(prefix="reprieve-") as scratch:
-            yield Path(scratch)
-
-
-def _copy(source: Storage, old: str, target: Storage, new: str, size: int) -> None:
-    if isinstance(target, Disk):
-        target.remove(new)  # what an earlier try left
-    with target.writing(new, size) as write:
-        for chunk in checksums.chunks(source, old):
-            write(chunk)

@@ -10,7 +10,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from reprieve.checkpoint import tree
 from reprieve.checkpoint.manifest import FILE, Damaged
-from reprieve.checkpoint.tree import Captured, Codec
+from reprieve.checkpoint.tree import Codec, ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state.encode import ON_CPU, dtype_of, named
@@ -52,7 +52,7 @@ class Decoder(Codec):
             # These copy what they are given, so a second copy on the device would only use memory.
             self._to_device = node["kind"] not in ("module", "optimizer", ON_CPU)
             try:
-                return Captured(node["kind"], self.decode(node["state"]))
+                return ObjectState(node["kind"], self.decode(node["state"]))
             finally:
                 self._to_device = True
         return super().decode(node)

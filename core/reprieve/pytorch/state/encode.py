@@ -22,7 +22,7 @@ from reprieve.pytorch import private_api
 from reprieve.pytorch.io.safetensors_header import DTYPES
 from reprieve.pytorch.state import dtensor
 
-# The kind of a `Captured` whose tensors are to be loaded on the CPU, wherever they were.
+# The kind of a `ObjectState` whose tensors are to be loaded on the CPU, wherever they were.
 ON_CPU = "on the CPU"
 
 _COMPRESSED = {

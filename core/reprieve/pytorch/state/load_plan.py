@@ -16,8 +16,8 @@ import torch
 
 from reprieve.checkpoint import tree
 from reprieve.checkpoint.manifest import FILE, Damaged
-from reprieve.checkpoint.shards import Box, Piece, View
-from reprieve.checkpoint.tree import Captured, Scattered
+from reprieve.checkpoint.shards import Box, Piece, RankView
+from reprieve.checkpoint.tree import ObjectState, Scattered
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
@@ -44,7 +44,7 @@ class Homes:
     def filled(self) -> set[str]:
         return set(self._own)
 
-    def find(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: View) -> None:
+    def find(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: RankView) -> None:
         for key, value in live.items():
             self._pair(value, saved[key], fill=isinstance(value, torch.Tensor))
         if view.manifest.layouts or any(map(dtensor.is_dtensor, self._like.values())):
@@ -54,7 +54,7 @@ class Homes:
         self._drop_overlaps()
 
     def _pair(self, live: Any, saved: Any, *, fill: bool) -> None:
-        if isinstance(saved, Captured):
+        if isinstance(saved, ObjectState):
             if saved.kind == "module" and isinstance(live, torch.nn.Module):
                 module = objects.unwrap(live)
                 fill = private_api.loads_plainly(module)
@@ -127,7 +127,7 @@ class Homes:
                 reach, holder = end, name
 
     def prepare(
-        self, view: View, *, whole: bool = False
+        self, view: RankView, *, whole: bool = False
     ) -> tuple[dict[str, torch.Tensor], dict[int, dict[str, Want]]]:
         """The tensors by name, and the reads that will fill them. `whole`: none is sharded."""
         tensors: dict[str, torch.Tensor] = {}
@@ -176,7 +176,9 @@ class Homes:
         )
 
 
-def _wants(view: View, node: Node, tensor: torch.Tensor, *, live: bool) -> list[tuple[Piece, Want]]:
+def _wants(
+    view: RankView, node: Node, tensor: torch.Tensor, *, live: bool
+) -> list[tuple[Piece, Want]]:
     whole: Box = tuple((0, size) for size in node["shape"])
     box = dtensor.layout_of(tensor).box if dtensor.is_dtensor(tensor) else whole
     target = storable(dtensor.local(tensor).detach())

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from reprieve.checkpoint.tree import DEEPEST, Captured, Codec
+from reprieve.checkpoint.tree import DEEPEST, Codec, ObjectState
 from reprieve.errors import describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor
@@ -89,7 +89,7 @@ def capture(value: Any, path: tuple[str, ...], found: list[str]) -> Any:
     if kind := kind_of(value):
         found.append("/".join(path))
         try:
-            return Captured(kind, _state_of(kind, value))
+            return ObjectState(kind, _state_of(kind, value))
         except Exception as error:
             raise Codec.refuse(path, f"cannot give its state: {describe(error)}") from error
     if type(value) in (list, tuple):

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from reprieve.checkpoint.tree import Captured
+from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
+from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state import roundtrip
 from reprieve.pytorch.state.dtensor import local
 from reprieve.pytorch.state.encode import identity, is_plain
@@ -25,7 +26,7 @@ from reprieve.pytorch.state.objects import (
     parameter_shapes,
     unwrap,
 )
-from reprieve.util.log import inexact, log
+from reprieve.util.log import log
 
 Change = Callable[[], object]
 Origin = Callable[[Any], object]  # equal for two saved tensors that were one
@@ -100,8 +101,8 @@ class _Planner:
         A value inside a dict or a list is not `fixed`: where it cannot be kept, it is replaced.
         """
         kind = kind_of(live)
-        if kind or isinstance(saved, Captured):
-            was = saved.kind if isinstance(saved, Captured) else type(saved).__name__
+        if kind or isinstance(saved, ObjectState):
+            was = saved.kind if isinstance(saved, ObjectState) else type(saved).__name__
             if kind is None:
                 raise ReprieveError(
                     f"{path!r} was saved as {was}, and needs one there to be restored into"
@@ -242,7 +243,7 @@ def _plan_module(
 
     def load() -> None:
         if cast := next((key for key, (old, new) in pairs.items() if old.dtype != new.dtype), None):
-            inexact(
+            warn_inexact(
                 "'%s/%s' was saved as %s and is %s here, so this resume is not exact",
                 *(path, cast, *(tensor.dtype for tensor in pairs[cast])),
             )

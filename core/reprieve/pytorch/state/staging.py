@@ -26,7 +26,7 @@ import torch
 import xxhash
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from reprieve.checkpoint.interfaces import Inventory, Spoiled
+from reprieve.checkpoint.interfaces import RetrySave, StateMetadata
 from reprieve.checkpoint.shards import Box
 from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
@@ -72,15 +72,15 @@ def _gpus(tensors: Mapping[str, torch.Tensor]) -> set[torch.device]:
 
 
 @attrs.frozen(kw_only=True)
-class Live:
+class LiveCapture:
     """For a save that holds the training thread. Nothing is copied."""
 
-    inventory: Inventory
+    metadata: StateMetadata
     tensors: Tensors
     steady: set[str]
 
     def fingerprint(self) -> str:
-        return fingerprint({name: self.tensors[name] for name in self.inventory.replicated})
+        return fingerprint({name: self.tensors[name] for name in self.metadata.replicated})
 
     def take(self, parts: Parts) -> Tensors:
         # The threads that write know nothing of the training's stream.
@@ -95,7 +95,7 @@ class Live:
         pass
 
 
-class Stage:
+class Stager:
     """The host buffers of a run's background saves, and the wait in `optimizer.step()`."""
 
     def __init__(self, *, overlaps: bool) -> None:
@@ -103,12 +103,12 @@ class Stage:
         self.waited = 0.0
         self.buffers: dict[object, buffers.HostBuffer] = {}
         self.streams: dict[torch.device, Any] = {}
-        self._pending: Staged | None = None
+        self._pending: StagedCapture | None = None
         self._hook: Any = None
 
-    def snapshot(self, live: Live) -> Staged:
+    def snapshot(self, live: LiveCapture) -> StagedCapture:
         self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
-        self._pending = Staged(live, self)
+        self._pending = StagedCapture(live, self)
         return self._pending
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -156,11 +156,11 @@ def is_checked_by_sums(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-class Staged:
+class StagedCapture:
     """Made on the training thread. `fingerprint`, `take` and `release` run on the save's."""
 
-    def __init__(self, live: Live, stage: Stage) -> None:
-        self.inventory, self._stage = live.inventory, stage
+    def __init__(self, live: LiveCapture, stage: Stager) -> None:
+        self.metadata, self._stage = live.metadata, stage
         self._copied = threading.Event()
         self._spare, stage.buffers = stage.buffers, {}
         self._early: Tensors = {}
@@ -172,7 +172,7 @@ class Staged:
             large = tensor.nbytes >= SMALL_BYTES
             if large and stage.overlaps and name in live.steady and self._protect(name, tensor):
                 continue
-            if large and name in live.inventory.replicated:
+            if large and name in live.metadata.replicated:
                 # Not yet known is which part is this rank's to copy.
                 self._late[name], self._holds = tensor, True
             else:
@@ -218,7 +218,7 @@ class Staged:
         for ready in self._ready.values():
             ready.synchronize()
         with self._aside():
-            return fingerprint({name: tensors[name] for name in self.inventory.replicated})
+            return fingerprint({name: tensors[name] for name in self.metadata.replicated})
 
     def take(self, parts: Parts) -> Tensors:
         taken: Tensors = {}
@@ -241,7 +241,7 @@ class Staged:
         for stored, (name, box) in parts.items():
             if name in sums and not _sums(taken[stored], by_row=True).equal(_part(sums[name], box)):
                 self._stage.overlaps = False
-                raise Spoiled(
+                raise RetrySave(
                     f"{name!r} was written to outside optimizer.step(), so from now on training "
                     "waits while a save copies the state"
                 )

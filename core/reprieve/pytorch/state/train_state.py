@@ -13,18 +13,18 @@ import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
-from reprieve.checkpoint.interfaces import Fetch, Inventory, Snapshot
-from reprieve.checkpoint.shards import View
+from reprieve.checkpoint.checksums import checksum
+from reprieve.checkpoint.interfaces import Capture, Fetch, StateMetadata
+from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.pytorch import ddp, rng
 from reprieve.pytorch.io import buffers
 from reprieve.pytorch.io.safetensors_reader import Want
-from reprieve.pytorch.io.safetensors_writer import checksum
 from reprieve.pytorch.state import objects, restoring, roles
 from reprieve.pytorch.state.decode import Decoder, Rehearsal
 from reprieve.pytorch.state.encode import Encoder, dtype_of, storable
 from reprieve.pytorch.state.load_plan import Homes
-from reprieve.pytorch.state.staging import Live, Stage, fingerprint
+from reprieve.pytorch.state.staging import LiveCapture, Stager, fingerprint
 from reprieve.settings import Settings
 from reprieve.util.log import log
 
@@ -43,39 +43,50 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def check_state(state: Mapping[str, object]) -> dict[str, object]:
+    """Return the entries of a script's state, or raise if one cannot be restored in place."""
+    if not isinstance(state, Mapping):
+        raise SettingError(
+            f"state is a {type(state).__name__}; give a dict, such as "
+            "{'model': model, 'optimizer': optimizer}"
+        )
+    for key, value in state.items():
+        if not isinstance(key, str) or not key or key.startswith("."):
+            raise SettingError(f"state has the key {key!r}; use text that starts with no dot")
+        if value is not None and not objects.is_restorable(value):
+            raise SettingError(
+                f"state[{key!r}] is a {type(value).__name__}, which cannot be restored in "
+                f"place; put it in a dict, as {{'extra': {{{key!r}: ...}}}}, or give it "
+                "state_dict() and load_state_dict()"
+            )
+    # None stands for a part that this configuration lacks, such as a scheduler.
+    return {key: value for key, value in state.items() if value is not None}
+
+
 class TorchState:
     """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`."""
 
     def __init__(
-        self, state: Mapping[str, object], own: Mapping[str, Any], settings: Settings
+        self,
+        state: Mapping[str, object],
+        own: Mapping[str, Any],
+        settings: Settings,
+        *,
+        trained: Callable[[], Iterable[object]],
+        per_rank: Iterable[str],
     ) -> None:
-        if not isinstance(state, Mapping):
-            raise SettingError(
-                f"state is a {type(state).__name__}; give a dict, such as "
-                "{'model': model, 'optimizer': optimizer}"
-            )
-        for key, value in state.items():
-            if not isinstance(key, str) or not key or key.startswith("."):
-                raise SettingError(f"state has the key {key!r}; use text that starts with no dot")
-            if value is not None and not objects.is_restorable(value):
-                raise SettingError(
-                    f"state[{key!r}] is a {type(value).__name__}, which cannot be restored in "
-                    f"place; put it in a dict, as {{'extra': {{{key!r}: ...}}}}, or give it "
-                    "state_dict() and load_state_dict()"
-                )
-        # None stands for a part that this configuration lacks, such as a scheduler.
-        self._state = {key: value for key, value in state.items() if value is not None}
+        self._state = state
         self._own = own
-        self.per_rank = list(settings.per_rank)
-        self.stage = Stage(overlaps=settings.overlap)
-        self.differing: frozenset[str] | None = None  # as the restored `View` had it
+        self.per_rank = [*settings.per_rank, *per_rank]
+        self.stage = Stager(overlaps=settings.overlap)
+        self.differing: frozenset[str] | None = None  # as the restored `RankView` had it
         self.not_kept: list[str] = []  # restored, and not there afterwards
         self.wrappers: list[DistributedDataParallel] = []
         self.restored_random: Mapping[str, Any] | None = None
         self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
-        self.trained: Callable[[], Iterable[object]] = tuple  # hidden inside a framework's state
+        self.trained = trained  # hidden inside a framework's state
         self._restored_syncs: list[bool] = []
-        self._frozen: tuple[Live, dict[str, torch.Tensor], str] | None = None
+        self._frozen: tuple[LiveCapture, dict[str, torch.Tensor], str] | None = None
         self._places: set[str] | None = None
         self._overwritten: set[str] = set()  # live tensors that a read has been let into
 
@@ -83,11 +94,11 @@ class TorchState:
         return [*objects.live_objects(self._state), *self.trained()]
 
     @_uncollected()
-    def capture(self, *, background: bool = False) -> Snapshot:
+    def capture(self, *, background: bool = False) -> Capture:
         live = self.live()
         return self.stage.snapshot(live) if background else live
 
-    def live(self) -> Live:
+    def live(self) -> LiveCapture:
         self.stage.wait()  # merely asking for a tensor's address counts as a write
         if self._frozen is not None:
             return self._frozen[0]
@@ -110,7 +121,7 @@ class TorchState:
         tensors = encoder.tensors
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         same = ddp.replicated(self.wrappers, live) if self.wrappers else set()
-        inventory = Inventory(
+        metadata = StateMetadata(
             trees=trees,
             sizes={name: tensor.nbytes for name, tensor in tensors.items()},
             replicated={
@@ -126,7 +137,7 @@ class TorchState:
             },
         )
         steady = {name for name, address in addresses.items() if address in role.steady}
-        return Live(inventory=inventory, tensors=tensors, steady=steady)
+        return LiveCapture(metadata=metadata, tensors=tensors, steady=steady)
 
     def _check_places(self, found: list[str]) -> None:
         new = [path for path in found if self._places is not None and path not in self._places]
@@ -159,7 +170,7 @@ class TorchState:
         return found
 
     @_uncollected()
-    def read(self, view: View, fetch: Fetch) -> Callable[[], None]:
+    def read(self, view: RankView, fetch: Fetch) -> Callable[[], None]:
         trees = view.trees
         for key in self._state:
             if key not in trees:

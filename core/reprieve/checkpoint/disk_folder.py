@@ -1,0 +1,61 @@
+"""Checkpoints on a filesystem, where a rename is the atomic step.
+
+A save is written to a temporary folder, which is renamed once all its files are on the disk. A
+checkpoint is renamed again before its files are removed. So a kill never leaves half a checkpoint
+under a checkpoint's name.
+"""
+
+from __future__ import annotations
+
+import os
+
+import attrs
+
+from reprieve.checkpoint import manifest
+from reprieve.checkpoint.disk import Disk
+from reprieve.checkpoint.folder import Checkpoint, RunFolder, newest_first
+from reprieve.checkpoint.manifest import Manifest
+from reprieve.util.files import TEMPORARY, sync
+
+_DAMAGED = "damaged-"
+
+
+@attrs.frozen
+class DiskFolder(RunFolder):
+    storage: Disk
+
+    def checkpoints(self) -> list[str]:
+        return [name for *_, name in newest_first(self.storage.names())]
+
+    def damaged(self) -> list[str]:
+        return sorted(name for name in self.storage.names() if name.startswith(f"{_DAMAGED}step-"))
+
+    def begin(self, label: str, step: int) -> str:
+        (self.storage.path / (TEMPORARY + label)).mkdir()
+        return TEMPORARY + label
+
+    def commit(self, staging: str, contents: Manifest) -> Checkpoint:
+        root = self.storage.path
+        for name, entry in contents.entries():
+            self.storage.await_visible(f"{staging}/{name}", entry["bytes"])
+        self.storage.create(f"{staging}/{manifest.FILE}", manifest.encode(contents))
+        sync(root / staging)
+        name = self.name_for(contents.step, self.storage.names())
+        os.rename(root / staging, root / name)
+        sync(root)
+        return Checkpoint(self.storage, name, contents)
+
+    def abandon(self, staging: str) -> None:
+        self.storage.remove(staging)
+
+    def remove(self, name: str) -> None:
+        trash = f"{TEMPORARY}old-{name}"
+        os.rename(self.storage.path / name, self.storage.path / trash)
+        self.storage.remove(trash)
+
+    def set_aside(self, name: str) -> str:
+        moved = _DAMAGED + name
+        while (self.storage.path / moved).exists():
+            moved += "+"
+        os.rename(self.storage.path / name, self.storage.path / moved)
+        return moved

@@ -1,0 +1,141 @@
+"""How the ranks of an attempt take the run folder, check that all can use it, and give it back.
+
+Rank 0 takes the lock and leaves a token file, named for the attempt. Every rank must be able to see
+the token, which shows that they share one filesystem. At the end the token serves for an election.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from typing import Any
+
+import attrs
+
+from reprieve.checkpoint.history import History
+from reprieve.checkpoint.lock import FolderLock, read_claim, read_progress
+from reprieve.checkpoint.timing import PastTimings
+from reprieve.errors import ReprieveError, describe
+from reprieve.event import Finding
+from reprieve.runtime.attempt import Attempt, Setup
+from reprieve.util.files import TEMPORARY
+
+
+@attrs.frozen(kw_only=True)
+class Opened:
+    """What rank 0 has found in the folder. It holds only JSON values, and goes to all ranks."""
+
+    attempt: int
+    simulated: list[str]  # The simulated signals that earlier attempts have raised.
+    timings: dict[str, Any]  # The fields of `PastTimings`.
+    last_heartbeat: dict[str, Any] | None
+
+
+class FolderAccess:
+    """Rank 0's hold on the run folder."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._storage = setup, setup.folder.storage
+        self._attempt = 0  # It is known once the journal has been read, under the lock.
+        self.lock = FolderLock(
+            self._storage,
+            setup.job,
+            setup.ranks.session,
+            on_loss=lambda reason: setup.machine.on_failure(reason, setup.settings.grace),
+            progress=self._progress,
+        )
+
+    def open(self) -> Opened:
+        storage = self._storage
+        try:
+            storage.make_folder()
+            self.lock.acquire()
+            storage.retry(self._setup.folder.sweep)
+            storage.retry(self.lock.drop_old_requests)
+            storage.retry(lambda: storage.put(_token(self._setup), b""))
+            history = storage.retry(lambda: History.read(storage))
+        except OSError as error:
+            raise _unwritable(self._setup, error) from error
+        last_heartbeat = read_progress(storage) if history.events else None
+        self._attempt = history.last_attempt + 1
+        return Opened(
+            attempt=self._attempt,
+            simulated=history.simulated,
+            timings=attrs.asdict(PastTimings.of(history)),
+            last_heartbeat=last_heartbeat,
+        )
+
+    def _progress(self) -> dict[str, int] | None:
+        return (
+            {"attempt": self._attempt, "step": self._setup.counter.steps} if self._attempt else None
+        )
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._storage.remove(_token(self._setup))
+            self._storage.remove(f"{_token(self._setup)}-taken")
+        self.lock.release()
+
+
+def record_attempt(attempt: Attempt, opened: Opened) -> None:
+    """Write the attempt's first event, and warn if a restarted job has found no earlier one."""
+    job, age = attempt.job, attempt.age()
+    if (closed := attempt.environment.last_guard_closed) is not None:
+        age = min(age, time.monotonic() - closed)
+    attempt.report(
+        "attempt",
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        world_size=job.world_size,
+        scheduler=job.scheduler,
+        job_id=job.job_id,
+        restart_count=job.restart_count,
+        age=round(age, 3),
+        supervised=attempt.status.launcher is not None,
+        previous=opened.last_heartbeat,
+    )
+    is_unexpectedly_new = job.rank == 0 and job.restart_count and opened.attempt == 1
+    if is_unexpectedly_new and not attempt.folder.checkpoints():
+        problem = (
+            f"this is restart {job.restart_count} of job {job.job_id}, but no earlier attempt has "
+            f"used {attempt.folder.storage.location}, so progress may have been lost"
+        )
+        remedy = "give a path that depends on neither the time nor the working directory"
+        attempt.warn(Finding("path", problem, remedy))
+
+
+def check_shared(setup: Setup) -> None:
+    """Raise unless this rank sees rank 0's folder, and can write to it."""
+    storage, probe = setup.folder.storage, f"{_token(setup)}-probe-{setup.job.rank}"
+    storage.await_visible(_token(setup))
+    try:
+        storage.retry(lambda: storage.put(probe, b"\n"))
+        storage.retry(lambda: storage.remove(probe))
+    except OSError as error:
+        raise _unwritable(setup, error) from error
+
+
+def wins_election(setup: Setup) -> bool | None:
+    """Return True on one rank of the job. None means that the storage cannot choose one."""
+    storage, token = setup.folder.storage, _token(setup)
+    try:
+        return storage.claim_once(token, f"{token}-taken")
+    except FileNotFoundError:
+        # Another rank has won, or else a clean-up or a job that took over has removed the token.
+        replaced = read_claim(storage).get("token") not in (None, setup.ranks.session)
+        return setup.job.rank == 0 and f"{token}-taken" not in storage.names() and not replaced
+    except OSError:
+        return setup.job.rank == 0
+
+
+def _token(setup: Setup) -> str:
+    return TEMPORARY + setup.ranks.session
+
+
+def _unwritable(setup: Setup, error: OSError) -> ReprieveError:
+    return ReprieveError(
+        f"the run folder {setup.settings.directory} cannot be written ({describe(error)}); "
+        "choose one that can"
+    )

@@ -337,6 +337,7 @@ def test_a_sound_command_passes_and_its_folder_is_left_alone(mounted, tmp_path, 
 
 
 def test_a_command_that_loses_its_state_and_its_folder(mounted, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
     code = "import time, test_doctor; test_doctor.averaging(f'runs/{time.time()}', 'count')"
     assert trying(tmp_path, monkeypatch, code)[0] == ["state", "path"]
 

@@ -119,7 +119,7 @@ def replaced(directory, from_c):
     from reprieve.util.log import log
 
     warned = threading.Event()
-    log.addFilter(lambda record: "replaced" in record.msg and warned.set() or True)  # noqa: RUF021
+    log.addFilter(lambda record: "something replaced" not in record.msg or not warned.set())
 
     def each(run):
         if run.steps == 1:

@@ -35,7 +35,8 @@ def atomic_path(target: Path, *, draft_in: Path | None = None) -> Iterator[Path]
 
     The draft lies beside `target`, or in the folder `draft_in` of the same filesystem.
     """
-    draft = (draft_in or target.parent) / f"{TEMPORARY}draft-{secrets.token_hex(6)}"
+    # torch.save refuses a name that starts with a dot and has no suffix.
+    draft = (draft_in or target.parent) / f"{TEMPORARY}{secrets.token_hex(6)}.draft"
     try:
         yield draft
         os.replace(draft, target)

@@ -27,16 +27,16 @@ MIB = 1 << 20
 
 def history(folder, pattern):
     [path] = Path(folder).glob(f"profiles/*{pattern}.memory.pickle")
-    snapshot = pickle.loads(path.read_bytes())
-    assert snapshot["segments"]
-    return snapshot["device_traces"][0]
+    profile = pickle.loads(path.read_bytes())
+    assert profile["segments"]
+    return profile["device_traces"][0]
 
 
-def test_kernels_and_snapshots_on_both_sides_of_a_notice(launch, folder, tmp_path):
+def test_kernels_and_memory_profiles_on_both_sides_of_a_notice(launch, folder, tmp_path):
     options = {"profile_steps": "4-7", "profile_with": "torch, memory", "env": DETERMINISTIC}
-    plain = launch(on_cuda, tmp_path / "plain", env=DETERMINISTIC)
+    uninterrupted = launch(on_cuda, tmp_path / "plain", env=DETERMINISTIC)
     launch(on_cuda, folder, simulate="TERM@5", **options).expect(75)
-    assert launch(on_cuda, folder, **options).value == plain.value
+    assert launch(on_cuda, folder, **options).value == uninterrupted.value
     for part, steps in {"4-5.attempt-1": [4, 5], "6-7.attempt-2": [6, 7]}.items():
         record = read(folder, f"{part}.pt.trace.json")
         assert steps_in(record) == steps
@@ -67,10 +67,10 @@ def run_out(folder, **settings):
 )
 def test_out_of_memory(launch, folder, steps, part, sizes):
     assert "OutOfMemoryError" in launch(run_out, folder, profile_steps=steps).expect(1).output
-    found = history(folder, f"steps-{part}.attempt-1")
-    large = [e["size"] // MIB for e in found if e["action"] == "alloc" and e["size"] >= 20 * MIB]
+    entries = history(folder, f"steps-{part}.attempt-1")
+    large = [e["size"] // MIB for e in entries if e["action"] == "alloc" and e["size"] >= 20 * MIB]
     assert large == sizes
-    assert any(event["action"] == "oom" for event in found) == bool(sizes)
+    assert any(event["action"] == "oom" for event in entries) == bool(sizes)
 
 
 def uses_private_parts():
@@ -80,7 +80,7 @@ def uses_private_parts():
     assert private_api.has_cuda_history()
     for _ in range(5):
         torch.ones(1, device="cuda")
-    assert len(private_api.cuda_snapshot()["device_traces"][0]) == 3
+    assert len(private_api.cuda_memory_profile()["device_traces"][0]) == 3
     private_api.keep_cuda_history(0)
     assert not private_api.has_cuda_history()
 
@@ -90,7 +90,7 @@ def test_torchs_private_parts_are_as_they_were(launch):
 
 
 def check_report(tmp_path, *steps):
-    """An nsys without its importer leaves the raw stream, which cannot be looked into."""
+    """Check the report. Of the raw file that nsys leaves if it has no importer, check the size."""
     raw = list(tmp_path.rglob("job-*_rank-0.qdstrm"))
     [report] = reports(tmp_path) or raw
     assert report.stat().st_size > 1000

@@ -87,9 +87,9 @@ def with_faulty_plugins(folder):
 
 
 def test_a_plugins_mistakes_only_warn(launch, folder):
-    said = launch(with_faulty_plugins, folder).expect(0).output
+    output = launch(with_faulty_plugins, folder).expect(0).output
     for words in ("KeyError", "ZeroDivisionError", "at the end", "returned 1 at step 1"):
-        assert words in said
+        assert words in output
     assert saved(folder) == [6]
 
 
@@ -109,11 +109,11 @@ def test_a_stop_inside_a_plugins_save_cannot_be_swallowed(launch, folder):
 
 
 def test_nothing_is_even_imported_when_off(launch, folder):
-    # As text: to find a function, the job would import this module and its imports.
+    # The job is given as text. To find a function, it would import this module and its imports.
     code = f"from training import *; import sys; count({str(folder)!r}); print(sys.modules.keys())"
-    said = launch(exec, code, {}).expect(0).output
-    assert "reprieve.plugins.registry" in said
-    assert "reprieve.plugins.profiling.window" not in said
+    output = launch(exec, code, {}).expect(0).output
+    assert "reprieve.plugins.registry" in output
+    assert "reprieve.plugins.profiling" not in output
 
 
 class Lingering:
@@ -131,7 +131,7 @@ class Lingering:
 
 
 def leaving(folder):
-    # Rank 0 waits a little for its peers in any case, as it may host their store.
+    # Rank 0 waits a little for the other ranks in any case, as it may host their store.
     with mock.patch("reprieve.runtime.rank_sync.RankSync.close"), pytest.raises(reprieve.Preempted):
         count(folder, plugins=Lingering(folder), simulate="TERM@2")
     written = Path(f"{folder}.written").exists()
@@ -151,7 +151,7 @@ SLOW = """
     class Slow:
         @reprieve.hookimpl
         def reprieve_on_step(self, step):
-            time.sleep(2.5 * (step == 2))
+            time.sleep(2.5 if step == 2 else 0)
             return {0: 2, 2: 4}.get(step)
 
         @reprieve.hookimpl
@@ -161,7 +161,7 @@ SLOW = """
 
     torch.distributed.init_process_group("gloo")
     first = torch.distributed.get_rank() == 0
-    with guard("run", {"x": torch.zeros(1)}, plugins=[Slow()] * first) as run:
+    with guard("run", {"x": torch.zeros(1)}, plugins=[Slow()] if first else []) as run:
         while True:
             torch.distributed.barrier()
             if run.steps == 4 and not first:

@@ -1,4 +1,4 @@
-"""The memory record: a CPU's for real, and CUDA's with its calls stood in for."""
+"""Memory profiles: a real one of the CPU, and one of CUDA with its calls mocked."""
 
 import pickle
 from unittest import mock
@@ -34,14 +34,14 @@ def greedy(run):
 )
 def test_out_of_memory(launch, folder, steps, name, sizes):
     launch(count, folder, each=greedy, profile_steps=steps, profile_with="memory").expect(1)
-    record = read(folder, f"steps-{name}.attempt-1.memory.json")
-    ones = [event for event in record["traceEvents"] if "aten::ones" in event["ops"]]
+    profile = read(folder, f"steps-{name}.attempt-1.memory.json")
+    ones = [event for event in profile["traceEvents"] if "aten::ones" in event["ops"]]
     assert [event["bytes"] for event in ones] == sizes
     assert not ones or ones[-1]["args"]["allocated"] >= sum(sizes)
-    assert record["largest_tensors"][0]["shape"] == [5000]
+    assert profile["largest_tensors"][0]["shape"] == [5000]
 
 
-def test_with_no_window_a_preemption_leaves_the_newest_memory_record(launch, folder):
+def test_with_no_window_a_preemption_leaves_the_newest_memory_profile(launch, folder):
     launch(count, folder, 200, profile_with="memory", simulate="TERM@120").expect(75)
     assert profiles(folder) == ["rank-00000.steps-51-120.attempt-1.memory.json"]
     assert read(folder, "json")["traceEvents"]
@@ -56,7 +56,7 @@ def with_cudas_history(folder):
             private_api,
             has_cuda_history=lambda: kept[-1] > 0,
             keep_cuda_history=kept.append,
-            cuda_snapshot=lambda: {"entries": kept[-1]},
+            cuda_memory_profile=lambda: {"entries": kept[-1]},
         ),
     ):
         by_hand(memory, folder, profile_with="memory")

@@ -39,8 +39,9 @@ def test_the_window_drives_the_capture_range(launch, folder):
     assert (folder / "profiles" / profiles(folder)[0]).read_text() == "/logs/report\n"
 
 
-# Like the real one, it gives the command a session of its own and no umask. A SIGTERM that is not
-# blocked ends it with 0 and no report. It writes once the command has ended, and has its status.
+# The stand-in copies the real nsys. It gives the command a new session and a umask of 0. A SIGTERM
+# that is not blocked ends it with status 0 and no report. Otherwise it writes its report after the
+# command has ended, and exits with the command's status.
 STAND_IN = """
 import os, signal, subprocess, sys, time
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -69,7 +70,7 @@ def test_nsys_asked_for_in_the_script_alone(launch, folder, stand_in):
 
 
 def test_a_signal_to_every_process_leaves_status_and_report(run, folder, stand_in, tmp_path):
-    real = shutil.which("nsys")  # which writes no report without a GPU
+    real = shutil.which("nsys")  # The real program writes no report without a GPU.
     words = supervised.job(folder, ["wait", 0, 3], job="count")
     job = run("--profile-steps=2-5", "--profile-with=nsys", *words, env=None if real else stand_in)
     waiting(folder)
@@ -121,7 +122,7 @@ def test_a_rank_runs_without_an_nsys_that_cannot(run, script, stand_in, tmp_path
 @pytest.mark.parametrize("is_old", [False, True])
 def test_the_environment_is_kept_out_of_a_report(command, monkeypatch, tmp_path, is_old):
     refusal = 'case "$*" in *--discard*) echo unrecognised option; exit 1; esac'
-    monkeypatch.setenv("PATH", command("nsys", refusal * is_old)["PATH"])
+    monkeypatch.setenv("PATH", command("nsys", refusal if is_old else "")["PATH"])
     plugin, words = nsys.Plugin(reprieve.Settings(directory="x", profile_with="nsys")), ["python"]
     with mock.patch.object(nsys, "log") as log:
         plugin.reprieve_prepare_worker(reprieve.Job(), words, {}, tmp_path)

@@ -78,32 +78,36 @@ def test_a_profile_does_not_take_a_checkpoints_room(launch, folder):
     assert (profiles(folder), saved(folder)) == ([], [3, 6])
 
 
-def beside_its_own(folder, begin, end, warmup=0):
+def with_scripts_profiler(folder, begin, end, warmup=0):
     schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=9) if warmup else None
-    own = torch.profiler.profile(schedule=schedule)
+    profiler = torch.profiler.profile(schedule=schedule)
 
     def each(run):
         if run.steps + 1 == begin:
-            own.start()
+            profiler.start()
         torch.ones(2).sum()
         if run.steps + 1 == end:
-            own.stop()
-            own.export_chrome_trace(f"{folder}.json")
+            profiler.stop()
+            profiler.export_chrome_trace(f"{folder}.json")
         elif begin <= run.steps + 1 < end:
-            own.step()
+            profiler.step()
 
     count(folder, each=each, profile_steps="2-4")
     return "aten::sum" in Path(f"{folder}.json").read_text()
 
 
 @pytest.mark.parametrize(
-    ("own", "left"), [((3, 3), [2, 3]), ((3, 5), [2, 3]), ((1, 5), []), ((1, 6, 3), [])]
+    ("script_steps", "recorded"),
+    [((3, 3), [2, 3]), ((3, 5), [2, 3]), ((1, 5), []), ((1, 6, 3), [])],
 )
-def test_the_scripts_own_profiler_has_the_right_of_way(launch, folder, own, left):
-    job = launch(beside_its_own, folder, *own)
+def test_the_scripts_own_profiler_wins(launch, folder, script_steps, recorded):
+    job = launch(with_scripts_profiler, folder, *script_steps)
     assert job.value
     assert "turn one off" in job.output
-    assert steps_in(read(folder, "2-3.*")) == left if left else not profiles(folder)
+    if recorded:
+        assert steps_in(read(folder, "2-3.*")) == recorded
+    else:
+        assert not profiles(folder)
 
 
 def from_a_thread(run):
@@ -143,7 +147,7 @@ def uses_private_parts():
         torch.empty(7, dtype=torch.uint8)
     assert len(started) == 2
     assert not private_api.is_profiling()
-    assert ("[memory]", 7) in [event[2:] for event in private_api.events(profiler)]
+    assert ("[memory]", 7) in [event[2:] for event in private_api.cpu_events(profiler)]
 
 
 def test_torchs_private_parts_are_as_they_were(launch):
@@ -188,8 +192,8 @@ def doctor(*words, env=None):
         mock.patch("reprieve.diagnostics.doctor.folder._BLOCKS", 1),
     ):
         result = CliRunner().invoke(main, ["doctor", "--json", *map(str, words)])
-    found = json.loads(result.stdout)["findings"]
-    return "\n".join(each["problem"] for each in found if each["check"] == "profile")
+    reported = json.loads(result.stdout)["findings"]
+    return "\n".join(each["problem"] for each in reported if each["check"] == "profile")
 
 
 def test_a_window_that_a_run_missed(launch, folder):
@@ -211,8 +215,8 @@ def test_doctor_runs_a_command_to_find_its_last_step(script, tmp_path, monkeypat
             for _ in run.loader(range(3)).cycle(steps=30):
                 run.step()
     """
-    said = doctor("--profile-steps=40-50", "--", sys.executable, script(code))
-    assert "40-50 begins after the run's last step, which is 30" in said
+    problems = doctor("--profile-steps=40-50", "--", sys.executable, script(code))
+    assert "40-50 begins after the run's last step, which is 30" in problems
 
 
 def test_doctor_checks_each_tool_that_is_on(tmp_path):

@@ -1,11 +1,15 @@
 """One folder and one curve over all attempts, as TensorBoard's own reader sees them."""
 
+from unittest import mock
+
 import pytest
 
 import tracking
+from reprieve.plugins.tensorboard import recall
 from tracking import boards, curve, draws
+from training import count
 
-apart = pytest.fixture(tracking.apart, autouse=True)
+isolated = pytest.fixture(tracking.isolated, autouse=True)
 
 
 @pytest.mark.parametrize("where", ["before", "inside"])
@@ -18,3 +22,29 @@ def test_one_folder_and_no_doubled_curve_on_any_axis(launch, folder, where):
     assert curve(train, "by tokens") == list(range(1000, 17000, 1000))
     assert curve(pair, "pair") == list(range(1, 17))
     assert curve(val, "by epoch") == [1, 2, 3]
+
+
+def flushes_a_closed_writer(folder):
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = SummaryWriter("boards")
+    with mock.patch.object(writer, "flush", side_effect=OSError("Writer is closed")) as flush:
+        count(folder, tensorboard=True)
+    return flush.called
+
+
+def test_a_writer_that_is_closed_during_a_flush_logs_no_traceback(launch, folder):
+    job = launch(flushes_a_closed_writer, folder)
+    assert job.value
+    assert "Writer is closed" not in job.output
+
+
+@pytest.mark.parametrize(
+    ("text", "folders", "is_damaged"),
+    [(None, [], False), ('["/a"]', ["/a"], False), ("[", [], True), ("7", [], True)],
+)
+def test_a_damaged_list_of_folders_is_ignored(tmp_path, caplog, text, folders, is_damaged):
+    if text is not None:
+        (tmp_path / "tensorboard.json").write_text(text)
+    assert recall(tmp_path) == folders
+    assert ("tensorboard.json is damaged" in caplog.text) == is_damaged

@@ -1,4 +1,4 @@
-"""Both trackers together: under each framework, and in a trial."""
+"""Both trackers together: under each framework, and in a dry run."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ import with_accelerate
 import with_lightning
 import with_transformers
 from reprieve import dry_run
-from reprieve.plugins.wandb.plugin import AXIS
+from reprieve.plugins.wandb.step_axis import AXIS
 from tracking import boards, curve, draws, exiting, logs, offline
 
-apart = pytest.fixture(tracking.apart, autouse=True)
+isolated = pytest.fixture(tracking.isolated, autouse=True)
 online = pytest.fixture(tracking.online)
 
 
-def test_a_trial_touches_no_real_tracker(launch, folder, tmp_path, online):
+def test_a_dry_run_touches_no_real_tracker(launch, folder, tmp_path, online):
     (scratch := tmp_path / "scratch").mkdir()
     env = {dry_run.VARIABLE: str(scratch)}
     launch(exiting, logs, folder, init={"mode": "online", "dir": "real"}, env=env).expect(0)
@@ -44,19 +44,20 @@ def under_accelerate(folder, **settings):
     accelerator.init_trackers("tests")
 
     def each(run):
-        if accelerator.sync_gradients:  # the first batch of a step
+        if accelerator.sync_gradients:  # This is the first batch of a step.
             accelerator.log({"loss": 1.0}, step=run.steps)
 
     return with_accelerate.train(folder, each=each, **settings)
 
 
 def under_transformers(folder, **settings):
-    arguments = {"report_to": ["wandb", "tensorboard"] * ("wandb" in settings), "logging_steps": 1}
+    trackers = ["wandb", "tensorboard"] if "wandb" in settings else []
+    arguments = {"report_to": trackers, "logging_steps": 1}
     return with_transformers.train(folder, arguments=arguments, **settings)
 
 
 @pytest.mark.parametrize(
-    ("job", "plain", "tag", "axis", "strays"),
+    ("job", "untracked", "tag", "axis", "strays"),
     [
         (under_lightning, with_lightning.train, "loss_step", "trainer/global_step", 0),
         (under_accelerate, with_accelerate.train, "loss", AXIS, 2),
@@ -64,12 +65,12 @@ def under_transformers(folder, **settings):
     ],
     ids=["lightning", "accelerate", "transformers"],
 )
-def test_a_frameworks_own_trackers(launch, tmp_path, folder, job, plain, tag, axis, strays):
+def test_a_frameworks_own_trackers(launch, tmp_path, folder, job, untracked, tag, axis, strays):
     options = {"wandb": True, "tensorboard": True, "epochs": 2}
     launch(job, folder, save_every=2, simulate="KILL@3", **options).expect(-9)
     launch(job, folder, simulate="TERM@4", **options).expect(75)
     resumed = launch(exiting, job, folder, **options).value
-    assert resumed == launch(plain, tmp_path / "alone", epochs=2).value
+    assert resumed == launch(untracked, tmp_path / "alone", epochs=2).value
     *_, second, third = parts = offline()
     assert (len(parts), len({part.id for part in parts})) == (3, 1)
     assert (second.ending, third.axes["*"], len(offline("*.stray"))) == ((True, 75), axis, strays)

@@ -1,5 +1,6 @@
 """The plugins `tune` and `compile_cache`, and the flags and values that switch plugins on."""
 
+import inspect
 import json
 import os
 import random
@@ -18,10 +19,12 @@ from conformance import JOBS
 from harness import events, rank
 from reprieve import Job, Settings
 from reprieve.checkpoint.disk import Disk
+from reprieve.checkpoint.locate import storage_at
 from reprieve.cli import main
 from reprieve.errors import SettingError
 from reprieve.plugin_settings import Tuning
-from reprieve.plugins import compile_cache, nccl_tuning
+from reprieve.plugins import compile_cache, nccl_tuning, registry
+from reprieve.util.files import TEMPORARY
 from training import count
 
 ALWAYS = {"TORCH_NCCL_HIGH_PRIORITY": "1"}
@@ -50,7 +53,7 @@ def test_spellings(name, spellings, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "said"),
+    ("name", "value", "message"),
     [
         ("profile_steps", "20-10", "first step and the last"),
         ("profile_steps", "0-3", "counted from 1"),
@@ -62,8 +65,8 @@ def test_spellings(name, spellings, value):
         ("tune", "pp=2,chunk=2MB", "2MiB"),
     ],
 )
-def test_bad_values(name, value, said):
-    with pytest.raises(SettingError, match=said):
+def test_bad_values(name, value, message):
+    with pytest.raises(SettingError, match=message):
         Settings(directory="x", **{name: value})
 
 
@@ -83,8 +86,8 @@ def test_bad_values(name, value, said):
 )
 def test_the_table(command, monkeypatch, facts, capability, more):
     monkeypatch.setenv("PATH", command("nvidia-smi", f"echo {capability}")["PATH"])
-    found = nccl_tuning.wanted(Settings(directory="x", tune=facts).tune)
-    assert found == ALWAYS | dict.fromkeys(MARGINS, "16") | more
+    variables = nccl_tuning.variables_for(Settings(directory="x", tune=facts).tune)
+    assert variables == ALWAYS | dict.fromkeys(MARGINS, "16") | more
 
 
 @pytest.mark.parametrize(
@@ -108,42 +111,42 @@ def test_the_launcher_tunes_its_workers_once_and_yours_win(run, script, command,
     code = "import json, os; json.dump({**os.environ}, open(os.environ['RANK'], 'w'))"
     words = "--nproc-per-node=2", "--tune", "tp=2,boost,cuda_graphs", script(code)
     output = run(*words, env=env).expect(0).output
-    for own in (json.loads((tmp_path / name).read_text()) for name in "01"):
-        assert [own[name] for name in (*MARGINS, "CUDA_DEVICE_MAX_CONNECTIONS")] == [
-            "4",
-            "16",
-            "32",
-        ]
+    for rank_file in ("0", "1"):
+        environ = json.loads((tmp_path / rank_file).read_text())
+        assert [environ[name] for name in MARGINS] == ["4", "16"]
+        assert environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "32"
     assert (tmp_path / "asked").read_text() == "-n nvidia-smi boost-slider --vboost 1\n"
-    for said in ("CONNECTIONS=32", f"{MARGINS[0]} is yours", "is taken out", "password is requ"):
-        assert output.count(said) == 1, output
+    kept = f"{MARGINS[0]} keeps your value"
+    for message in ("CONNECTIONS=32", kept, "is taken out", "password is required"):
+        assert output.count(message) == 1, output
 
 
-def test_tuning_in_a_script_and_facts_with_no_effect_are_told(launch, folder, monkeypatch):
+def test_tuning_in_a_script_and_facts_with_no_effect_are_reported(launch, folder, monkeypatch):
     assert "too late" in launch(JOBS["torch"], folder, epochs=1, tune="on").expect(0).output
     monkeypatch.setattr(os, "environ", {"PATH": str(folder)})
-    monkeypatch.setattr(nccl_tuning, "_CAPABILITY", [str(folder / "nvidia-smi")])
+    monkeypatch.setattr(nccl_tuning, "_CAPABILITY_COMMAND", [str(folder / "nvidia-smi")])
     result = CliRunner().invoke(main, ["doctor", "--json", "--tune=tp=2,chunk=1MiB,boost"])
     assert [each["check"] for each in json.loads(result.stdout)["findings"]].count("tune") == 3
 
 
-@pytest.mark.parametrize("own", [{}, {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}])
-def test_an_unknown_generation_matters_only_without_your_own_value(monkeypatch, own):
+@pytest.mark.parametrize("environ", [{}, {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}])
+def test_an_unknown_generation_matters_only_without_your_own_value(monkeypatch, environ):
     settings = Settings(directory="x", tune="tp=2")
-    monkeypatch.setattr(nccl_tuning, "capability", lambda: None)
-    monkeypatch.setattr(os, "environ", dict(own))
-    assert bool(nccl_tuning.check(settings)) != bool(own)
+    monkeypatch.setattr(nccl_tuning, "compute_capability", lambda: None)
+    monkeypatch.setattr(os, "environ", dict(environ))
+    assert bool(nccl_tuning.check(settings)) != bool(environ)
     nccl_tuning.Plugin(settings).reprieve_prepare_worker(Job(), os.environ)
-    assert bool(nccl_tuning.check(settings)) != bool(own)
+    assert bool(nccl_tuning.check(settings)) != bool(environ)
 
 
 def test_submit_hands_the_flags_on():
     def submit(*words):
-        flags = "--wandb", "--tune", "tp=2; pp=2", "--profile-steps=3-4", "--profile=task"
-        words = "submit", "--print", *flags[: 4 if words else 5], *words, "--", "python", "t.py"
+        flags = "--wandb", "--tune", "tp=2; pp=2", "--profile-steps=3-4"
+        words = "submit", "--print", *flags, *words, "--", "python", "t.py"
         return CliRunner().invoke(main, words)
 
-    lines = submit().stdout.splitlines()
+    # --profile is an option of sbatch, and must not be taken for one of the profiling flags.
+    lines = submit("--profile=task").stdout.splitlines()
     assert {"export REPRIEVE_TUNE='tp=2; pp=2'", "#SBATCH --profile=task"} <= {*lines}
     assert {"export REPRIEVE_WANDB=True", "export REPRIEVE_PROFILE_STEPS=3-4"} <= {*lines}
     _, job = yaml.safe_load_all(submit("--scheduler=kubernetes", "--image=x").stdout)
@@ -158,12 +161,24 @@ def test_a_plugin_that_is_off_is_not_imported():
     assert subprocess.check_output([sys.executable, "-c", code]) == b"reprieve.plugins.registry\n"
 
 
+def test_the_registry_can_import_and_check_every_plugin():
+    """The registry names its modules in strings, which no linter follows."""
+    switches = {"wandb": True, "tensorboard": True, "tune": "on", "compile_cache": True}
+    imported = set()
+    for tools in ("torch,memory", "nsys"):
+        settings = Settings(directory="x", profile_steps="1-2", profile_with=tools, **switches)
+        registry.check(settings)
+        imported |= {Path(inspect.getfile(type(each))) for each in registry.switched_on(settings)}
+    sources = Path(registry.__file__).parent.rglob("*.py")
+    assert imported == {path for path in sources if "\nclass Plugin" in path.read_text()}
+
+
 def test_another_node_compiles_nothing(launch, folder, tmp_path):
     check_that_another_node_compiles_nothing(launch, folder, tmp_path, "cpu")
 
 
 def caching(directory, job, node, **settings):
-    """As a compiler would, each rank leaves a file in its first step, and looks for older ones."""
+    """A job in which each rank writes to the cache. Return node a's files at the first step."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"], seen = str(node), []
 
     def each(_):
@@ -188,7 +203,7 @@ def test_the_cache_is_kept_in_a_bucket(launch, s3, tmp_path):
         (tmp_path / node / "triton").mkdir(parents=True)
         return compile_cache.Cache(tmp_path / node, storage, 0)
 
-    storage = compile_cache.storage_at(s3.new_run())
+    storage = storage_at(s3.new_run())
     first = cache("a")
     (tmp_path / "a/triton/kernel").write_text("code")
     first.publish()
@@ -197,7 +212,7 @@ def test_the_cache_is_kept_in_a_bucket(launch, s3, tmp_path):
 
 @pytest.fixture
 def node(tmp_path, folder):
-    """`node(name, number, **files)` is a cache in which those have just been compiled."""
+    """`node(name, number, **files)` returns a cache into which `files` have just been compiled."""
 
     def node(name, number=0, **files):
         (tmp_path / name / "triton").mkdir(parents=True, exist_ok=True)
@@ -213,9 +228,9 @@ def test_nodes_share_what_is_alike_and_get_back_their_own(node, folder, tmp_path
         index = json.dumps([f"{tmp_path}/{name}/triton/k"]).encode()
         node(name, number, group_json=index, **{"last" if name == "c" else "first": b""}).publish()
     assert len([*folder.glob("compile-cache/*.zip")]) == 2
-    for name, number, own in (("d", 2, "last"), ("e", 9, "first")):
+    for name, number, file in (("d", 2, "last"), ("e", 9, "first")):
         node(name, number).restore()
-        assert {*os.listdir(tmp_path / name / "triton")} == {"group.json", own}
+        assert {*os.listdir(tmp_path / name / "triton")} == {"group.json", file}
         assert f"/{name}/triton/k" in (tmp_path / name / "triton/group.json").read_text()
 
 
@@ -227,8 +242,13 @@ def test_a_file_that_is_being_written_waits_for_the_next_round(node):
     assert node("b").restore() == 1
 
 
+def test_a_draft_that_a_killed_restore_has_left_is_not_packed(node):
+    node("a", **{f"{TEMPORARY}0123.draft": b"half", "kernel": b"code"}).publish()
+    assert node("b").restore() == 1
+
+
 @pytest.mark.parametrize("harm", ["cut", "flipped", "escapes", "locked", "method"])
-def test_a_damaged_archive_is_passed_over_and_made_anew(node, folder, tmp_path, harm):
+def test_a_damaged_archive_is_skipped_and_made_anew(node, folder, tmp_path, harm):
     node("a", kernel=bytes(range(256)) * 9).publish()
     [path] = folder.glob("compile-cache/*.zip")
     data = path.read_bytes()
@@ -236,7 +256,8 @@ def test_a_damaged_archive_is_passed_over_and_made_anew(node, folder, tmp_path, 
     if harm == "escapes":
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("triton/../../outside", "")
-    if harm in ("locked", "method"):  # one bit of the file's flags, or of its kind of compression
+    if harm in ("locked", "method"):
+        # Flip one bit of the file's flags, or of its method of compression.
         offset, bit = (8, 1) if harm == "locked" else (10, 4)
         at = data.rindex(b"PK\1\2") + offset
         path.write_bytes(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :])

@@ -13,12 +13,13 @@ import reprieve
 import tracking
 import training
 from harness import checkpoints, events, findings, wait_for
-from reprieve.plugins.wandb import private_api
-from reprieve.plugins.wandb.plugin import AXIS, recall
+from reprieve.plugins.wandb import transaction_log
+from reprieve.plugins.wandb.run_id import recall
+from reprieve.plugins.wandb.step_axis import AXIS
 from reprieve_torch import guard
 from tracking import KEY, column, exiting, logs, offline
 
-apart = pytest.fixture(tracking.apart, autouse=True)
+isolated = pytest.fixture(tracking.isolated, autouse=True)
 online = pytest.fixture(tracking.online)
 
 
@@ -61,7 +62,7 @@ def sends_all_at_15(step):
     import wandb
 
     if step == 15:
-        wandb.finish()  # or the test would wait for the service's own timer
+        wandb.finish()  # Otherwise the test would wait for the service's timer.
 
 
 def test_steps_that_are_done_again_are_accepted(launch, folder, online):
@@ -71,7 +72,7 @@ def test_steps_that_are_done_again_are_accepted(launch, folder, online):
     assert list(online) == [job.value]
     rows = [row for row in online[job.value]["rows"] if "loss" in row]
     assert column(rows) == [*range(1, 16), *range(11, 17)]
-    assert column(rows, "_step") == list(range(21))  # wandb's own, which may not go back
+    assert column(rows, "_step") == list(range(21))  # wandb's own step must not go back.
     assert offline()[-1].axes["*"] == AXIS
 
 
@@ -89,12 +90,12 @@ def mixes_steps(folder, on):
 def test_rows_are_put_together_as_wandb_would(launch, folder):
     for on in (False, True):
         launch(mixes_steps, folder, on).expect(0)
-    plain, moved = (
+    original, moved = (
         [(row[axis], {name for name in row if name[0] != "_"} - {axis}) for row in part.rows]
         for part, axis in zip(offline(), ["_step", AXIS], strict=True)
     )
-    assert moved == plain
-    assert [step for step, _ in plain] == [3, 4, 7, 8]
+    assert moved == original
+    assert [step for step, _ in original] == [3, 4, 7, 8]
 
 
 @pytest.mark.parametrize("where", ["before", "inside"])
@@ -107,7 +108,7 @@ def test_the_scripts_own_id_wins(launch, folder, where):
 
 
 def terminates_all(step):
-    """As Slurm does. The step that is under way logs afterwards."""
+    """Send SIGTERM to the job and its service, as Slurm does, and then log in the same step."""
     import wandb
 
     if step == 3:
@@ -121,8 +122,9 @@ def terminates_all(step):
 @pytest.mark.parametrize("mode", ["offline", "online"])
 def test_a_notice_that_ends_the_service_too(launch, folder, request, mode):
     runs = request.getfixturevalue("online") if mode == "online" else None
-    launch(exiting, logs, folder, each=terminates_all).expect(75)
+    job = launch(exiting, logs, folder, each=terminates_all).expect(75)
     assert checkpoints(folder) == ["step-00000003"]
+    assert "an unexpected error" not in job.output
     if mode == "online":
         [sent] = runs.values()
         rows = sent["rows"]
@@ -133,9 +135,26 @@ def test_a_notice_that_ends_the_service_too(launch, folder, request, mode):
         first, second = offline()
         rows = first.rows + second.rows
         assert (second.id, second.ending, second.axes["*"]) == (first.id, (True, 75), AXIS)
-    # By value, since a service that ends between two logs of a step leaves that step two rows.
+    # Each metric is checked alone, since a service that ends between two logs of one step leaves
+    # two rows for that step.
     for name, steps in {"loss": [1, 2, 3], "rank": [1, 2, 3], "late": [4]}.items():
         assert column([row for row in rows if name in row]) == steps
+
+
+def finishes_and_is_stopped(folder):
+    import wandb
+
+    def each(run):
+        if run.steps == 1:
+            wandb.finish()
+
+    wandb.init()
+    training.count(folder, each=each, wandb=True, simulate="TERM@3")
+
+
+def test_a_notice_after_the_script_has_finished_its_run_logs_no_traceback(launch, folder):
+    output = launch(exiting, finishes_and_is_stopped, folder).expect(75).output
+    assert "an unexpected error" not in output
 
 
 def logs_long_rows():
@@ -151,9 +170,16 @@ def test_a_runs_file_is_read_from_either_end(launch):
     [part] = offline()
     assert list(map(len, column(part.rows, "text"))) == list(range(0, 80_000, 4001))
     [path] = Path("wandb").glob("offline-*/*.wandb")
-    head, tail = (list(private_api.records(path, 200_000, last=last)) for last in (False, True))
+    head = list(transaction_log.read_head(path, 200_000))
+    tail = list(transaction_log.read_tail(path, 200_000))
     assert 2 < len(head) < len(part.records) > len(tail) > 2
     assert (head, tail) == (part.records[: len(head)], part.records[-len(tail) :])
+
+    # A service that is killed leaves its last record torn.
+    torn = Path("torn")
+    torn.write_bytes(path.read_bytes()[:-1])
+    assert list(transaction_log.read_head(torn)) == part.records[:-1]
+    assert list(transaction_log.read_tail(torn, 200_000))[-1] == part.records[-2]
 
 
 def finishes(folder):

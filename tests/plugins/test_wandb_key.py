@@ -12,7 +12,7 @@ from harness import findings
 from reprieve.cli import main
 from tracking import KEY, column, exiting, logs, offline
 
-apart = pytest.fixture(tracking.apart, autouse=True)
+isolated = pytest.fixture(tracking.isolated, autouse=True)
 
 
 def test_without_a_key_it_says_so_and_goes_on(launch, folder, monkeypatch):
@@ -36,10 +36,11 @@ def test_without_a_key_it_says_so_and_goes_on(launch, folder, monkeypatch):
 def test_doctor_looks_for_the_key(env, netrc, problem):
     Path("netrc").write_text(f"machine {netrc} login user password {KEY}\n")
     env = {"WANDB_MODE": None, "REPRIEVE_WANDB": "", **env}
-    said = CliRunner().invoke(main, ["doctor", "--wandb", "--json"], env=env).output
-    found = [each["problem"] for each in json.loads(said)["findings"] if each["check"] == "tracker"]
-    assert [problem in each for each in found] == [True] * bool(problem)
-    assert KEY not in said
+    output = CliRunner().invoke(main, ["doctor", "--wandb", "--json"], env=env).output
+    reported = json.loads(output)["findings"]
+    problems = [each["problem"] for each in reported if each["check"] == "tracker"]
+    assert [problem in each for each in problems] == ([True] if problem else [])
+    assert KEY not in output
 
 
 def test_the_key_is_in_no_script_and_no_manifest():
@@ -58,7 +59,7 @@ def test_the_key_is_in_no_script_and_no_manifest():
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "warning"),
     [
         ([], ""),
         (["--export=NONE"], "keeps WANDB_API_KEY from a job"),
@@ -67,9 +68,10 @@ def test_the_key_is_in_no_script_and_no_manifest():
         (["--setup", "export WANDB_API_KEY=$(cat key)"], ""),
     ],
 )
-def test_submit_writes_no_key(tmp_path, words, said):
+def test_submit_writes_no_key(tmp_path, words, warning):
     env = {"WANDB_API_KEY": "hunter2", "WANDB_MODE": None, "NETRC": str(tmp_path / "none")}
     words = "submit", "--print", "--wandb", *words, "--", "python", "train.py"
     result = CliRunner(env=env).invoke(main, words)
-    assert (said in result.stderr, bool(result.stderr)) == (True, bool(said))
+    assert warning in result.stderr
+    assert bool(result.stderr) == bool(warning)
     assert "hunter2" not in result.output

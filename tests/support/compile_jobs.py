@@ -10,11 +10,11 @@ from reprieve_torch import guard
 
 
 def compiling(directory, node, device="cpu", **settings):
-    """Returns the output, and whether Inductor had the graph."""
+    """Return the model's output, and how often Inductor found the graph in its cache."""
     from torch._dynamo.utils import counters
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(node)
-    # These two take most of the time that a first kernel does.
+    # These two features are turned off, since they take most of the time of a first compilation.
     torch._inductor.config.cpp.vec_isa_ok = False
     if hasattr(torch._inductor.config, "cpp_cache_precompile_headers"):
         torch._inductor.config.cpp_cache_precompile_headers = False
@@ -32,10 +32,10 @@ def check_that_another_node_compiles_nothing(launch, folder, tmp_path, device):
     shutil.rmtree(tmp_path / "a")
     archives = [*folder.glob("compile-cache/*.zip")]
     assert launch(compiling, folder, tmp_path / "b", device, ranks=2).values == [(12, 1)] * 2
-    # What is unpacked has no compiler's mark of execution, and nothing new was made.
-    made = [path for path in tmp_path.glob("b/**/*") if path.suffix in (".so", ".cubin")]
+    # A compiler makes its libraries executable, and unpacking does not. So these were all unpacked.
+    libraries = [path for path in tmp_path.glob("b/**/*") if path.suffix in (".so", ".cubin")]
     packed = {name for each in archives for name in zipfile.ZipFile(each).namelist()}
-    assert made
-    for path in made:
+    assert libraries
+    for path in libraries:
         assert "/".join(path.relative_to(tmp_path / "b").parts[1:]) in packed
         assert not path.stat().st_mode & 0o100

@@ -16,8 +16,9 @@ def read(folder, pattern):
     return json.loads(path.read_text())
 
 
-def steps_in(record):
-    names = (event["name"] for event in record["traceEvents"])
+def steps_in(profile):
+    """Return the steps that have a range in the trace."""
+    names = (event["name"] for event in profile["traceEvents"])
     return sorted({int(name.split("#")[1]) for name in names if name.startswith("ProfilerStep#")})
 
 
@@ -26,11 +27,12 @@ def saved(folder):
 
 
 def reports(tmp_path):
+    """Return the reports of nsys."""
     return sorted(tmp_path.rglob("*.nsys-rep"))
 
 
 def by_hand(module, folder, **settings):
-    """The calls of an attempt of four steps, for the parts that would need a GPU."""
+    """Call a plugin's hooks as an attempt of four steps would. Tests that mock CUDA use this."""
     plugin = module.Plugin(reprieve.Settings(directory=folder, profile_steps="2-3", **settings))
     plugin.reprieve_on_start(reprieve.Job(), 1)
     step = 0

@@ -14,28 +14,29 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from torch.utils.tensorboard import SummaryWriter
 
 from harness import rank
-from reprieve.plugins.wandb import private_api
-from reprieve.plugins.wandb.plugin import AXIS
+from reprieve.plugins.wandb import transaction_log
+from reprieve.plugins.wandb.step_axis import AXIS
 from reprieve_torch import guard
 
 KEY = "0123456789abcdef" * 2 + "0badc0de"
 
 
-def apart(monkeypatch, tmp_path):
-    """From the account of whoever runs the tests. Nothing listens at that address."""
+def isolated(monkeypatch, tmp_path):
+    """Keep wandb offline, and away from the account of whoever runs the tests."""
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    own = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:1"}
-    own |= dict.fromkeys(["DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))
-    own |= {"_DISABLE_STATS": "1", "_DISABLE_META": "1", "_SAVE_REQUIREMENTS": "0"}
-    for name, value in own.items():
+    # Nothing listens at this address.
+    variables = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:1"}
+    variables |= dict.fromkeys(["DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))
+    variables |= {"_DISABLE_STATS": "1", "_DISABLE_META": "1", "_SAVE_REQUIREMENTS": "0"}
+    for name, value in variables.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
 
 
 class Server(http.server.BaseHTTPRequestHandler):
-    """As much of the service as it takes to make a run, resume it, and add to its history."""
+    """Just enough of wandb's server to make a run, resume it, and add to its history."""
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
@@ -70,7 +71,7 @@ class Server(http.server.BaseHTTPRequestHandler):
 
 
 def online(monkeypatch):
-    """What the stand-in has of each run."""
+    """Point wandb at the stand-in server, and yield what that server receives, by run id."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         server.runs = {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -82,10 +83,10 @@ def online(monkeypatch):
 
 
 class Offline:
-    """One process's part of a run, from its file."""
+    """The part of a run that one process has written to its `.wandb` file."""
 
     def __init__(self, path):
-        self.id, self.records = path.stem[4:], list(private_api.records(path))
+        self.id, self.records = path.stem[4:], list(transaction_log.read_head(path))
         self.rows = [self._values(record.item) for record in self.of("history")]
         self.axes = {each.glob_name or each.name: each.step_metric for each in self.of("metric")}
         self.config = {}
@@ -102,7 +103,7 @@ class Offline:
 
 
 def offline(pattern="run-*.wandb"):
-    """Oldest first. A process that was killed may have written nothing."""
+    """Read the files of all runs, oldest first. The file of a killed process may be empty."""
     paths = sorted(Path().rglob(pattern), key=lambda path: path.stat().st_mtime_ns)
     return [Offline(path) for path in paths if "latest-run" not in path.parts]
 
@@ -112,7 +113,7 @@ def column(rows, name=AXIS):
 
 
 def exiting(job, *arguments, **options):
-    """With the hooks that run as a script exits, and that a forked job would skip."""
+    """Run `job` and then its atexit hooks, which a forked process would skip."""
     atexit._clear()
     try:
         return job(*arguments, **options)
@@ -121,6 +122,7 @@ def exiting(job, *arguments, **options):
 
 
 def logs(folder, where="inside", steps=6, each=lambda step: None, init=(), **settings):
+    """A job that logs to wandb. It calls init "before" the guard, "inside" it, or "never"."""
     import wandb
 
     def start():
@@ -141,22 +143,27 @@ def logs(folder, where="inside", steps=6, each=lambda step: None, init=(), **set
                 each(step)
                 run.step()
     finally:
-        if handle:  # neither may raise, or it would take the place of the exit status
+        if handle:
+            # If either of these raised, the error would replace the job's exit status.
             handle.summary["left"] = wandb.config["lr"]
             wandb.log({})
     return handle and handle.id
 
 
 def curve(folder, tag):
+    """Return the steps of the points that TensorBoard would draw."""
     reader = EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
     return [event.step for event in reader.Tensors(tag)]
 
 
 def boards():
+    """Return the folders that hold TensorBoard's files."""
     return sorted({path.parent for path in Path().rglob("*tfevents*")})
 
 
 def draws(folder, where, **settings):
+    """A job that writes to TensorBoard, in folders that are named after the time."""
+
     def start():
         stamp = time.time_ns()
         return [SummaryWriter(f"boards/{stamp}/{name}") for name in ("train", "val")]
@@ -170,5 +177,6 @@ def draws(folder, where, **settings):
             train.add_scalars("pair", {"a": 1.0}, step)
             if step % 5 == 0:
                 val.add_scalar("by epoch", 1.0, step // 5)
-            train.flush(), val.flush()
+            train.flush()
+            val.flush()
             run.step()

@@ -1,1 +1,4 @@
-"""Optional plugins on the public hooks. One is imported only if its setting switches it on."""
+"""The optional plugins, which are built on the public hooks.
+
+`registry.py` imports a plugin's module only if a setting switches that plugin on.
+"""

@@ -1,4 +1,8 @@
-"""Which of the optional plugins the settings switch on, and the flags that do the same."""
+"""Finds the optional plugins that the settings switch on, and runs their checks.
+
+Each plugin is a module with a class `Plugin(settings)` and a function `check(settings)`. A module
+is imported only when its plugin is on, so that a plugin that is off costs nothing.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from typing import Any
 from reprieve.event import Finding
 from reprieve.settings import Settings, resolve
 
-# Each is a flag of `reprieve run` and `reprieve submit`: the form of its value, and its help.
+# The settings that are also flags of `reprieve run`, `submit` and `doctor`. Each has the metavar of
+# its value (None for a switch) and its help text.
 FLAGS = {
     "wandb": (None, "Keep one Weights & Biases run over all attempts."),
     "tensorboard": (None, "Keep one TensorBoard curve over all attempts."),
@@ -24,61 +29,72 @@ FLAGS = {
 
 
 def variables(flags: Mapping[str, Any]) -> dict[str, str]:
-    """For the flags that were given. Raises `SettingError`."""
+    """Return a REPRIEVE_ variable for each flag that was given. A bad one raises `SettingError`."""
     given = {name: flags[name] for name in FLAGS if flags.get(name) not in (None, False)}
-    resolve({"directory": ".", **given}, {})
-    return {f"REPRIEVE_{name.upper()}": " ".join(str(v).split()) for name, v in given.items()}
+    resolve({"directory": ".", **given}, {})  # This only validates the values.
+    # A value may go into a batch script, so it is put on one line.
+    return {
+        f"REPRIEVE_{name.upper()}": " ".join(str(value).split()) for name, value in given.items()
+    }
 
 
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{name}")
-
-
-def _modules(settings: Settings) -> list[ModuleType]:
+def _enabled_modules(settings: Settings) -> list[ModuleType]:
     tools = settings.profile_with
-    switches = {
+    is_on = {
         "wandb.plugin": settings.wandb,
         "tensorboard": settings.tensorboard,
         "profiling.window": settings.profile_steps,
-        # Memory needs no window. Nor does a launcher for nsys, as the script may have one.
+        # The memory profiler also works without a window of steps.
         "profiling.memory": "memory" in tools,
         "profiling.torch_profiler": "torch" in tools and settings.profile_steps,
+        # The launcher has to start nsys even if it knows of no window, as the script may set one.
         "profiling.nsys": "nsys" in tools,
         "nccl_tuning": settings.tune,
         "compile_cache": settings.compile_cache,
     }
-    return [_module(name) for name, on in switches.items() if on]
+    return [importlib.import_module(f"{__package__}.{name}") for name in is_on if is_on[name]]
 
 
 def switched_on(settings: Settings) -> list[object]:
-    """For a guard or a launcher. Making one has no effect, and imports no library."""
-    return [module.Plugin(settings) for module in _modules(settings)]
+    """Return an instance of each plugin that is on, for a guard or for the launcher.
+
+    Making an instance has no side effect, and imports no library such as torch or wandb.
+    """
+    return [module.Plugin(settings) for module in _enabled_modules(settings)]
 
 
 def check(settings: Settings) -> list[Finding]:
-    """For a starting guard, and for `reprieve doctor`."""
-    return [finding for module in _modules(settings) for finding in module.check(settings)]
+    """Run the checks that need only the settings. A guard does so, and `reprieve doctor` too."""
+    return [finding for module in _enabled_modules(settings) for finding in module.check(settings)]
 
 
 def check_start(settings: Settings, world_size: int, step: int) -> list[Finding]:
-    """For a guard that has been restored to `step`."""
-    found: list[Finding] = []
+    """Run the checks that need a guard whose state has been restored to `step`."""
+    findings = []
     if settings.profile_steps or "memory" in settings.profile_with:
-        found += _module("profiling.window").check_ranks(settings, world_size)
+        from reprieve.plugins.profiling import window
+
+        findings += window.check_ranks(settings, world_size)
     if "nsys" in settings.profile_with:
-        found += _module("profiling.nsys").check_start(settings)
-    return found + check_passed(settings, step)
+        from reprieve.plugins.profiling import nsys
+
+        findings += nsys.check_start(settings)
+    return findings + check_passed(settings, step)
 
 
 def check_passed(settings: Settings, step: int) -> list[Finding]:
-    """For a run that would resume at `step`."""
-    return (
-        _module("profiling.window").check_passed(settings, step) if settings.profile_steps else []
-    )
+    """Check that a run that resumes at `step` has not missed its profiling window."""
+    if settings.profile_steps is None:
+        return []
+    from reprieve.plugins.profiling import window
+
+    return window.check_passed(settings.profile_steps, settings.directory, step)
 
 
 def check_total(settings: Settings, total: float, *, exact: bool) -> list[Finding]:
-    """For a run whose last step is `total`."""
+    """Check that the profiling window fits into a run whose last step is `total`."""
     if settings.profile_steps is None:
         return []
-    return list(_module("profiling.window").check_total(settings, total, exact=exact))
+    from reprieve.plugins.profiling import window
+
+    return window.check_total(settings.profile_steps, total, exact=exact)

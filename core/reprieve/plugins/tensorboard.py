@@ -1,7 +1,15 @@
-"""One TensorBoard folder over all attempts, in which a step that is done again replaces the old.
+"""Keeps one TensorBoard folder over all attempts, in which a repeated step replaces the old one.
 
-`purge_step` is not used: it takes every curve to be on the axis of steps, and would wipe out one
-that counts tokens. Here each curve is cut back to wherever it is first written again.
+One folder: a script often names its folder after the time or the job, so each attempt would get a
+new one. The first attempt's folders are recorded in `tensorboard.json`, and the writers of later
+attempts are sent there.
+
+One curve: each curve is cut back to the point where an attempt first writes to it. SummaryWriter's
+`purge_step` is not used for that. It assumes that every curve has steps on its axis, and would wipe
+out a curve that counts tokens.
+
+`SummaryWriter._get_file_writer` and `EventFileWriter._file_name` are private.
+`tests/plugins/test_tensorboard.py` fails if either changes.
 """
 
 from __future__ import annotations
@@ -9,26 +17,26 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib.util
-import json
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from reprieve import dry_run
-from reprieve.checkpoint.locate import storage_at
 from reprieve.errors import describe
 from reprieve.event import Event, Finding
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
+from reprieve.plugins import artifacts
 from reprieve.settings import Settings
 from reprieve.util import threads
 from reprieve.util.log import log
 
 FILE = "tensorboard.json"
-_AT_A_SAVE_S, _AT_THE_END_S = 0.2, 5.0
+_FLUSH_AT_SAVE_S = 0.2
+_FLUSH_AT_END_S = 5.0
 
 
 def check(settings: Settings) -> list[Finding]:
@@ -39,147 +47,208 @@ def check(settings: Settings) -> list[Finding]:
 
 
 def recall(directory: Path | str) -> list[str]:
-    """The folders that earlier attempts have written to."""
-    storage = storage_at(directory)
+    """Return the folders that earlier attempts of the run in `directory` have written to."""
+
+    def parse(folders: Any) -> list[str]:
+        return [str(folder) for folder in folders]
+
+    return artifacts.read_json(directory, FILE, parse, if_damaged="it is ignored") or []
+
+
+def _folder_of(writer: Any) -> str:
+    """Return a SummaryWriter's folder as an absolute path, or as a URL with no slash at its end."""
+    folder = str(writer.log_dir)
+    return folder.rstrip("/") if "://" in folder else os.path.abspath(folder)
+
+
+def _differ_only_in_numbered_parts(first: str, second: str) -> bool:
+    """Whether two paths differ like `version_0` and `version_1`, and not like `train` and `val`."""
+    first_parts, second_parts = first.split("/"), second.split("/")
+    if len(first_parts) != len(second_parts):
+        return False
+    return all(
+        one == other or (_has_digit(one) and _has_digit(other))
+        for one, other in zip(first_parts, second_parts, strict=True)
+    )
+
+
+def _has_digit(text: str) -> bool:
+    return any(character.isdigit() for character in text)
+
+
+class _Folders:
+    """Decides where a writer really writes, given the folder that the script has asked for."""
+
+    def __init__(self, directory: Path | str) -> None:
+        self._directory = directory
+        self._recorded = recall(directory)
+        self._chosen: dict[str, str] = {}  # The real folder for each folder that was requested.
+        self._lock = threading.Lock()
+        self._is_redirecting = True
+
+    def stop_redirecting(self) -> None:
+        """Leave alone any folder that is first requested from now on."""
+        self._is_redirecting = False
+
+    def resolve(self, requested: str) -> str:
+        with self._lock:
+            # A writer that has been redirected asks for its new folder when it is opened again.
+            if requested not in self._chosen and requested not in self._chosen.values():
+                self._chosen[requested] = self._choose(requested)
+            return self._chosen.get(requested, requested)
+
+    def _choose(self, requested: str) -> str:
+        if scratch := dry_run.scratch():
+            return str(scratch / "tensorboard" / str(len(self._chosen)))
+        if requested in self._recorded or not self._is_redirecting:
+            return requested
+        for folder in self._recorded:
+            is_taken = folder in self._chosen.values()
+            if not is_taken and _differ_only_in_numbered_parts(folder, requested):
+                log.info("TensorBoard goes on in %s, and not in %s", folder, requested)
+                return folder
+        self._recorded.append(requested)
+        try:
+            artifacts.write_json(self._directory, FILE, self._recorded)
+        except OSError as error:
+            log.warning(
+                "%s could not be written, so the next attempt may use a new TensorBoard folder: %s",
+                FILE,
+                describe(error),
+            )
+        return requested
+
+
+@contextlib.contextmanager
+def _patched_class(cls: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method for all instances, which `util.patching.patched` cannot do.
+
+    The replacement gets the original as its first argument, and the instance as its second.
+    """
+    original = getattr(cls, name)
+
+    def method(*arguments: Any, **options: Any) -> Any:
+        return replacement(original, *arguments, **options)
+
+    setattr(cls, name, method)
     try:
-        return [str(folder) for folder in json.loads(storage.retry(lambda: storage.read(FILE)))]
-    except FileNotFoundError:
-        return []
-    except (ValueError, TypeError) as error:
-        log.warning("%s is damaged (%s), and is passed over", storage.show(FILE), describe(error))
-        return []
+        yield
+    finally:
+        setattr(cls, name, original)
 
 
-def _absolute(folder: object) -> str:
-    return str(folder).rstrip("/") if "://" in str(folder) else os.path.abspath(str(folder))
+def _open_instances(writer_class: type) -> list[Any]:
+    # isinstance would read each object's `__class__`, which makes a lazy module or proxy load.
+    writers = [each for each in gc.get_objects() if issubclass(type(each), writer_class)]
+    return [writer for writer in writers if getattr(writer, "file_writer", None) is not None]
 
 
-def _differ_by_a_stamp(one: str, other: str) -> bool:
-    """As `version_0` and `version_1` do, or two times of day, but not `train` and `val`."""
-    ones, others = one.split("/"), other.split("/")
-    pairs = zip(ones, others, strict=False)
-    stamped = (a == b or all(any(map(str.isdigit, part)) for part in (a, b)) for a, b in pairs)
-    return len(ones) == len(others) and all(stamped)
+def _close_and_remove_files(writer: Any) -> None:
+    files = [each.event_writer._file_name for each in writer.all_writers.values()]
+    writer.close()
+    # The writer's main folder comes first in the list, and holds the folders of the other files.
+    for file in reversed(files):
+        with contextlib.suppress(OSError):
+            os.remove(file)
+            os.rmdir(os.path.dirname(file))
 
 
 class Plugin:
-    """`_get_file_writer` and `_file_name` are private; `tests/test_tensorboard.py` needs both."""
+    _folders: _Folders  # It exists once the plugin has started, which it does only on rank 0.
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._undo = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()
         self._writers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self._placed: dict[str, str] = {}  # where each folder that was asked for is
-        self._written: set[tuple[str, str]] = set()  # folders and tags, in this attempt
-        self._first: int | None = None  # the step that it began with, until the next is complete
+        # The folder and the tag of each curve that this attempt has written to.
+        self._curves_written: set[tuple[str, str]] = set()
+        self._start_step: int | None = None
 
     @hookimpl
     def reprieve_on_start(self, job: Job, attempt: int, step: int) -> None:
-        if job.rank != 0 or check(self._settings):
+        if job.rank != 0 or importlib.util.find_spec("tensorboard") is None:
             return
         from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-        self._known, self._first = recall(self._settings.directory), step
-        self._patch(SummaryWriter, "_get_file_writer", self._open)
+        self._folders = _Folders(self._settings.directory)
+        self._start_step = step
+        patch = self._patches.enter_context
+        patch(_patched_class(SummaryWriter, "_get_file_writer", self._get_file_writer))
         if attempt > 1:
-            self._patch(FileWriter, "add_event", self._add)
-        # By type: isinstance would ask each object for its class, which wakes lazy ones.
-        found = (each for each in gc.get_objects() if issubclass(type(each), SummaryWriter))
-        live = [writer for writer in found if getattr(writer, "file_writer", None) is not None]
-        for writer in sorted(live, key=lambda writer: _absolute(writer.log_dir)):
-            self._take(writer)
+            patch(_patched_class(FileWriter, "add_event", self._add_event))
+        for writer in sorted(_open_instances(SummaryWriter), key=_folder_of):
+            self._adopt(writer)
 
-    def _patch(self, kind: type, name: str, replacement: Callable[..., Any]) -> None:
-        plain = getattr(kind, name)
-        setattr(kind, name, lambda *given, **named: replacement(plain, *given, **named))
-        self._undo.callback(setattr, kind, name, plain)
-
-    def _take(self, writer: Any) -> None:
-        """One that was opened before the guard, perhaps in a folder of this attempt's own."""
-        asked = _absolute(writer.log_dir)
-        if self._place(asked) != asked:
-            files = [each.event_writer._file_name for each in writer.all_writers.values()]
-            writer.close()
-            # What they hold, the first attempt wrote too.
-            for file in reversed(files):
-                with contextlib.suppress(OSError):
-                    os.remove(file)
-                    os.rmdir(os.path.dirname(file))
-        writer._get_file_writer()
+    def _adopt(self, writer: Any) -> None:
+        """Take over a writer that was opened before the guard, perhaps in a new folder."""
+        requested = _folder_of(writer)
+        if self._folders.resolve(requested) != requested:
+            # Nothing is lost, since the first attempt wrote the same things before its guard.
+            _close_and_remove_files(writer)
+        writer._get_file_writer()  # This opens a closed writer again, in the right folder.
         self._writers.add(writer)
 
-    def _open(self, plain: Callable[..., Any], writer: Any) -> Any:
+    def _get_file_writer(self, original: Callable[..., Any], writer: Any) -> Any:
+        """Redirect a writer that is about to open its file."""
         if writer.file_writer is None:
-            asked = _absolute(writer.log_dir)
-            if (place := self._place(asked)) != asked:
-                writer.log_dir = place
+            requested = _folder_of(writer)
+            folder = self._folders.resolve(requested)
+            if folder != requested:
+                writer.log_dir = folder
             self._writers.add(writer)
-        return plain(writer)
+        return original(writer)
 
-    def _place(self, asked: str) -> str:
-        with self._lock:
-            if asked not in self._placed and asked not in self._placed.values():
-                self._placed[asked] = self._choose(asked)
-            return self._placed.get(asked, asked)
-
-    def _choose(self, asked: str) -> str:
-        if scratch := dry_run.scratch():
-            return str(scratch / "tensorboard" / str(len(self._placed)))
-        # A folder that is first opened later may well be numbered on purpose, as by the epoch.
-        if asked in self._known or self._first is None:
-            return asked
-        for folder in self._known:
-            if folder not in self._placed.values() and _differ_by_a_stamp(folder, asked):
-                log.info("TensorBoard goes on in %s, and not in %s", folder, asked)
-                return folder
-        self._known.append(asked)
-        storage = storage_at(self._settings.directory)
-        try:
-            storage.retry(lambda: storage.put(FILE, json.dumps(self._known).encode()))
-        except OSError as error:
-            log.warning("the name of TensorBoard's folder is not kept: %s", describe(error))
-        return asked
-
-    def _add(
+    def _add_event(
         self,
-        plain: Callable[..., None],
+        original: Callable[..., None],
         writer: Any,
         event: Any,
         step: int | None = None,
         walltime: float | None = None,
     ) -> None:
+        """Write an event. A curve's first event in this attempt also cuts that curve back."""
         curves = {(writer.get_logdir(), value.tag) for value in event.summary.value}
-        if curves <= self._written:
-            plain(writer, event, step, walltime)
+        if curves <= self._curves_written:
+            original(writer, event, step, walltime)
             return
-        self._written |= curves
-        # TensorBoard's data server cuts a curve back whenever its step does not advance. Its
-        # Python reader does so only in a file of version 1, and after an event of a later step.
-        make = type(event)
-        plain(writer, make(file_version="brain.Event:1"))
-        plain(writer, make(summary={}), int(event.step if step is None else step) + 1)
-        plain(writer, event, step, walltime)
-        plain(writer, make(file_version="brain.Event:2"))
+        self._curves_written |= curves
+        # TensorBoard's data server cuts a curve back whenever its step does not advance. Its Python
+        # reader does so only in a file of version 1, and after an event of a later step. So the
+        # file claims version 1 for this one event, and an empty event supplies the later step.
+        event_class = type(event)
+        later_step = int(event.step if step is None else step) + 1
+        original(writer, event_class(file_version="brain.Event:1"))
+        original(writer, event_class(summary={}), later_step)
+        original(writer, event, step, walltime)
+        original(writer, event_class(file_version="brain.Event:2"))
 
     @hookimpl
     def reprieve_on_step(self, step: int) -> int | None:
-        if step == self._first:
+        if self._start_step is None:
+            return None
+        if step == self._start_step:
             return step + 1
-        self._first = None
+        # A folder that is first opened after the first step may be numbered on purpose, for example
+        # by the epoch.
+        self._folders.stop_redirecting()
         return None
 
     @hookimpl
     def reprieve_on_event(self, event: Event) -> None:
-        # A kill would lose points that no later attempt writes again.
+        # No later attempt repeats the steps before a checkpoint, so a kill must not lose them.
         if event.kind == "save" and self._writers:
-            threads.within(_AT_A_SAVE_S, self._flush)
-
-    def _flush(self) -> None:
-        for writer in list(self._writers):
-            writer.flush()
+            self._flush_within(_FLUSH_AT_SAVE_S)
 
     @hookimpl
     def reprieve_on_end(self) -> None:
-        self._undo.close()
-        threads.within(min(_AT_THE_END_S, self._settings.grace / 4), self._flush)
+        self._patches.close()
+        self._flush_within(min(_FLUSH_AT_END_S, self._settings.grace / 4))
+
+    def _flush_within(self, seconds: float) -> None:
+        def flush() -> None:
+            for writer in list(self._writers):
+                writer.flush()
+
+        # The script goes on meanwhile. It may close a writer (OSError), or open one and so change a
+        # collection that is being walked (RuntimeError). A disk error shows in its own next write.
+        threads.within(seconds, flush, ignore=(OSError, RuntimeError))

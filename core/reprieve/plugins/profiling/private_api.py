@@ -1,21 +1,24 @@
-"""The profiling plugins' use of private parts of torch. Their tests fail if one changes."""
+"""All that the profiling plugins use of torch's private API. Their tests fail if it changes."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import profiler
 
-_STARTS = ("_prepare_profiler", "_enable_profiler")
+from reprieve.util.patching import patched
 
 
 def is_profiling() -> bool:
-    """Whether a profiler runs on this thread, or is warming up, which torch does not show."""
-    return torch._C._autograd._profiler_enabled() or any(
+    """Whether a profiler is running on this thread, or is warming up on any thread."""
+    if torch._C._autograd._profiler_enabled():
+        return True
+    # torch does not report a profiler in its warm-up, so that one has to be searched for.
+    return any(
         type(each) is profiler.profile
         and getattr(each, "entered", False)
         and each.kineto_results is None
@@ -23,45 +26,49 @@ def is_profiling() -> bool:
     )
 
 
-@contextlib.contextmanager
-def before_any_profiler(give_way: Callable[[], None]) -> Iterator[None]:
-    """A profiler that starts inside another cancels it, and to export that one is a segfault."""
-    plain = {name: getattr(profiler, name) for name in _STARTS}
+def before_any_profiler(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Within the block, call `callback` just before any profiler warms up or starts."""
 
-    def guarded(start: Callable[..., None]) -> Callable[..., None]:
-        def call(*arguments: Any, **options: Any) -> None:
-            give_way()
-            start(*arguments, **options)
+    def start(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        callback()
+        original(*arguments, **options)
 
-        return call
-
-    vars(profiler).update({name: guarded(start) for name, start in plain.items()})
-    try:
-        yield
-    finally:
-        vars(profiler).update(plain)
+    return patched(profiler, _prepare_profiler=start, _enable_profiler=start)
 
 
-def events(stopped: torch.profiler.profile) -> list[tuple[int, int, str, int]]:
-    """Start and end in ns, name, and bytes allocated, by time. `events()` is far slower."""
-    results: Any = stopped.profiler
-    return sorted(
-        (event.start_ns(), event.start_ns() + event.duration_ns(), event.name(), event.nbytes())
-        for event in results.kineto_results.events()
-        if event.device_type() == torch._C._autograd.DeviceType.CPU
-    )
+class CpuEvent(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
+    allocated_bytes: int  # It is negative for a release, and zero for an operator.
+
+
+def cpu_events(stopped: torch.profiler.profile) -> list[CpuEvent]:
+    """Return a stopped profiler's events in order of time. Its public `events()` is far slower."""
+    autograd_profiler: Any = stopped.profiler
+    events = []
+    for event in autograd_profiler.kineto_results.events():
+        if event.device_type() == torch._C._autograd.DeviceType.CPU:
+            start = event.start_ns()
+            events.append(
+                CpuEvent(start, start + event.duration_ns(), event.name(), event.nbytes())
+            )
+    return sorted(events)
 
 
 def has_cuda_history() -> bool:
+    """Whether CUDA's allocator is recording a history of allocations."""
     return bool(torch._C._cuda_isHistoryEnabled())
 
 
 def keep_cuda_history(entries: int) -> None:
-    """Forget it, and keep the newest `entries` from now on. C++ stacks take minutes to resolve."""
+    """Clear the allocator's history, and keep its newest `entries` from now on. 0 turns it off."""
     torch.cuda.memory._record_memory_history(enabled=None)
     if entries:
+        # C++ stacks are left out, since they take minutes to resolve.
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=entries)
 
 
-def cuda_snapshot() -> Any:
+def cuda_memory_profile() -> Any:
+    """Return the allocator's blocks and history, in the form that torch's memory viewer reads."""
     return torch.cuda.memory._snapshot()

@@ -1,4 +1,4 @@
-"""Whether wandb will find an API key. The key itself goes nowhere from here."""
+"""Finds out whether wandb will find an API key. The key itself never leaves this module."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from reprieve.event import Finding
-from reprieve.plugins.wandb import private_api as private
+from reprieve.plugins.wandb import private_api
 from reprieve.settings import Settings
 
-KEYLESS = "_REPRIEVE_WANDB_KEYLESS"  # from `reprieve run`, which has set the mode to offline
+# `reprieve run` sets this variable when it has put a worker into offline mode for lack of a key.
+FORCED_OFFLINE = "_REPRIEVE_WANDB_KEYLESS"
 _NO_KEY = Finding(
     "tracker",
     "there is no API key for Weights & Biases, so the run is kept offline",
@@ -25,47 +26,67 @@ _NO_KEY = Finding(
 
 
 def check(settings: Settings) -> list[Finding]:
+    """Check that wandb is installed, and that it will be able to go online."""
     if importlib.util.find_spec("wandb") is None:
         return [Finding("tracker", "wandb is switched on, but not installed", "pip install wandb")]
-    started = getattr(sys.modules.get("wandb"), "run", None) is not None
-    if os.environ.get(KEYLESS) or (not started and is_missing(os.environ)):
+    if os.environ.get(FORCED_OFFLINE):
         return [_NO_KEY]
-    return [] if started else check_export(os.environ.get("SBATCH_EXPORT") or "ALL")
+    if getattr(sys.modules.get("wandb"), "run", None) is not None:
+        return []  # The script has already started a run, so wandb has all that it needs.
+    if is_missing(os.environ):
+        return [_NO_KEY]
+    return check_export(os.environ.get("SBATCH_EXPORT") or "ALL")
 
 
-def check_export(passed: str) -> list[Finding]:
-    """`passed` is the value of sbatch's --export."""
-    inherits = {"ALL", "WANDB_API_KEY"} & {part.split("=")[0] for part in passed.upper().split(",")}
-    bare = {name: value for name, value in os.environ.items() if name != "WANDB_API_KEY"}
-    if inherits and is_missing(os.environ):
-        return [_NO_KEY]
-    if not inherits and "SLURM_JOB_ID" not in os.environ and is_missing(bare):
+def check_export(export: str) -> list[Finding]:
+    """Check that a job will have a key if it is submitted with `sbatch --export=<export>`."""
+    exported = {entry.partition("=")[0] for entry in export.upper().split(",")}
+    if "ALL" in exported or "WANDB_API_KEY" in exported:
+        return [_NO_KEY] if is_missing(os.environ) else []
+    without_key = {name: value for name, value in os.environ.items() if name != "WANDB_API_KEY"}
+    if "SLURM_JOB_ID" not in os.environ and is_missing(without_key):
         problem = "sbatch's export keeps WANDB_API_KEY from a job, so its run would be offline"
         return [Finding("tracker", problem, "run `wandb login`, which writes ~/.netrc")]
     return []
 
 
 def is_missing(environ: Mapping[str, str]) -> bool:
-    """Looks where wandb does, without the second that it takes to import."""
-    files = configparser.ConfigParser(interpolation=None)
-    places = environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"), home(environ)
+    """Whether wandb would need a key and find none.
+
+    This looks in the same places as wandb does. Asking wandb would cost a second for its import.
+    """
+    settings_files = configparser.ConfigParser(interpolation=None)
+    folders = environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"), wandb_folder(environ)
     with contextlib.suppress(configparser.Error, ValueError):
-        files.read(os.path.expanduser(f"{place}/settings") for place in places)
+        settings_files.read(os.path.expanduser(f"{folder}/settings") for folder in folders)
 
     def setting(name: str) -> str:
-        value = getattr(private.session(), name, None) or environ.get(f"WANDB_{name.upper()}")
-        return str(value or files.get("default", name, fallback="")).strip()
+        value = (
+            getattr(private_api.loaded_settings(), name, None)
+            or environ.get(f"WANDB_{name.upper()}")
+            or settings_files.get("default", name, fallback="")
+        )
+        return str(value).strip()
 
     if setting("mode") in ("offline", "dryrun", "disabled"):
         return False
     if setting("api_key") or setting("identity_token_file"):
         return False
-    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
-        host = urllib.parse.urlsplit(setting("base_url")).netloc or "api.wandb.ai"
-        entry = netrc.netrc(os.path.expanduser(environ.get("NETRC") or "~/.netrc"))
-        return not (entry.authenticators(host) or "   ")[2].strip()
-    return True
+    return not _netrc_has_key(environ.get("NETRC") or "~/.netrc", setting("base_url"))
 
 
-def home(environ: Mapping[str, str]) -> Path:
+def _netrc_has_key(path: str, base_url: str) -> bool:
+    try:
+        host = urllib.parse.urlsplit(base_url).netloc or "api.wandb.ai"
+        entry = netrc.netrc(os.path.expanduser(path)).authenticators(host)
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return False
+    if entry is None:
+        return False
+    _login, _account, password = entry
+    return bool(password.strip())
+
+
+def wandb_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder in which wandb keeps its runs and a project's settings."""
     return Path(environ.get("WANDB_DIR") or ".", "wandb").absolute()

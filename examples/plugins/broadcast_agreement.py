@@ -1,4 +1,4 @@
-"""Rank agreement the classic way: a collective on every step, and a broadcast of any notice.
+"""An agreement of the classic kind: an all-reduce at every step, and a broadcast of any notice.
 
 Use it as `guard(..., plugins=[Broadcast()])`.
 """
@@ -11,24 +11,24 @@ import reprieve
 
 class BroadcastAgreement:
     def __init__(self):
-        # A group of its own, so that it works on the CPU beside NCCL.
+        # A gloo group lets the agreement use CPU tensors, even if training uses NCCL.
         self.group = dist.new_group(backend="gloo")
-        self.waiting = []  # `request` adds to it from other threads
+        self.pending = []  # `request` appends to this list from other threads.
 
     def request(self, notice):
-        self.waiting.append(notice)
+        self.pending.append(notice)
 
     def reach(self, point):
-        # Not only rank 0: a request to save may come to any one rank alone.
-        speaker = torch.tensor(dist.get_rank() if self.waiting else -1)
-        dist.all_reduce(speaker, dist.ReduceOp.MAX, group=self.group)
-        if speaker < 0:
+        # Any one rank may be the only one with a notice. The highest rank that has one sends it.
+        sender = torch.tensor(dist.get_rank() if self.pending else -1)
+        dist.all_reduce(sender, dist.ReduceOp.MAX, group=self.group)
+        if sender < 0:
             return None
-        box = self.waiting[:1] or [None]
-        dist.broadcast_object_list(box, src=int(speaker), group=self.group)
-        [notice] = box
-        if notice in self.waiting:
-            self.waiting.remove(notice)
+        message = [self.pending[0] if self.pending else None]
+        dist.broadcast_object_list(message, src=int(sender), group=self.group)
+        [notice] = message
+        if notice in self.pending:
+            self.pending.remove(notice)
         return notice
 
     def close(self):
@@ -38,5 +38,5 @@ class BroadcastAgreement:
 class Broadcast:
     @reprieve.hookimpl
     def reprieve_agreement(self, job):
-        # None leaves a single process to the built-in agreement.
+        # For a single process, returning None selects the built-in agreement.
         return BroadcastAgreement() if job.world_size > 1 else None

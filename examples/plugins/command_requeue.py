@@ -1,4 +1,4 @@
-"""A requeue backend for a queue that Reprieve does not know: run a command that resubmits the job.
+"""A requeue backend for a scheduler that Reprieve does not know. It runs a command to resubmit.
 
 Use it as `guard(..., plugins=[Resubmit(["qsub", "job.sh"])])`.
 """

@@ -1,4 +1,4 @@
-"""A signal source: stop when the node is marked for draining.
+"""A source of notices that stops the job when a file marks the node for draining.
 
 Use it as `guard(..., plugins=[Drain("/etc/drain")])`.
 """

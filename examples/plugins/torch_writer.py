@@ -1,6 +1,6 @@
-"""A checkpoint writer: one `torch.save` file per rank.
+"""A checkpoint writer that makes one `torch.save` file for each rank.
 
-Commit, checksums, retention and fallback come from the core.
+The core takes care of the commit, the checksums, retention and the fallback to older checkpoints.
 Use it as `guard(..., plugins=[TorchFiles()])`.
 """
 
@@ -13,9 +13,10 @@ class TorchWriter:
     name = "torch.save"
 
     def write(self, folder, stem, tensors):
-        # Cloned, or a small view would bring the whole of its storage along.
-        torch.save({name: t.cpu().clone() for name, t in tensors.items()}, folder / f"{stem}.pt")
-        return {f"{stem}.pt": None}
+        # Without the clone, torch.save would write the whole storage of a small view.
+        copies = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
+        torch.save(copies, folder / f"{stem}.pt")
+        return {f"{stem}.pt": None}  # None asks the core to compute the checksum.
 
     def read(self, folder, stem, names):
         tensors = torch.load(folder / f"{stem}.pt", weights_only=True)

@@ -49,7 +49,7 @@ class Lockstep:
         pass
 
 
-def test_an_agreement_that_waits_for_its_peers_runs_in_memory():
+def test_an_agreement_that_waits_for_other_ranks_runs_in_memory():
     class Plugin:
         @hookimpl
         def reprieve_agreement(self, job):
@@ -78,13 +78,15 @@ def test_sound_agreements_pass_on_threads(size):
 
 
 class Unheld(Lockstep):
-    """Each rank acts at its own next point."""
+    """Each rank acts on a request at its own next safe point, without waiting for the others."""
 
     seen = 0
 
     def reach(self, point):
-        self.seen += (new := self.seen < len(self.waiting))
-        return self.waiting[self.seen - 1] if new else None
+        if self.seen >= len(self.waiting):
+            return None
+        self.seen += 1
+        return self.waiting[self.seen - 1]
 
 
 class OnlyRankZero(Lockstep):
@@ -165,6 +167,18 @@ def test_a_broken_agreement_is_caught(rule, kind, never):
             barrier.abort()
 
 
+class RaisesInCloseToo(Raises):
+    def close(self):
+        raise RuntimeError("a consequence")
+
+
+def test_an_error_in_close_after_a_failure_is_not_logged(caplog):
+    shared = {"never": None}
+    with pytest.raises(AssertionError, match="the rule 'reach' is broken"):
+        check_agreement(lambda job: RaisesInCloseToo(job, shared))
+    assert "a consequence" not in caplog.text
+
+
 class Garbles(BroadcastAgreement):
     def reach(self, point):
         notice = super().reach(point)
@@ -203,7 +217,7 @@ def test_the_built_in_and_example_writers_pass(kind):
 
 
 def writer(*, before=None, each=None, files=None, read=None, **members):
-    """The example writer, with one thing wrong."""
+    """Return the class of the example writer, with one thing made wrong."""
 
     class Broken(TorchWriter):
         def write(self, folder, stem, tensors):
@@ -257,7 +271,7 @@ def on_one_thread(self, folder, stem, tensors):
     return TorchWriter.write(self, folder, stem, tensors)
 
 
-def as_it_lies(t):
+def ignoring_strides(t):
     dense = t.untyped_storage().nbytes() == t.nbytes and t.ndim == 2
     return t.as_strided((t.numel(),), (1,)).reshape(t.shape) if dense else t
 
@@ -273,13 +287,14 @@ BAD_WRITERS = [
     ("checksums", writer(files=lambda folder, stem: {f"{stem}.pt": "0" * 32})),
     ("input", writer(each=lambda t: t.neg_())),
     ("input", writer(before=lambda _, tensors: tensors.popitem())),
+    ("input", writer(before=lambda _, tensors: tensors.update(more=torch.ones(1)))),
     ("randomness", writer(before=lambda *_: random.random())),
     ("randomness", writer(before=lambda *_: torch.rand(1))),
     ("round trip", type("Cache", (TorchWriter,), {"write": in_memory, "read": from_memory})),
     ("round trip", writer(read=lambda path, names: load(path, names, map_location="meta"))),
     ("dtypes", writer(each=lambda t: t.float() if t.dtype == torch.bfloat16 else t)),
     ("dtypes", writer(each=lambda t: t.float().double() if t.dtype == torch.float64 else t)),
-    ("layouts", writer(each=as_it_lies)),
+    ("layouts", writer(each=ignoring_strides)),
     ("shapes", writer(each=torch.atleast_1d)),
     ("shapes", writer(before=lambda _, tensors: max(tensors))),
     ("views", writer(write=by_address)),

@@ -1,4 +1,4 @@
-"""The kit for plugin authors: it behaves as a guard does."""
+"""`reprieve.testing.Ranks` behaves as a guard does, and the package refuses bad arguments."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ def test_it_has_three_names_and_needs_neither_torch_nor_pytest():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-class Witness:
+class Observer:
     def __init__(self):
         self.transitions, self.events, self.requeues = [], [], []
 
@@ -47,7 +47,7 @@ class Witness:
     @hookimpl
     def reprieve_on_event(self, event):
         varying = ("pid", "age", "bytes", "written", "seconds", "held", "longest_step")
-        kept = {name: name in varying or value for name, value in event.details.items()}
+        kept = {name: "any" if name in varying else value for name, value in event.details.items()}
         self.events.append((event.kind, event.attempt, event.step, kept))
 
     @hookimpl
@@ -61,30 +61,34 @@ def under_a_guard(directory):
         if run.steps == 2:
             finish_saving()
             signal.raise_signal(signal.SIGTERM)
-            wait_for(lambda: witness.events[-1][0] == "notice")
+            wait_for(lambda: observer.events[-1][0] == "notice")
 
-    witness = Witness()
+    observer = Observer()
     with pytest.raises(reprieve.Preempted):
-        count(directory, save_every=2, plugins=[witness], each=each)
-    count(directory, 3, plugins=[witness])
-    return vars(witness)
+        count(directory, save_every=2, plugins=[observer], each=each)
+    count(directory, 3, plugins=[observer])
+    return vars(observer)
 
 
 def test_an_observer_sees_what_it_sees_under_a_guard(launch, folder):
-    witness = Witness()
-    with Ranks(1, plugins=[witness], save_every=2) as ranks:
+    observer = Observer()
+    with Ranks(1, plugins=[observer], save_every=2) as ranks:
         ranks.step(2)
         ranks.notify(Notice("SIGTERM"))
         ranks.step()
         ranks.resume()
         ranks.finish()
-    assert vars(witness) == launch(under_a_guard, folder).value
+    assert vars(observer) == launch(under_a_guard, folder).value
 
 
 def test_skewed_ranks_stop_after_the_same_step_and_resume_there(tmp_path):
     marker = tmp_path / "drain"
     requeue = Resubmit(["touch", tmp_path / "submitted"])
-    with Ranks(3, plugins=lambda rank: [requeue] + [Drain(marker)] * (rank == 2)) as ranks:
+
+    def plugins(rank):
+        return [requeue, Drain(marker)] if rank == 2 else [requeue]
+
+    with Ranks(3, plugins=plugins) as ranks:
         ranks.step(2)
         ranks.step(4, rank=1)
         marker.touch()
@@ -146,22 +150,22 @@ def test_the_time_limit_counts_from_the_start_of_each_attempt():
 
 
 def test_a_missed_deadline_cuts_every_rank_short_and_still_requeues():
-    witness = Witness()
-    with Ranks(plugins=[witness], grace=20) as ranks:
+    observer = Observer()
+    with Ranks(plugins=[observer], grace=20) as ranks:
         ranks.step(3)
         ranks.notify(STOP, rank=1)
         ranks.advance(14.9)
         assert ranks.states == [State.SIGNALLED] * 2
         ranks.advance(1)
-        assert (ranks.exit_codes, ranks.saves, len(witness.requeues)) == ([75, 75], [], 1)
+        assert (ranks.exit_codes, ranks.saves, len(observer.requeues)) == ([75, 75], [], 1)
         assert details(ranks, "end", "outcome") == ["cut short"]
         assert details(ranks, "end", "steps_lost") == [3]
 
 
-def test_a_killed_rank_takes_the_bounded_way_and_the_same_calls_give_the_same_history():
+def test_survivors_of_a_killed_rank_exit_in_time_and_the_same_calls_give_the_same_history():
     def history():
-        witness = Witness()
-        with Ranks(3, plugins=[witness], max_requeues=1) as ranks:
+        observer = Observer()
+        with Ranks(3, plugins=[observer], max_requeues=1) as ranks:
             for _ in range(2):
                 ranks.step(save=True)
                 ranks.kill(0)
@@ -170,7 +174,7 @@ def test_a_killed_rank_takes_the_bounded_way_and_the_same_calls_give_the_same_hi
                 assert ranks.exit_codes == [-9, 75, 75]
                 ranks.resume()
             assert (ranks.steps, ranks.requeues) == ([2] * 3, [True, False])
-        return vars(witness), [event.time for event in ranks.events]
+        return vars(observer), [event.time for event in ranks.events]
 
     assert history() == history()
 
@@ -241,10 +245,10 @@ def using(action, **options):
         (lambda: Ranks(0), "world_size=0 .* 1 or more"),
         (lambda: Ranks(directory="runs/x"), "directory='runs/x' .* temporary folder"),
         (lambda: Ranks(grase=3), "did you mean grace"),
-        (lambda: Ranks(plugins=Witness), "give a list of plugins"),
+        (lambda: Ranks(plugins=Observer), "give a list of plugins"),
         (lambda: Ranks().step(), "with Ranks"),
-        (lambda: using(print, plugins=lambda rank: Witness()), "return a list of plugins"),
-        (lambda: using(print, plugins=[Witness]), "pass an instance"),
+        (lambda: using(print, plugins=lambda rank: Observer()), "return a list of plugins"),
+        (lambda: using(print, plugins=[Observer]), "pass an instance"),
         (lambda: using(print, plugins=[NoAgreement()]), "which has no request"),
         (lambda: using(lambda ranks: ranks.step(rank=2)), "rank=2 .* from 0 to 1"),
         (lambda: using(lambda ranks: ranks.advance(-1)), "seconds=-1 .* positive"),

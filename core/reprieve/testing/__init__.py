@@ -1,6 +1,8 @@
-"""For the authors of plugins: ranks in memory, and the contracts of a writer and an agreement.
+"""Helps the authors of plugins to test them.
 
-Only the names listed here are public. It needs no test framework, and importing it loads no torch.
+`Ranks` runs a job in memory, under a fake clock. `check_writer` and `check_agreement` test that a
+checkpoint writer or an agreement keeps its contract. Only these three names are public. The package
+needs no test framework, and importing it does not import torch.
 """
 
 from reprieve.testing.agreements import check_agreement

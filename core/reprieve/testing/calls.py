@@ -1,4 +1,4 @@
-"""Calls into a plugin that may never return, and the words for one that has not."""
+"""What the test helpers share: calls into a plugin that may never return, and their errors."""
 
 from __future__ import annotations
 
@@ -13,9 +13,14 @@ from typing import Any
 
 from reprieve.errors import SettingError
 
+_FRAMES_SHOWN = 4
 
-class Caller:
-    """One thread that makes calls in order. An executor's would be joined at exit, for ever."""
+
+class DaemonExecutor:
+    """Makes calls in order on one daemon thread.
+
+    Python joins a ThreadPoolExecutor's threads at exit, which never returns if a plugin is stuck.
+    """
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -28,7 +33,8 @@ class Caller:
         return future
 
     def _serve(self) -> None:
-        for work, future in iter(self._calls.get, None):
+        while (call := self._calls.get()) is not None:
+            work, future = call
             try:
                 future.set_result(work())
             except BaseException as error:
@@ -36,23 +42,28 @@ class Caller:
 
     def close(self) -> None:
         self._calls.put(None)
-        # A thread that is still letting go of tensors when Python shuts down aborts the process.
+        # A thread that is still freeing tensors when Python shuts down aborts the process.
         self.thread.join(0.1)
 
 
-def whereabouts(thread: threading.Thread) -> str:
-    """The innermost calls of a thread that is stuck."""
+def format_stack(thread: threading.Thread) -> str:
+    """Return the innermost frames of a thread, to show where it is stuck."""
     frame = sys._current_frames().get(thread.ident or 0)
-    return "".join(traceback.format_stack(frame, 4)).rstrip() if frame else ""
+    return "".join(traceback.format_stack(frame, _FRAMES_SHOWN)).rstrip() if frame else ""
 
 
-def broken(rule: str, problem: str, remedy: str) -> AssertionError:
+def broken_rule(rule: str, problem: str, remedy: str) -> AssertionError:
     return AssertionError(f"the rule {rule!r} is broken: {problem}; {remedy}")
 
 
-def require_factory(make: object, member: str, example: str) -> None:
-    if not callable(make) or (hasattr(make, member) and not isinstance(make, type)):
-        raise SettingError(f"make={make!r} cannot be used: give what makes one, as in {example}")
+def require_factory(make: object, method: str, example: str) -> None:
+    """Check that `make` is a class or a function, and not an instance that has `method`."""
+    is_instance = hasattr(make, method) and not isinstance(make, type)
+    if is_instance or not callable(make):
+        raise SettingError(
+            f"make={make!r} cannot be used: give a class or a function that makes the object to "
+            f"check, as in {example}"
+        )
 
 
 def require_count(name: str, value: object, least: int, most: float = math.inf) -> None:

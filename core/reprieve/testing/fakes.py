@@ -1,8 +1,8 @@
-"""What takes the place of the process, the clock and the threads for ranks in memory.
+"""Gives ranks in memory a fake process, store, clock and threads.
 
 Each rank gets a `SimulatedEnvironment`. In addition, the names `time` and `threading` in the core's
-modules are replaced while any `Ranks` is open. Only the threads of a `World` see the difference, so
-a real guard may run beside them, and a real step pays nothing for this kit.
+modules are replaced while any `Ranks` is open. Only simulated threads see the difference, so a real
+guard may run beside them. A real step pays nothing for this package while no `Ranks` is open.
 """
 
 from __future__ import annotations
@@ -12,30 +12,39 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from reprieve.event import Finding
 from reprieve.runtime.environment import Environment
 from reprieve.runtime.kvstore import MemoryStore
 from reprieve.testing import primitives
-from reprieve.testing.simulator import Killed, World, current, running
+from reprieve.testing.simulation import Killed, current_thread, is_simulated
 
-_POLL_S = 0.25
+# Each poll costs a real switch of threads. A change to the store ends the pause early in any case.
+_SHORTEST_PAUSE_S = 0.25
 
 
-class SharedStore(MemoryStore):
-    """The store of one attempt's ranks."""
+class SimulatedStore(MemoryStore):
+    """The key-value store that the ranks of one attempt share."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self._changed = primitives.Condition()  # type: ignore[assignment]
-        world.contents = self._values
+
+    def wait_for_change(self, seconds: float) -> None:
+        before = dict(self._values)
+        current_thread().wait(lambda: self._values != before, seconds)
 
 
 class SimulatedEnvironment(Environment):
-    """A test must never act on the job that it happens to run in, nor depend on it."""
+    """Hides the real process, since a test must not act on the job that it happens to run in."""
 
     has_signal_handlers = False
+
+    def __init__(self, store: SimulatedStore) -> None:
+        super().__init__()
+        self._store = store
 
     @property
     def variables(self) -> Mapping[str, str]:
@@ -45,7 +54,7 @@ class SimulatedEnvironment(Environment):
         return []
 
     def process_age(self) -> float:
-        return primitives.monotonic() - running().process.born
+        return primitives.monotonic() - current_thread().process.started_at
 
     def kill_timer(self) -> None:
         return None
@@ -54,64 +63,74 @@ class SimulatedEnvironment(Environment):
         return []
 
     def pause_between_polls(self, seconds: float) -> None:
-        """Look again as soon as the store changes, so that an exchange takes no simulated time."""
-        contents = running().world.contents
-        before = dict(contents)
-        running().wait(lambda: contents != before, max(seconds, _POLL_S))
+        """Return as soon as the store changes, so that an exchange takes no fake time."""
+        self._store.wait_for_change(max(seconds, _SHORTEST_PAUSE_S))
 
     def exit(self, status: int) -> NoReturn:
-        process = running().process
-        if process.exit_code is None:
-            process.exit_code = status
+        current_thread().process.exit(status)
         raise Killed
 
 
-class _Module:
-    def __init__(self, real: object, stand_ins: Mapping[str, object]) -> None:
-        self._real, self._stand_ins = real, stand_ins
+class _ModuleProxy:
+    """Gives the stand-ins to simulated threads, and the real module's members to all others."""
+
+    def __init__(self, original: ModuleType, stand_ins: Mapping[str, object]) -> None:
+        self._original = original
+        self._stand_ins = stand_ins
 
     def __getattr__(self, name: str) -> object:
-        if name in self._stand_ins and current():
+        if name in self._stand_ins and is_simulated():
             return self._stand_ins[name]
-        return getattr(self._real, name)
+        return getattr(self._original, name)
 
 
-_lock = threading.Lock()
-_undo = contextlib.ExitStack()
-_users = 0
+class _CorePatch:
+    """Replaces `time` and `threading` in the core, from the first acquire to the last release."""
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
 
-def _patch(owner: object, name: str, value: object) -> None:
-    _undo.callback(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, value)
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users > 1:
+                return
+            for name, module in list(sys.modules.items()):
+                if name.startswith("reprieve.") and not name.startswith("reprieve.testing"):
+                    self._replace(module, time, primitives.TIME)
+                    self._replace(module, threading, primitives.THREADING)
 
+    def _replace(
+        self, module: ModuleType, original: ModuleType, stand_ins: Mapping[str, object]
+    ) -> None:
+        name = original.__name__
+        if getattr(module, name, None) is original:
+            setattr(module, name, _ModuleProxy(original, stand_ins))
+            self._undo.callback(setattr, module, name, original)
 
-def install() -> None:
-    global _users
-    with _lock:
-        _users += 1
-        if _users > 1:
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+    def release_after(self, stuck: Sequence[threading.Thread]) -> None:
+        """Release once these threads have ended, without waiting for them here.
+
+        A thread that is stuck in a plugin must not come back to the real clock and real threads.
+        """
+        if not stuck:
+            self.release()
             return
-        for path, module in list(sys.modules.items()):
-            if path.startswith("reprieve.") and not path.startswith("reprieve.testing"):
-                for real, stand_ins in ((time, primitives.TIME), (threading, primitives.THREADING)):
-                    if getattr(module, real.__name__, None) is real:
-                        _patch(module, real.__name__, _Module(real, stand_ins))
+
+        def join_and_release() -> None:
+            for thread in stuck:
+                thread.join()
+            self.release()
+
+        threading.Thread(target=join_and_release, name="reprieve-testing", daemon=True).start()
 
 
-def remove(*, after: Sequence[threading.Thread] = ()) -> None:
-    """A thread that is stuck in a plugin must not come back to the real clock and threads."""
-    global _users
-
-    def later() -> None:
-        for thread in after:
-            thread.join()
-        remove()
-
-    if after:
-        threading.Thread(target=later, name="reprieve-testing", daemon=True).start()
-        return
-    with _lock:
-        _users -= 1
-        if not _users:
-            _undo.close()
+CORE_PATCH = _CorePatch()

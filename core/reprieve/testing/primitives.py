@@ -1,35 +1,43 @@
-"""What the core uses of `threading` and `time`, for the threads of a `World`."""
+"""Stand-ins for the parts of `threading` and `time` that the core uses, for simulated threads.
+
+Only one simulated thread runs at a time, so none of these classes needs a real lock. If the core
+starts to use another blocking part of either module, that part needs a stand-in here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from reprieve.testing.simulator import Task, running
+from reprieve.testing.simulation import SimulatedThread, current_thread
 
-_EPOCH = 1_700_000_000.0
+_EPOCH = 1_700_000_000.0  # What `time.time()` returns while the fake clock is at zero.
 
 
 class Lock:
-    """Re-entrant, so it serves for both kinds."""
+    """It is re-entrant, so it stands in for both `Lock` and `RLock`."""
 
     def __init__(self) -> None:
-        self.owner: Task | None = None
+        self.holder: SimulatedThread | None = None
         self.depth = 0
 
     def __enter__(self) -> None:
-        task = running()
-        task.wait(lambda: self.owner in (None, task))
-        self.owner, self.depth = task, self.depth + 1
+        thread = current_thread()
+        thread.wait(lambda: self.holder in (None, thread))
+        self.holder = thread
+        self.depth += 1
 
     def __exit__(self, *error: object) -> None:
-        if self.owner is running():  # not so for one that was killed while it waited
+        # A thread that is killed in `Condition.wait` leaves the block without holding the lock.
+        if self.holder is current_thread():
             self.depth -= 1
-            self.owner = self.owner if self.depth else None
+            if self.depth == 0:
+                self.holder = None
 
 
 class Condition:
     def __init__(self, lock: Lock | None = None) -> None:
-        self._lock, self._notified = lock or Lock(), 0
+        self._lock = lock or Lock()
+        self._notifications = 0
 
     def __enter__(self) -> None:
         self._lock.__enter__()
@@ -38,33 +46,36 @@ class Condition:
         self._lock.__exit__()
 
     def notify_all(self) -> None:
-        self._notified += 1
+        self._notifications += 1
 
     def wait(self, timeout: float | None = None) -> bool:
-        before = self._notified
-        return self.wait_for(lambda: self._notified > before, timeout)
+        before = self._notifications
+        return self.wait_for(lambda: self._notifications > before, timeout)
 
     def wait_for(self, predicate: Callable[[], object], timeout: float | None = None) -> bool:
-        lock, depth = self._lock, self._lock.depth
-        lock.owner, lock.depth = None, 0
-        met = running().wait(predicate, timeout)
+        # The lock is released completely for the wait, and then taken again at the same depth.
+        lock = self._lock
+        depth = lock.depth
+        lock.holder = None
+        lock.depth = 0
+        is_met = current_thread().wait(predicate, timeout)
         lock.__enter__()
         lock.depth = depth
-        return met
+        return is_met
 
 
 class Event:
     def __init__(self) -> None:
-        self._set = False
+        self._is_set = False
 
     def set(self) -> None:
-        self._set = True
+        self._is_set = True
 
     def is_set(self) -> bool:
-        return self._set
+        return self._is_set
 
     def wait(self, timeout: float | None = None) -> bool:
-        return running().wait(self.is_set, timeout)
+        return current_thread().wait(self.is_set, timeout)
 
 
 class Thread:
@@ -72,22 +83,27 @@ class Thread:
         self._target = target
 
     def start(self) -> None:
-        self._task = running().world.start(running().process, self._target)
+        parent = current_thread()
+        self._thread = parent.simulation.start_thread(parent.process, self._target)
 
     def is_alive(self) -> bool:
-        return not self._task.done
+        return not self._thread.is_done
 
     def join(self, timeout: float | None = None) -> None:
-        running().wait(lambda: self._task.done, timeout)
+        current_thread().wait(lambda: self._thread.is_done, timeout)
 
 
 def monotonic() -> float:
-    return running().world.now
+    return current_thread().simulation.now
+
+
+def time() -> float:
+    return _EPOCH + monotonic()
 
 
 def sleep(seconds: float) -> None:
-    running().wait(lambda: False, seconds)
+    current_thread().wait(lambda: False, seconds)
 
 
 THREADING = {"Lock": Lock, "RLock": Lock, "Condition": Condition, "Event": Event, "Thread": Thread}
-TIME = {"monotonic": monotonic, "sleep": sleep, "time": lambda: _EPOCH + monotonic()}
+TIME = {"monotonic": monotonic, "sleep": sleep, "time": time}

@@ -1,9 +1,10 @@
-"""One rank in memory: the real driver, under a loop that steps when it is told to."""
+"""One rank in memory: the real driver, under a training loop that steps when the test says so."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -20,16 +21,25 @@ from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.counter import StepCounter
 from reprieve.runtime.driver import Driver
 from reprieve.runtime.interfaces import Backend
-from reprieve.runtime.kvstore import Store
 from reprieve.settings import Settings
-from reprieve.testing.fakes import SimulatedEnvironment
-from reprieve.testing.simulator import Killed, Process, running
+from reprieve.testing.fakes import SimulatedEnvironment, SimulatedStore
+from reprieve.testing.simulation import Killed, SimulatedProcess, current_thread
+
+
+class Command(enum.Enum):
+    """What the test can tell a rank's training loop to do."""
+
+    STEP = enum.auto()
+    STEP_AND_SAVE = enum.auto()
+    FINISH = enum.auto()
 
 
 class _NoTensors:
-    """The subject, its snapshot, the writer and its engine, of a job whose state is its step."""
+    """The `StateProvider`, `Capture`, `CheckpointWriter` and `TensorIO` of a job with no state."""
 
-    name, background, streams = "reprieve.testing", True, False
+    name = "reprieve.testing"
+    background = True
+    streams = False
     metadata = StateMetadata(trees={}, sizes={}, replicated={}, idle=set(), boxes={}, meshes={})
 
     def capture(self, *, background: bool = False) -> _NoTensors:
@@ -48,13 +58,13 @@ class _NoTensors:
 
     def settle(self, *, for_certain: bool) -> None: ...
 
-    def write(self, *order: object) -> Files:
+    def write(self, *_: object) -> Files:
         return {}
 
-    def finish(self, *written: object) -> Files:
+    def finish(self, *_: object) -> Files:
         return {}
 
-    def read(self, *wanted: object) -> Callable[[], None]:
+    def read(self, *_: object) -> Callable[[], None]:
         return lambda: None
 
 
@@ -79,31 +89,53 @@ class _Loop:
         return False
 
 
-class _Outside:
-    """A plugin's agreement. It talks by means of its own, so it may block for real."""
+class _BlockingAgreement:
+    """Wraps a plugin's agreement, which may wait for other ranks outside the simulation."""
 
     def __init__(self, agreement: Agreement, rank: Rank) -> None:
-        self._agreement, self._rank, self.request = agreement, rank, agreement.request
+        self._agreement = agreement
+        self._rank = rank
+
+    def request(self, notice: Notice) -> None:
+        self._agreement.request(notice)
 
     def reach(self, point: int) -> Notice | None:
         self._rank.point = point
-        with running().outside(lambda: all(peer.point >= point for peer in self._rank.group)):
+        group = self._rank.group
+        with current_thread().may_block(lambda: all(rank.point >= point for rank in group)):
             return self._agreement.reach(point)
 
     def close(self) -> None:
-        with running().outside(lambda: all(peer.is_closing for peer in self._rank.group)):
+        group = self._rank.group
+        with current_thread().may_block(lambda: all(rank.is_closing for rank in group)):
             self._agreement.close()
 
 
 class Rank:
-    """A plugin that follows the rank's state. `group` has all ranks by the time `main` runs."""
+    """Runs a guard's code in `process`. It is also a plugin of that guard, to follow its state.
 
-    def __init__(self, process: Process, group: Sequence[Rank], settings: Settings) -> None:
-        self.process, self.group, self._settings = process, group, settings
-        self.counter, self.loop = StepCounter(), _Loop()
-        self.state, self.point, self.is_closing = State.ARMED, 0, False
-        self.driver: Driver | None = None
-        self.orders: collections.deque[bool | None] = collections.deque()  # `save`; None: finish
+    `group` is the list of all ranks, this one included. It must be complete before `main` runs.
+    """
+
+    def __init__(
+        self,
+        process: SimulatedProcess,
+        group: Sequence[Rank],
+        store: SimulatedStore,
+        settings: Settings,
+    ) -> None:
+        self.process = process
+        self.group = group
+        self._store = store
+        self._settings = settings
+        self.commands: collections.deque[Command] = collections.deque()
+        self.counter = StepCounter()
+        self.loop = _Loop()
+        self.driver: Driver | None = None  # It stays None if the start fails.
+        self.state = State.ARMED
+        # How far this rank has come, which tells whether another rank's agreement may still wait.
+        self.point = 0
+        self.is_closing = False
 
     @hookimpl(tryfirst=True)
     def reprieve_on_transition(self, new: State) -> None:
@@ -115,39 +147,45 @@ class Rank:
 
     @hookimpl(wrapper=True)
     def reprieve_agreement(self) -> Generator[None, Agreement, Agreement]:
-        # A plugin's agreement may wait for the other ranks as it is made.
-        plugged = Plugins(self._settings.plugins, ()).implements("reprieve_agreement")
-        with running().outside(lambda: True) if plugged else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if Plugins(self._settings.plugins, ()).implements("reprieve_agreement"):
+                # A plugin may wait for the other ranks while it makes its agreement.
+                stack.enter_context(current_thread().may_block(lambda: True))
             agreement = yield
         require(agreement, "reprieve_agreement", "request", "reach", "close")
-        return agreement if type(agreement) is StoreAgreement else _Outside(agreement, self)
+        if type(agreement) is StoreAgreement:
+            return agreement  # The built-in agreement waits only by simulated means.
+        return _BlockingAgreement(agreement, self)
 
     def notify(self, notice: Notice) -> None:
-        running().wait(lambda: self.driver)
+        """Hand the rank a notice once it has started. This runs on a thread of its process."""
+        current_thread().wait(lambda: self.driver)
         assert self.driver is not None
         self.driver.notify(notice)
 
-    def main(self, store: Store) -> None:
-        code = 0
+    def main(self) -> None:
+        """Run as the main thread of the rank's process."""
+        status = 0
         try:
-            self._train(store)
+            self._train()
         except Killed:
             raise
         except BaseException as error:
-            code = exit_status(error)
+            status = exit_status(error)
             if self.driver is None and isinstance(error, Exception):
-                self.process.world.errors.append(error)  # The test must hear of a refused plugin.
+                # The start has failed, for example on an invalid plugin. The test must see why.
+                self.process.simulation.errors.append(error)
         self.is_closing = True
         if self.driver is not None:
             self.driver.close()
-        self.process.exit_code = code
+        self.process.exit(status)
 
-    def _train(self, store: Store) -> None:
-        """Do what a guard does."""
+    def _train(self) -> None:
+        """Do what a guard does, with the test's commands in place of a script's loop."""
         backend = Backend(
             rank=self.group.index(self),
             world_size=len(self.group),
-            connect=lambda: store,
+            connect=lambda: self._store,
             count_collectives=lambda: 0,
             may_be_in_collective=lambda: False,
             waits_for_peers=lambda: False,
@@ -156,17 +194,19 @@ class Rank:
             tensor_io=lambda writer, storage: self.loop.state,
         )
         settings = attrs.evolve(self._settings, plugins=(*self._settings.plugins, self))
-        environment = SimulatedEnvironment()
-        driver = self.driver = startup.start(
-            settings, backend, self.loop, self.counter, environment
-        )
+        environment = SimulatedEnvironment(self._store)
+        driver = startup.start(settings, backend, self.loop, self.counter, environment)
+        self.driver = driver
         try:
-            while running().wait(lambda: self.orders):
-                if (save := self.orders.popleft()) is None:
-                    return driver.finish()
-                driver.step(save)
+            while (command := self._next_command()) is not Command.FINISH:
+                driver.step(save=command is Command.STEP_AND_SAVE)
+            driver.finish()
         except Killed:
             raise
         except BaseException as error:
             driver.fail(error)
             raise
+
+    def _next_command(self) -> Command:
+        current_thread().wait(lambda: self.commands)
+        return self.commands.popleft()

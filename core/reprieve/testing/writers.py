@@ -1,13 +1,17 @@
-"""The contract of a `CheckpointWriter`. What needs torch is in `tensor_samples.py`."""
+"""Tests that a `CheckpointWriter` keeps its contract.
+
+Everything that needs torch is in `tensor_samples.py`, which is imported only when a check runs.
+"""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,20 +22,20 @@ from reprieve.hooks import CheckpointWriter
 from reprieve.testing import calls
 
 _REMEDIES = {
-    "members": "give it a `name` that is a constant string, write(), read(), and a `background` "
-    "that is True, False or absent",
+    "members": "give the writer a `name` that is a constant string, write(), read(), and a "
+    "`background` that is True, False or absent",
     "files": "write only files that lie directly in the folder and start with the stem, finish "
     "them before returning, and return a dict with the name of each",
     "checksums": "return the XXH3-128 of the whole file in lower-case hex, or None",
-    "input": "the tensors may be the model's own, so copy what has to change",
-    "randomness": "use a generator of your own, or a resumed run differs from one left alone",
+    "input": "the tensors may be the model's live ones, so copy a tensor before changing it",
+    "randomness": "use a generator of your own, or else a save changes the run's random numbers",
     "background": "leave `background` out, or use no collective and nothing bound to a thread",
     "round trip": "keep all that read() needs in the files, and return dense tensors on the CPU",
     "dtypes": "store the bytes of each dtype as they are",
     "layouts": "take .cpu().resolve_neg().contiguous() of a tensor before using its memory",
-    "shapes": "keep the shape of tensors with no dimension or no element, and take an empty dict",
+    "shapes": "keep the shape of scalars and of empty tensors, and accept an empty dict",
     "views": "store each name's own elements, even where tensors share memory",
-    "names": "take any string as a name, and keep it in an index, not in a file's name",
+    "names": "accept any string as a name, and keep it in an index, not in a file's name",
     "stems": "touch only the files of the stem that is given, since ranks share the folder",
     "subsets": "return a dict of exactly the names that are asked for",
     "independence": "copy tensors out of a mapped file, and leave the files as they are",
@@ -42,84 +46,182 @@ _STEM = manifest.stem(0)
 def check_writer(make: Callable[[], CheckpointWriter], *, patience_s: float = 60.0) -> None:
     """Raise `AssertionError` unless what `make()` returns behaves as a `CheckpointWriter` must.
 
-    One writer writes, and another reads, as after a resume. If it uses a process group, call this
-    on every rank. No call may take more than `patience_s`.
+    One writer writes, and another reads, as after a resume. If the writer uses a process group,
+    call this on every rank. No call to the writer may take more than `patience_s`.
     """
     calls.require_factory(make, "write", "check_writer(MyWriter)")
     calls.require_seconds("patience_s", patience_s)
     with (
         tempfile.TemporaryDirectory(prefix="reprieve-", ignore_cleanup_errors=True) as root,
-        contextlib.closing(calls.Caller()) as training,
-        contextlib.closing(calls.Caller()) as saving,
+        contextlib.closing(calls.DaemonExecutor()) as training_thread,
+        contextlib.closing(calls.DaemonExecutor()) as background_thread,
     ):
-        _Check(make, Path(root), training, patience_s).run(saving)
+        _Check(make, Path(root), training_thread, background_thread, patience_s).run()
 
 
 def _fail(rule: str, problem: str, cause: BaseException | None = None) -> NoReturn:
-    raise calls.broken(rule, problem, _REMEDIES[rule]) from cause
+    raise calls.broken_rule(rule, problem, _REMEDIES[rule]) from cause
 
 
-def _listing(folder: Path) -> dict[str, str]:
+def _checksums(folder: Path) -> dict[str, str | None]:
+    """Return the checksum of each entry of `folder`, or None for an entry that is not a file."""
+    disk = Disk(folder)
     return {
-        path.name: checksums.checksum(Disk(folder).read_chunks(path.name)) if path.is_file() else ""
+        path.name: checksums.checksum(disk.read_chunks(path.name)) if path.is_file() else None
         for path in folder.iterdir()
     }
 
 
+def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    """Return the keys of `before` that `after` lacks, or for which it has another value."""
+    return [name for name in before if name not in after or after[name] != before[name]]
+
+
+def _check_files(
+    folder: Path,
+    stem: str,
+    returned: object,
+    before: Mapping[str, str | None],
+    after: Mapping[str, str | None],
+) -> list[str]:
+    """Check what `write` has returned against the folder's checksums. Return the files' names."""
+    if changed := _changed(before, after):
+        _fail("stems", f"writing {stem!r} changed or removed {changed[0]!r}")
+    if not isinstance(returned, Mapping) or not returned:
+        _fail("files", f"write() returned {returned!r}")
+    for name, checksum in returned.items():
+        if not (manifest.is_plain_name(name) and name.startswith(stem)):
+            _fail("files", f"write() returned the name {name!r} for the stem {stem!r}")
+        if after.get(name) is None or (folder / name).is_symlink():
+            _fail("files", f"write() returned {name!r}, which is not a plain file there")
+        if checksum not in (None, after[name]):
+            _fail("checksums", f"write() gave {checksum!r} for {name!r}, not {after[name]!r}")
+    if unlisted := sorted(after.keys() - before.keys() - returned.keys()):
+        _fail("files", f"write() left {unlisted[0]!r} behind, and did not return it")
+    return list(returned)
+
+
 class _Check:
+    """In each method, `rule` is the rule that counts as broken if the writer fails there."""
+
     def __init__(
-        self, make: Callable[[], Any], root: Path, training: calls.Caller, patience_s: float
+        self,
+        make: Callable[[], Any],
+        root: Path,
+        training_thread: calls.DaemonExecutor,
+        background_thread: calls.DaemonExecutor,
+        patience_s: float,
     ) -> None:
         from reprieve.testing import tensor_samples
 
-        self._torch, self._training, self._patience_s = tensor_samples, training, patience_s
-        self._folders = (root / str(number) for number in itertools.count())
-        self._writer, self._reader = (self._call("members", "make()", make) for _ in range(2))
+        self._samples = tensor_samples
+        self._root = root
+        self._folder_numbers = itertools.count()
+        self._training_thread = training_thread
+        self._background_thread = background_thread
+        self._patience_s = patience_s
+        self._writer = self._call("members", "make()", make)
+        self._reader = self._call("members", "make()", make)
 
-    def run(self, saving: calls.Caller) -> None:
-        self._members()
-        for rule, sample in self._torch.SAMPLES.items():
-            self._round_trip(rule, sample)
-        self._round_trip("shapes", dict)
-        self._stems()
-        self._reading()
+    def run(self) -> None:
+        self._check_members()
+        for rule, make_tensors in self._samples.BY_RULE.items():
+            self._check_round_trip(rule, make_tensors)
+        self._check_round_trip("shapes", dict)  # A rank may have no tensors at all to write.
+        self._check_shared_folder()
+        self._check_reading()
         if getattr(self._writer, "background", False):
-            before = self._torch.count_collectives()
-            self._round_trip("background", self._torch.plain, saving)
-            if self._torch.count_collectives() != before:
-                _fail("background", "write() used the process group, which is the training's")
+            self._check_background()
 
-    def _members(self) -> None:
-        writer, name = self._writer, getattr(self._writer, "name", None)
-        for member in ("write", "read"):
-            if not callable(getattr(writer, member, None)):
-                _fail("members", f"make() returned {writer!r}, which has no {member}()")
+    def _check_members(self) -> None:
+        writer = self._writer
+        name = getattr(writer, "name", None)
+        for method in ("write", "read"):
+            if not callable(getattr(writer, method, None)):
+                _fail("members", f"make() returned {writer!r}, which has no {method}()")
         if not (isinstance(name, str) and name):
-            _fail("members", f"its name is {name!r}")
-        if name != (other := getattr(self._reader, "name", None)):
-            _fail("members", f"one writer is named {name!r}, and the next {other!r}")
-        if not isinstance(background := getattr(writer, "background", False), bool):
+            _fail("members", f"the writer's name is {name!r}")
+        other_name = getattr(self._reader, "name", None)
+        if name != other_name:
+            _fail("members", f"one writer is named {name!r}, and the next {other_name!r}")
+        background = getattr(writer, "background", False)
+        if not isinstance(background, bool):
             _fail("members", f"background is {background!r}")
 
+    def _check_round_trip(
+        self,
+        rule: str,
+        make_tensors: Callable[[], dict[str, Any]],
+        thread: calls.DaemonExecutor | None = None,
+    ) -> None:
+        folder, tensors = self._new_folder(), make_tensors()
+        files = self._write(rule, folder, _STEM, tensors, thread)
+        self._samples.overwrite(tensors)  # Training goes on after a save, and changes the tensors.
+        # A commit renames the folder, and from an object store only one rank's files are fetched.
+        elsewhere = self._new_folder()
+        for name in files:
+            shutil.move(folder / name, elsewhere / name)
+        self._read(rule, elsewhere, _STEM, make_tensors())
+
+    def _check_shared_folder(self) -> None:
+        """Check that several ranks can write to one folder, each under its own stem."""
+        folder, ranks = self._new_folder(), (1, 0, 10)
+        for rank in ranks:
+            self._write("stems", folder, manifest.stem(rank), self._samples.ordinary(seed=rank))
+        for rank in ranks:
+            self._read("stems", folder, manifest.stem(rank), self._samples.ordinary(seed=rank))
+
+    def _check_reading(self) -> None:
+        """Check that `read` can pick tensors, leaves the files alone, and copies out of them."""
+        folder, tensors = self._new_folder(), self._samples.ordinary()
+        files = self._write("round trip", folder, _STEM, tensors)
+        before = _checksums(folder)
+        returned = self._read("round trip", folder, _STEM, tensors)
+        if _checksums(folder) != before:
+            _fail("independence", "read() changed the files")
+        names = list(tensors)
+        for subset in (names[1:2], names[::-2], []):
+            self._read("subsets", folder, _STEM, {name: tensors[name] for name in subset})
+        for name in files:
+            # The file is zeroed in place. Truncating a file that is mapped would kill this process.
+            path = folder / name
+            with path.open("r+b") as file:
+                file.write(bytes(path.stat().st_size))
+            path.unlink()
+        prefix = "once the files were overwritten, the result of read() had"
+        self._compare("independence", returned, tensors, prefix)
+
+    def _check_background(self) -> None:
+        collectives_before = self._samples.count_collectives()
+        self._check_round_trip("background", self._samples.ordinary, self._background_thread)
+        if self._samples.count_collectives() != collectives_before:
+            _fail("background", "write() used the process group, which training uses meanwhile")
+
+    def _new_folder(self) -> Path:
+        folder = self._root / str(next(self._folder_numbers))
+        folder.mkdir()
+        return folder
+
     def _call(
-        self, rule: str, what: str, work: Callable[[], Any], caller: calls.Caller | None = None
+        self,
+        rule: str,
+        call: str,
+        work: Callable[[], Any],
+        thread: calls.DaemonExecutor | None = None,
     ) -> Any:
-        caller = caller or self._training
-        future = caller.submit(work)
+        """Return the result of `work`, which runs on `thread` or else on the training thread."""
+        executor = thread or self._training_thread
+        future = executor.submit(work)
         if not concurrent.futures.wait([future], self._patience_s).done:
-            raise calls.broken(
+            raise calls.broken_rule(
                 "returns",
-                f"{what} has not returned within {self._patience_s:g} s",
+                f"{call} has not returned within {self._patience_s:g} s",
                 "give what it waits for a timeout, or raise patience_s. It is at:\n"
-                + calls.whereabouts(caller.thread),
+                + calls.format_stack(executor.thread),
             )
         if error := future.exception():
-            _fail(rule, f"{what} raised {describe(error)}", error)
+            _fail(rule, f"{call} raised {describe(error)}", error)
         return future.result()
-
-    def _folder(self) -> Path:
-        (folder := next(self._folders)).mkdir()
-        return folder
 
     def _write(
         self,
@@ -127,84 +229,39 @@ class _Check:
         folder: Path,
         stem: str,
         tensors: dict[str, Any],
-        caller: calls.Caller | None = None,
+        thread: calls.DaemonExecutor | None = None,
     ) -> list[str]:
-        """Returns the names of the files."""
-        before, given = _listing(folder), dict(tensors)
-        marks, random = self._torch.marks(given), self._torch.random_state()
-        written = self._call(
-            rule, "write()", lambda: self._writer.write(folder, stem, given), caller
-        )
-        after = _listing(folder)
-        for name, _ in marks.items() ^ self._torch.marks(given).items():
-            _fail("input", f"write() changed {name!r} of the tensors that it was given")
-        if self._torch.random_state() != random:
+        """Call `write`, check all that it has done, and return the names of its files."""
+        given = dict(tensors)
+        files_before = _checksums(folder)
+        tensors_before = self._samples.signatures(given)
+        random_state_before = self._samples.random_state()
+        write = functools.partial(self._writer.write, folder, stem, given)
+        returned = self._call(rule, "write()", write, thread)
+        files_after = _checksums(folder)
+        tensors_after = self._samples.signatures(given)
+        added = [name for name in tensors_after if name not in tensors_before]
+        if changed := _changed(tensors_before, tensors_after) + added:
+            _fail("input", f"write() changed {changed[0]!r} of the tensors that it was given")
+        if self._samples.random_state() != random_state_before:
             _fail("randomness", "write() drew from a global random generator")
-        for name, _ in before.items() - after.items():
-            _fail("stems", f"writing {stem!r} changed or removed {name!r}")
-        if not isinstance(written, Mapping) or not written:
-            _fail("files", f"write() returned {written!r}")
-        for name, checksum in written.items():
-            if not (manifest.is_plain_name(name) and name.startswith(stem)):
-                _fail("files", f"write() returned the name {name!r} for the stem {stem!r}")
-            if not after.get(name) or (folder / name).is_symlink():
-                _fail("files", f"write() returned {name!r}, which is not a plain file there")
-            if checksum not in (None, after[name]):
-                _fail("checksums", f"write() gave {checksum!r} for {name!r}, not {after[name]!r}")
-        for name in sorted(after.keys() - before.keys() - written.keys()):
-            _fail("files", f"write() left {name!r} behind, and did not return it")
-        return list(written)
+        return _check_files(folder, stem, returned, files_before, files_after)
 
     def _read(self, rule: str, folder: Path, stem: str, expected: Mapping[str, Any]) -> Any:
-        found = self._call(rule, "read()", lambda: self._reader.read(folder, stem, list(expected)))
-        if not isinstance(found, Mapping):
-            _fail(rule, f"read() returned a {type(found).__name__}")
-        for name in found.keys() - expected.keys():
-            _fail(rule, f"read() returned {name!r}, which was not asked for")
-        self._compare(rule, found, expected, "read() returned")
-        return found
+        """Call `read` for the names of `expected`, check its result, and return that result."""
+        read = functools.partial(self._reader.read, folder, stem, list(expected))
+        returned = self._call(rule, "read()", read)
+        if not isinstance(returned, Mapping):
+            _fail(rule, f"read() returned a {type(returned).__name__}")
+        for name in returned:
+            if name not in expected:
+                _fail(rule, f"read() returned {name!r}, which was not asked for")
+        self._compare(rule, returned, expected, "read() returned")
+        return returned
 
     def _compare(
-        self, rule: str, found: Mapping[str, Any], expected: Mapping[str, Any], when: str
+        self, rule: str, actual: Mapping[str, Any], expected: Mapping[str, Any], prefix: str
     ) -> None:
         for name, tensor in expected.items():
-            if how := self._torch.difference(found.get(name), tensor):
-                _fail(rule, f"{when} {name!r} {how}")
-
-    def _moved(self, folder: Path, files: Sequence[str]) -> Path:
-        """A commit renames the folder, and from an object store one rank's files come alone."""
-        target = self._folder()
-        for name in files:
-            shutil.move(folder / name, target / name)
-        return target
-
-    def _round_trip(
-        self, rule: str, sample: Callable[[], dict[str, Any]], caller: calls.Caller | None = None
-    ) -> None:
-        folder, tensors = self._folder(), sample()
-        files = self._write(rule, folder, _STEM, tensors, caller)
-        self._torch.overwrite(tensors)  # training goes on
-        self._read(rule, self._moved(folder, files), _STEM, sample())
-
-    def _stems(self) -> None:
-        folder, seeds = self._folder(), {manifest.stem(rank): rank for rank in (1, 0, 10)}
-        for stem, seed in seeds.items():
-            self._write("stems", folder, stem, self._torch.plain(seed))
-        for stem, seed in seeds.items():
-            self._read("stems", folder, stem, self._torch.plain(seed))
-
-    def _reading(self) -> None:
-        folder, tensors = self._folder(), self._torch.plain()
-        files = self._write("round trip", folder, _STEM, tensors)
-        before, names = _listing(folder), list(tensors)
-        found = self._read("round trip", folder, _STEM, tensors)
-        if _listing(folder) != before:
-            _fail("independence", "read() changed the files")
-        for some in (names[1:2], names[::-2], []):
-            self._read("subsets", folder, _STEM, {name: tensors[name] for name in some})
-        for path in (folder / name for name in files):
-            # In place: to cut a mapped file short would kill this process.
-            with path.open("r+b") as file:
-                file.write(bytes(path.stat().st_size))
-            path.unlink()
-        self._compare("independence", found, tensors, "once the files were overwritten, it had")
+            if difference := self._samples.difference(actual.get(name), tensor):
+                _fail(rule, f"{prefix} {name!r} {difference}")

@@ -1,4 +1,4 @@
-"""Getting out of the format: `export`, `verify`, and torch's own distributed checkpoints."""
+"""`reprieve export` and `reprieve verify`, and checkpoints in the format of torch's DCP."""
 
 import json
 import pickle
@@ -23,10 +23,11 @@ from user_input import command
 
 
 def weights_of(job, directory, *arguments, **options):
-    found = []
-    sharding.outcome = lambda net, _: found.append(digest(dict(net.state_dict())))
+    """Run a job from `sharding`, and return the digest of its final weights."""
+    digests = []
+    sharding.outcome = lambda net, _: digests.append(digest(dict(net.state_dict())))
     job(directory, *arguments, **options)
-    return found[0]
+    return digests[0]
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
@@ -89,8 +90,8 @@ def test_verify_names_the_damage_and_changes_nothing(launch, folder, tmp_path):
     assert command("verify", folder).count("good") == 2
     flip(folder / "step-00000003/rank-00000.safetensors")
     before = contents(folder / "step-00000003")
-    found = json.loads(command("verify", folder, "--json", status=1))
-    assert [each["fault"] for each in found] == [
+    results = json.loads(command("verify", folder, "--json", status=1))
+    assert [each["fault"] for each in results] == [
         "rank-00000.safetensors does not match its checksum",
         None,
     ]
@@ -142,5 +143,5 @@ def test_a_failure_in_one_of_torchs_threads_commits_nothing(launch, folder, larg
 
 @pytest.mark.parametrize("name", ["status", "verify", "stop", "report", "doctor"])
 def test_the_home_of_an_unknown_user_is_named(name):
-    said = " ".join(command(name, "~nobody_x/run", status=2).split())
-    assert "~nobody_x is not the home folder of any user" in said
+    output = " ".join(command(name, "~nobody_x/run", status=2).split())
+    assert "~nobody_x is not the home folder of any user" in output

@@ -1,4 +1,4 @@
-"""Stops by the clock, long notices, and what is learnt of a run's pace."""
+"""Stops before a time limit, long notices, and the timings of steps and saves."""
 
 import math
 import time
@@ -32,103 +32,105 @@ def clock():
     return Clock()
 
 
-def counting(clock, **history):
-    return Countdown(Timings(PastTimings(**history), clock), 30, clock)
+def new_countdown(clock, **past):
+    return Countdown(Timings(PastTimings(**past), clock), 30, clock)
 
 
-def time_until_due(counter, clock):
+def time_until_due(countdown, clock):
     began = clock.now
-    while not counter.due():
+    while not countdown.due():
         clock.now += 1
     return clock.now - began
 
 
 @pytest.mark.parametrize(("step", "save"), [(0, 0), (2, 1), (600, 3), (1, 120)])
 def test_the_stop_leaves_room_for_a_step_and_two_saves_and_little_more(clock, step, save):
-    counter = counting(clock, longest_step=step, saves=[save / 2, save])
-    counter.set_limit("test", 14400)
-    left = 14400 - time_until_due(counter, clock)
+    countdown = new_countdown(clock, longest_step=step, saves=[save / 2, save])
+    countdown.set_limit("test", 14400)
+    left = 14400 - time_until_due(countdown, clock)
     assert step + 2 * save < left <= 1.5 * step + 2 * save + 6
-    assert counter.due() == Notice("time limit", grace=left)
+    assert countdown.due() == Notice("time limit", grace=left)
 
 
 def test_the_first_limit_counts_and_each_can_be_changed(clock):
-    counter = counting(clock)
-    counter.set_limit("a", 100)
-    counter.set_limit("b", 200, overtime=30)
-    assert counter.time_to_train() == 94
-    counter.set_limit("a", None)
-    assert time_until_due(counter, clock) == 194
-    assert counter.due().grace == 6 + 30
+    countdown = new_countdown(clock)
+    countdown.set_limit("a", 100)
+    countdown.set_limit("b", 200, overtime=30)
+    assert countdown.time_to_train() == 94
+    countdown.set_limit("a", None)
+    assert time_until_due(countdown, clock) == 194
+    assert countdown.due().grace == 6 + 30
 
 
 def test_a_short_limit_still_leaves_half_for_training(clock):
-    counter = counting(clock, longest_step=600)
-    counter.set_limit("test", 800)
-    assert time_until_due(counter, clock) == 400
+    countdown = new_countdown(clock, longest_step=600)
+    countdown.set_limit("test", 800)
+    assert time_until_due(countdown, clock) == 400
 
 
 def test_a_limit_that_has_passed_still_gets_a_save(clock):
-    counter = counting(clock, saves=[4])
-    counter.set_limit("test", -100)
-    assert counter.due().grace == 14
+    countdown = new_countdown(clock, saves=[4])
+    countdown.set_limit("test", -100)
+    assert countdown.due().grace == 14
 
 
 def test_a_suspension_stops_the_schedulers_clock_and_no_other(clock):
-    watched = Timings(PastTimings(), clock)
-    counter = Countdown(watched, 30, clock)
-    counter.set_limit("scheduler", 100, pauses=True)
-    counter.set_limit("setting", 2000)
+    timings = Timings(PastTimings(), clock)
+    countdown = Countdown(timings, 30, clock)
+    countdown.set_limit("scheduler", 100, pauses=True)
+    countdown.set_limit("setting", 2000)
     clock.now += 1000
-    watched.sample(0)
-    assert counter.time_to_train() == 94
-    counter.set_limit("scheduler", None)
-    assert counter.time_to_train() == 994
+    timings.sample(0)
+    assert countdown.time_to_train() == 94
+    countdown.set_limit("scheduler", None)
+    assert countdown.time_to_train() == 994
 
 
 def test_which_notices_are_long(clock):
-    counter = counting(clock)
+    countdown = new_countdown(clock)
     for notice in (Notice("a"), Notice("b", grace=120), Notice("c", grace=3600, requeue=False)):
-        assert not counter.postpone(notice)
-    assert not counting(clock, saves=[100]).postpone(Notice("slow saves", grace=400))
-    assert counter.postpone(Notice("d", grace=3600))
-    assert counter.postpone(Notice("d", grace=200))  # it is being counted down
-    assert counter.postpone(Notice("d", grace=3600))  # and cannot be put off
-    assert time_until_due(counter, clock) == 194
-    assert counter.withdraw("d")
-    assert counter.due() is None
+        assert not countdown.postpone(notice)
+    assert not new_countdown(clock, saves=[100]).postpone(Notice("slow saves", grace=400))
+    assert countdown.postpone(Notice("d", grace=3600))
+    # A repeat of a long notice can bring its deadline forward, but cannot put it off.
+    assert countdown.postpone(Notice("d", grace=200))
+    assert countdown.postpone(Notice("d", grace=3600))
+    assert time_until_due(countdown, clock) == 194
+    assert countdown.withdraw("d")
+    assert countdown.due() is None
 
 
 def test_a_step_is_timed_without_the_first_saves_or_suspensions(clock):
-    watched = Timings(PastTimings(), clock)
+    timings = Timings(PastTimings(), clock)
 
     def stay(point, seconds):
         for _ in range(seconds):
-            watched.sample(point)
+            timings.sample(point)
             clock.now += 1
 
     stay(0, 500)
     stay(1, 1)
     stay(2, 7)
     stay(3, 60)
-    watched.restart_step()
+    timings.restart_step()
     stay(3, 2)
     stay(4, 2)
-    clock.now += 900  # and this process has used no processor
+    clock.now += 900  # The process uses no CPU time meanwhile, as if it were suspended.
     stay(4, 2)
     stay(5, 1)
-    assert watched.step_s == 7
+    assert timings.step_s == 7
 
 
 def attempts(*outcomes, hours=1, **save):
-    found = []
+    """Return a history with one attempt for each outcome. None stands for a killed attempt."""
+    lines = []
     for number, outcome in enumerate(outcomes, 1):
         head = {"attempt": number, "step": 0}
-        found.append(Event(kind="start", time=0, **head))
-        found.append(Event(kind="save", time=hours * 3600, details=save, **head))
+        lines.append(Event(kind="start", time=0, **head))
+        lines.append(Event(kind="save", time=hours * 3600, details=save, **head))
         if outcome:
-            found.append(Event(kind="end", time=hours * 3600, details={"outcome": outcome}, **head))
-    return History(events=found)
+            lines.append(Event(kind="end", time=hours * 3600, details={"outcome": outcome}, **head))
+    return History(events=lines)
 
 
 def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_failures(clock):
@@ -157,24 +159,28 @@ def test_snapshots_pass_their_share_only_where_failures_cost_more(clock):
     assert interval("failed", hours=0) == 20
 
 
-@pytest.mark.parametrize("value", ["long", None, -1, math.nan, math.inf, [1]])
+@pytest.mark.parametrize(
+    "value",
+    ["long", None, -1, math.nan, math.inf, [1], True, 10**400],
+    ids=lambda value: repr(value)[:8],
+)
 def test_nonsense_in_the_journal_is_not_remembered(value):
-    history = PastTimings.of(attempts("preempted", seconds=value, held=value, longest_step=value))
-    assert history == PastTimings(ran=3600, saves=[], holds=[])
+    past = PastTimings.of(attempts("preempted", seconds=value, held=value, longest_step=value))
+    assert past == PastTimings(runtime_s=3600, saves=[], holds=[])
 
 
-def leisurely(run):
+def slow_step(run):
     time.sleep(0.2)
 
 
 def test_a_time_limit_stops_all_ranks_and_the_run_goes_on_exactly(launch, folder, tmp_path):
-    def paced(place, **settings):
+    def train_in(place, **settings):
         return launch(train, place, ranks=2, epochs=60, **settings)
 
-    paced(folder, time_limit="2s", each=leisurely).expect(75)
+    train_in(folder, time_limit="2s", each=slow_step).expect(75)
     assert events(folder, "notice")[0].details["reason"] == "time limit"
     assert events(folder, "end")[0].details["outcome"] == "preempted"
-    assert paced(folder).values == paced(tmp_path / "alone").values
+    assert train_in(folder).values == train_in(tmp_path / "alone").values
     assert trace(folder, 1) == trace(tmp_path / "alone", 1)
 
 
@@ -199,7 +205,7 @@ def test_a_step_that_does_not_fit_is_reported_once_and_remembered(launch, folder
 
 
 @pytest.mark.parametrize(("grace", "warned"), [(30, True), (60, False)])
-def test_the_pace_of_earlier_attempts_is_held_against_the_grace(launch, folder, grace, warned):
+def test_the_timings_of_earlier_attempts_are_compared_with_the_grace(launch, folder, grace, warned):
     remember(folder, longest_step=10, seconds=20)
     launch(count, folder, grace=grace, each=after_a_look).expect(0)
     assert ("a step takes up to 10 s and a save 20 s" in findings(folder).get("fit", "")) == warned
@@ -218,7 +224,8 @@ def until_saved(directory, saves, **settings):
         if len(events(directory, "save")) >= saves:
             (directory / "STOP").touch()
 
-    timing._GUESSED_BYTES_PER_S, timing._FIRST_SAVE_S, timing._LEAST_INTERVAL_S = 1000, 0.1, 0.1
+    timing._GUESSED_BYTES_PER_S = 1000
+    timing._FIRST_SAVE_S = timing._LEAST_INTERVAL_S = 0.1
     timing._PRIOR_S = 0.001
     count(directory, 10**9, each=each, **settings)
 
@@ -237,7 +244,7 @@ def test_auto_saves_and_records_what_a_save_costs(launch, folder):
 
 
 class Maintenance:
-    """Counts down as the test tells it to."""
+    """A source whose long notice becomes a short one once the test has made the file `path`."""
 
     def __init__(self, path):
         self.path = path
@@ -261,7 +268,7 @@ def test_a_long_notice_saves_once_trains_on_and_stops_before_its_end(launch, fol
 
 
 class Queue:
-    """A scheduler whose limit is in a file."""
+    """A scheduler that reads the time left from a file, and logs each reading to another."""
 
     job = Job(scheduler="queue", job_id="7")
 
@@ -273,10 +280,10 @@ class Queue:
         return self
 
     def time_left(self):
-        said = self.path.read_text()
+        text = self.path.read_text()
         with Path(f"{self.path}.asked").open("a") as file:
-            file.write(f"{said}\n")
-        return float(said)  # which raises for an empty file
+            file.write(f"{text}\n")
+        return float(text)  # This raises if the file is empty.
 
     def cause(self, notice):
         return None

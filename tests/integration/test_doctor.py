@@ -1,4 +1,7 @@
-"""For each check, a set-up that trips it and one that does not. Slurm's own are in its tests."""
+"""`reprieve doctor`. Each check gets a set-up that trips it, and one that does not.
+
+The checks that a guard makes under Slurm are tested with the rest of the Slurm support.
+"""
 
 import json
 import os
@@ -32,11 +35,11 @@ GOOD = HEAD + SIGNAL + SRUN
 
 
 def doctor(*arguments):
-    """The names of the checks that tripped, and all that was said."""
+    """Run the doctor, and return the names of the checks that tripped, and its whole output."""
     result = CliRunner().invoke(main, ["doctor", "--json", *map(str, arguments)])
     assert result.exit_code in (0, 1), result.output
     report = json.loads(result.stdout)
-    assert result.exit_code == bool(report["findings"])
+    assert result.exit_code == (1 if report["findings"] else 0)
     assert all(each["problem"] and each["remedy"] for each in report["findings"])
     return [each["check"] for each in report["findings"]], result.stdout
 
@@ -46,7 +49,7 @@ def doctor(*arguments):
     [
         (GOOD, ""),
         ((ROOT / "examples/train.sbatch").read_text(), ""),
-        # As people write them.
+        # Are scripts understood in the forms in which people write them?
         (
             "#!/bin/sh\n\n# why\n#SBATCH -t 2-0 --req # ok\n#SBATCH\t--sig usr1 --open a\n" + SRUN,
             "",
@@ -152,6 +155,15 @@ def test_a_batch_script(tmp_path, text, tripped):
     assert doctor(tmp_path / "job")[0] == tripped.split()
 
 
+def test_a_launcher_that_is_not_recognised_is_called_the_command():
+    header = HEAD + TERM + "#SBATCH -N2 --gres=gpu:8\n"
+    results = script.check(header + "srun python launch.py --nnodes 4 --nproc-per-node 4\n")
+    assert [finding.problem for finding in results] == [
+        "the job has --nodes=2, but the command expects 4",
+        "each node has 8 GPUs, and the command starts 4 ranks on it",
+    ]
+
+
 PIECES = [*GOOD.split(), "\n", "\\", '"', "'", "$(", "A=$A$A", "-", "--", "=", "#", " ", "-N", "²"]
 
 
@@ -161,7 +173,7 @@ def test_any_text_gets_an_answer(pieces):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "said"),
+    ("name", "content", "message"),
     [
         ("job.sbatch", None, "does not exist"),
         ("job.sbatch", GOOD.encode("utf-16"), "save it as UTF-8"),
@@ -171,16 +183,16 @@ def test_any_text_gets_an_answer(pieces):
     ],
     ids=range(5),
 )
-def test_what_is_no_batch_script_is_refused(tmp_path, name, content, said):
+def test_what_is_no_batch_script_is_refused(tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_bytes(content)
     result = CliRunner().invoke(main, ["doctor", str(tmp_path / name)])
-    assert (result.exit_code, said in result.stderr) == (2, True)
+    assert (result.exit_code, message in result.stderr) == (2, True)
 
 
 @pytest.fixture
 def mounted(tmp_path, monkeypatch):
-    """Describes the machine's mounts. By default the test's folder is on NFS."""
+    """Return a function that fakes the machine's mounts. At first the test's folder is on NFS."""
 
     def mounted(kind="nfs4", point=tmp_path, root="/"):
         point = str(point).replace(" ", "\\040")
@@ -193,7 +205,7 @@ def mounted(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mount", "environ", "said"),
+    ("mount", "environ", "message"),
     [
         (("lustre", "/my data"), {"SLURM_SUBMIT_HOST": "login"}, None),
         (("lustre", "/my"), {}, "container's own layer"),
@@ -204,10 +216,10 @@ def mounted(tmp_path, monkeypatch):
         (("xfs", "/my data"), {"SLURM_TMPDIR": "/my data/"}, "scratch"),
     ],
 )
-def test_where_a_folder_lies(mounted, mount, environ, said):
+def test_where_a_folder_lies(mounted, mount, environ, message):
     mounted(*mount)
-    found = filesystem.check(Path("/my data/run"), environ)
-    assert [said in each.problem for each in found] == [True] * bool(said)
+    problems = [finding.problem for finding in filesystem.check(Path("/my data/run"), environ)]
+    assert [message in problem for problem in problems] == ([True] if message else [])
 
 
 def test_the_real_mounts_are_read():
@@ -215,8 +227,8 @@ def test_the_real_mounts_are_read():
 
 
 def test_a_folder_is_tried_and_left_as_it_was(mounted, tmp_path):
-    tripped, said = doctor(tmp_path / "new/run", "--size", "1 mb")
-    assert (tripped, "from one stream" in said) == ([], True)
+    tripped, output = doctor(tmp_path / "new/run", "--size", "1 mb")
+    assert (tripped, "from one stream" in output) == ([], True)
     assert [path.name for path in tmp_path.iterdir()] == ["mounts"]
     assert doctor(tmp_path / "mounts/run")[0] == ["writable"]
     assert doctor(tmp_path, "--size=9000TB", "--grace=99999d")[0] == ["room"]
@@ -231,8 +243,8 @@ def test_a_run_is_judged_by_its_own_saves(mounted, folder):
 
 def test_a_folder_in_an_object_store(s3):
     place = s3.new_run()
-    tripped, said = doctor(place, "--size=1MB")
-    assert tripped == [], said
+    tripped, output = doctor(place, "--size=1MB")
+    assert tripped == [], output
     assert doctor(place, "--size=1TB")[0] == ["fit"]
 
 
@@ -255,19 +267,24 @@ def test_a_shell_as_the_first_process(form, tripped):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "env", "said"),
+    ("ranks", "env", "message"),
     [
         (1, {"WORLD_SIZE": "4"}, "4 processes were launched, but this run has 1"),
         (2, {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 1 b 1"}, "the job has 2 nodes"),
         (2, {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 2"}, None),
     ],
 )
-def test_ranks_are_held_against_the_allocation(launch, folder, ranks, env, said):
+def test_ranks_are_held_against_the_allocation(launch, folder, ranks, env, message):
     launch(count, folder, ranks=ranks, env=env | {"PATH": "/nowhere"}).expect(0)
-    assert said in findings(folder)["ranks"] if said else "ranks" not in findings(folder)
+    if message:
+        assert message in findings(folder)["ranks"]
+    else:
+        assert "ranks" not in findings(folder)
 
 
 class Average:
+    """An object whose `load_state_dict` leaves out the entry `forgets`."""
+
     def __init__(self, forgets=None):
         self.state, self.forgets = {"weights": torch.zeros(3), "count": 0}, forgets
 
@@ -297,8 +314,10 @@ def averaging(directory, forgets, **settings):
 def test_state_that_does_not_come_back_is_named_on_resume(launch, folder, forgets):
     launch(averaging, folder, forgets, simulate="TERM@2").expect(75)
     launch(averaging, folder, forgets).expect(0)
-    said = findings(folder).get("state", "")
-    assert (f"'average/{forgets}'" in said, said.count("\n")) == (bool(forgets), bool(forgets))
+    problems = findings(folder).get("state", "").splitlines()
+    assert [f"'average/{forgets}'" in problem for problem in problems] == (
+        [True] if forgets else []
+    )
 
 
 class Configured(torch.utils.data.Dataset):
@@ -323,37 +342,38 @@ def test_the_check_starts_no_worker_before_all_state_is_back(launch, folder):
     assert [launch(loading, folder).value for _ in range(2)] == [0, 101]
 
 
-def trying(tmp_path, monkeypatch, code, *options):
+def doctor_on_code(tmp_path, monkeypatch, code, *options):
+    """Run the doctor on a piece of Python code, and check that it leaves no file behind."""
     monkeypatch.chdir(tmp_path)
-    found = doctor(*options, "--", sys.executable, "-c", code)
+    result = doctor(*options, "--", sys.executable, "-c", code)
     assert os.listdir(tmp_path) == ["mounts"]
-    return found
+    return result
 
 
 def test_a_sound_command_passes_and_its_folder_is_left_alone(mounted, tmp_path, monkeypatch):
     code = "import os, training; training.count('runs/a', each=lambda _: os.listdir('runs/a'))"
-    tripped, said = trying(tmp_path, monkeypatch, code)
-    assert (tripped, "a checkpoint of" in said) == ([], True)
+    tripped, output = doctor_on_code(tmp_path, monkeypatch, code)
+    assert (tripped, "a checkpoint of" in output) == ([], True)
 
 
 def test_a_command_that_loses_its_state_and_its_folder(mounted, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
     code = "import time, test_doctor; test_doctor.averaging(f'runs/{time.time()}', 'count')"
-    assert trying(tmp_path, monkeypatch, code)[0] == ["state", "path"]
+    assert doctor_on_code(tmp_path, monkeypatch, code)[0] == ["state", "path"]
 
 
 def test_a_folder_that_is_named_by_the_day(mounted, tmp_path, monkeypatch):
     code = "import time, training; training.count(time.strftime('runs/%Y-%m-%d'))"
-    assert trying(tmp_path, monkeypatch, code)[0] == ["path"]
+    assert doctor_on_code(tmp_path, monkeypatch, code)[0] == ["path"]
 
 
 @pytest.mark.parametrize(
-    ("code", "options", "said"),
+    ("code", "options", "message"),
     [
         ("import nothing_like_it", (), "No module named"),
         ("import time; time.sleep(99)", ("--timeout=0.2",), "did not stop within"),
     ],
 )
-def test_a_command_that_gets_nowhere(mounted, tmp_path, monkeypatch, code, options, said):
-    tripped, output = trying(tmp_path, monkeypatch, code, *options)
-    assert (tripped, said in output) == (["state"], True)
+def test_a_command_that_gets_nowhere(mounted, tmp_path, monkeypatch, code, options, message):
+    tripped, output = doctor_on_code(tmp_path, monkeypatch, code, *options)
+    assert (tripped, message in output) == (["state"], True)

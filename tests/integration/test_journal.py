@@ -1,13 +1,17 @@
+"""The journal of real runs, and what `reprieve status` makes of it."""
+
 import json
 import signal
 
 from click.testing import CliRunner
 
+import supervised
 from harness import events
 from reprieve.checkpoint import journal
 from reprieve.cli import main
 from stopping import endless, started
 from training import count
+from user_input import command
 
 
 def status(*arguments, code=0):
@@ -41,14 +45,33 @@ def test_status_tells_every_ending_apart(launch, folder):
     launch(count, folder, simulate="KILL@3").expect(-signal.SIGKILL)
     launch(count, folder, each=chr).expect(1)
     launch(count, folder).expect(0)
-    found = json.loads(status(folder, "--json"))
-    outcomes = [(attempt["outcome"], attempt["exit_code"]) for attempt in found["attempts"]]
+    summary = json.loads(status(folder, "--json"))
+    outcomes = [(attempt["outcome"], attempt["exit_code"]) for attempt in summary["attempts"]]
     assert outcomes == [("preempted", 75), ("killed", None), ("failed", 1), ("finished", 0)]
-    assert (found["state"], found["step"]) == ("finished", 6)
-    assert [each["name"] for each in found["checkpoints"]] == ["step-00000006", "step-00000002"]
+    assert (summary["state"], summary["step"]) == ("finished", 6)
+    assert [each["name"] for each in summary["checkpoints"]] == ["step-00000006", "step-00000002"]
     text = status(folder)
     for phrase in ("finished, saved at step 6", "steps 0 to 2, preempted (SIGTERM)", "TypeError"):
         assert phrase in text
+
+
+def test_status_and_report_agree_on_what_the_launcher_recorded(run, folder):
+    faults = ["kill", 0, 2], ["sleep", 0, 4], ["raise", 0, 5]
+    words = supervised.job(folder, *faults, job="count")
+    run("--step-timeout=2", "--snapshot-share=off", "--max-restarts=3", *words).expect(0)
+    assert events(folder, "crash")[0].details["exit_code"] == 128 + signal.SIGKILL
+
+    def outcomes(name):
+        attempts = json.loads(command(name, folder, "--json"))["attempts"]
+        return [attempt["outcome"] for attempt in attempts]
+
+    # Only an exception that the guard has recorded is worded differently by the two commands.
+    assert outcomes("status") == ["crashed", "hung", "failed", "finished"]
+    assert outcomes("report") == ["crashed", "hung", "crashed", "finished"]
+    text = status(folder)
+    assert ", crashed\n      crash at step" in text
+    assert ", hung\n      hang at step" in text
+    assert "killed\n" not in text
 
 
 def test_status_tells_a_live_run_from_a_killed_one(launch, folder):
@@ -88,8 +111,8 @@ def test_status_of_several_folders(launch, tmp_path):
         ["killed", "3", "-", "1"],
         ["finished", "6", "6", "1"],
     ]
-    found = json.loads(status(done, tmp_path, "s3://me:hunter2@bucket/run", "--json", code=1))
-    assert found[0] == json.loads(status(done, "--json"))
-    assert "no journal" in found[1]["error"]
-    assert "hunter2" not in str(found)
+    summary = json.loads(status(done, tmp_path, "s3://me:hunter2@bucket/run", "--json", code=1))
+    assert summary[0] == json.loads(status(done, "--json"))
+    assert "no journal" in summary[1]["error"]
+    assert "hunter2" not in str(summary)
     assert "does not exist" in status(done, tmp_path / "nowhere", code=1)

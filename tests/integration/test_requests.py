@@ -24,19 +24,17 @@ from user_input import command
 
 
 def elsewhere(job, *arguments, skew=0, **options):
-    """As on another machine, whose clock is `skew` ahead."""
+    """Run a job as if on another machine, whose clock is `skew` seconds ahead."""
     clock, touch = time.time, os.utime
     time.time = lambda: clock() + skew
     os.utime = lambda path: touch(path, (time.time(), time.time()))
-    ClaimFile.machine_id, lock.BEAT_S, request_files._POLLS_BETWEEN_LOOKS = (
-        lambda _: "another",
-        0.05,
-        0,
-    )
+    ClaimFile.machine_id = lambda _: "another"
+    lock.BEAT_S = 0.05
+    request_files._POLLS_BETWEEN_LOOKS = 0
     return job(*arguments, **options)
 
 
-def deaf(job, *arguments, **options):
+def ignoring_requests(job, *arguments, **options):
     request_files.RequestFiles.reprieve_poll_notice = hookimpl(lambda self: None)
     return job(*arguments, **options)
 
@@ -54,11 +52,11 @@ def test_save_and_stop_say_what_came_of_them(launch, folder):
     job = launch(endless, folder)
     started(folder)
     for saves in (1, 2):
-        said = command("save", folder)
+        output = command("save", folder)
         assert len(events(folder, "save")) == saves
-        assert said.endswith(f"saved {checkpoints(folder)[-1]}\n")
-    said = command("stop", folder)
-    assert f"stopped, and saved at step {events(folder, 'end')[0].step}" in said
+        assert output.endswith(f"saved {checkpoints(folder)[-1]}\n")
+    output = command("stop", folder)
+    assert f"stopped, and saved at step {events(folder, 'end')[0].step}" in output
     job.expect(75)
     for word in ("stop", "save"):
         assert "no run is alive" in command(word, folder, status=1)
@@ -82,13 +80,13 @@ def test_a_run_on_another_machine_is_alive_while_it_beats(launch, folder, skew, 
 
 
 def test_a_request_does_not_outlive_its_attempt(launch, folder):
-    job = launch(deaf, endless, folder)
+    job = launch(ignoring_requests, endless, folder)
     started(folder)
     assert command("save", folder, "--no-wait") == "asked the run to save\n"
     assert "has not yet seen" in command("stop", folder, "--timeout", "0.1", status=1)
     assert {"STOP", "SAVE"} <= set(os.listdir(folder))
     job.kill()
-    job = launch(deaf, count, folder)
+    job = launch(ignoring_requests, count, folder)
     job.expect(0)
     assert not {"STOP", "SAVE"} & set(os.listdir(folder))
     (folder / "STOP").touch()
@@ -96,10 +94,10 @@ def test_a_request_does_not_outlive_its_attempt(launch, folder):
 
 
 def test_a_request_is_taken_back_if_the_run_dies(launch, folder):
-    job = launch(deaf, endless, folder)
+    job = launch(ignoring_requests, endless, folder)
     started(folder)
     with ThreadPoolExecutor() as pool:
-        outcome = pool.submit(Request(Disk(folder), "STOP").outcome, 100)
+        outcome = pool.submit(Request.send(Disk(folder), "STOP").wait, 100)
         job.kill()
         with pytest.raises(ReprieveError, match=r"\(it was killed\); it saved nothing"):
             outcome.result()
@@ -119,7 +117,7 @@ class Unsavable:
         pass
 
 
-def test_a_save_that_fails_is_told(launch, folder):
+def test_a_save_that_fails_is_reported(launch, folder):
     job = launch(elsewhere, endless, folder, state={"odd": Unsavable(folder)})
     wait_for(
         lambda: folder.exists() and (lock.read_progress(Disk(folder)) or {}).get("step", 0) > 1
@@ -133,14 +131,14 @@ def test_a_save_that_fails_is_told(launch, folder):
 def test_in_a_bucket(launch, s3, monkeypatch):
     url = s3.new_run()
     storage = storage_at(url)
-    # A new server may stall on an early write. That must not be the claim's.
+    # A new server may stall on its first write, so that write must not be the job's claim.
     storage.retry(lambda: storage.put("first", b"x" * 200))
     job = launch(elsewhere, endless, url)
     wait_for(lambda: lock.read_progress(storage), pause_s=0.2)
     assert "saved step-" in command("save", url)
     assert "stopped, and saved" in command("stop", url)
     job.expect(75)
-    job = launch(elsewhere, deaf, endless, url)
+    job = launch(elsewhere, ignoring_requests, endless, url)
     saved = events(url, "end")[0].step
     wait_for(lambda: (lock.read_progress(storage) or {}).get("step", 0) > saved, pause_s=0.1)
     job.kill()

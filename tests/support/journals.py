@@ -1,4 +1,4 @@
-"""Journals that are written by hand, for histories too long or too broken to be run."""
+"""Made-up journals, for histories that are too long or too broken to produce with a real run."""
 
 import json
 import random
@@ -9,6 +9,7 @@ EPOCH = 1.8e9
 
 
 def event(kind, at, attempt, step, **details):
+    """Return a line of the journal. `at` is in seconds from the start of the run."""
     return {"kind": kind, "time": EPOCH + at, "attempt": attempt, "step": step, **details}
 
 
@@ -24,10 +25,13 @@ def write(folder, lines):
 
 
 def known():
-    """A step takes a second. Preempted, killed, hung with a snapshot, and finished."""
-    hang = {"reason": "no progress for 60 s, the limit of --step-timeout", "rank": 1}
-    hang["limit"] = 60
-    beat = {"attempt": 2, "step": 190, "time": EPOCH + 1214}
+    """Return a history whose figures are easy to work out, since a step takes one second.
+
+    The first attempt is preempted, the second is killed, the third hangs and has its snapshot
+    committed, and the fourth finishes.
+    """
+    hang = {"reason": "no progress for 60 s, the limit of --step-timeout", "rank": 1, "limit": 60}
+    heartbeat = {"attempt": 2, "step": 190, "time": EPOCH + 1214}
     return [
         event("attempt", 8, 1, 0, age=8),
         event("start", 10, 1, 0, seconds=0),
@@ -38,7 +42,7 @@ def known():
         event("attempt", 1115, 2, 0, age=5),
         event("start", 1122, 2, 100, seconds=7),
         save(1182, 2, 150, 10, held=2),
-        event("attempt", 1250, 3, 0, age=6, previous=beat),
+        event("attempt", 1250, 3, 0, age=6, previous=heartbeat),
         event("start", 1254, 3, 150, seconds=4),
         event("hang", 1414, 3, 250, **hang, stacks=[[[1], ["in load"]], [[0, 2], ["in wait"]]]),
         save(1417, 3, 230, 3, reason="snapshot"),
@@ -50,20 +54,28 @@ def known():
 
 
 def long(attempts):
-    rng, lines, at, step = random.Random(0), [], 0.0, 0
+    """Return a history of many attempts. About one in five crashes, and the rest are preempted."""
+    rng = random.Random(0)
+    lines, at, step = [], 0.0, 0
     for number in range(1, attempts + 1):
         at += rng.expovariate(1 / 900) + 40
         lines.append(event("attempt", at, number, 0, age=40, host=f"node{number % 7}"))
-        lines.append(event("start", at := at + 20, number, step, seconds=20))
+        at += 20
+        lines.append(event("start", at, number, step, seconds=20))
         for _ in range(rng.randint(1, 6)):
-            lines.append(save(at := at + 600, number, step := step + 600, rng.uniform(9, 14), 0.5))
-        at += (more := rng.randint(20, 580))
+            at += 600
+            step += 600
+            lines.append(save(at, number, step, rng.uniform(9, 14), held=0.5))
+        unsaved = rng.randint(20, 580)
+        at += unsaved
         if rng.random() < 0.2:
             why = f"RuntimeError: fault {number % 20}"
-            lines.append(event("crash", at, number, step + more, reason=why, traceback=[why]))
+            lines.append(event("crash", at, number, step + unsaved, reason=why, traceback=[why]))
             continue
-        lines.append(event("notice", at, number, step := step + more, reason="SIGTERM", grace=30))
-        lines.append(save(at := at + 13, number, step, 12, reason="SIGTERM"))
+        step += unsaved
+        lines.append(event("notice", at, number, step, reason="SIGTERM", grace=30))
+        at += 13
+        lines.append(save(at, number, step, 12, reason="SIGTERM"))
         lines.append(event("end", at, number, step, outcome="preempted", steps_lost=0))
         lines.append(event("requeue", at, number, step, done=True, cause="preemption"))
     return lines

@@ -1,5 +1,8 @@
+"""`reprieve report`: its figures, its advice and its page."""
+
 import json
 import math
+import operator
 import os
 import random
 import re
@@ -26,35 +29,37 @@ from training import count
 from user_input import command
 
 
-def strict(constant):
+def refuse_constant(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
 def report(folder):
-    """The figures, once it is clear that they add up."""
-    found = json.loads(command("report", folder, "--json"), parse_constant=strict)
-    assert sum(found["seconds"].values()) == pytest.approx(found["wall"], abs=1e-3)
+    """Return the report's JSON, after checking that its times add up."""
+    figures = json.loads(command("report", folder, "--json"), parse_constant=refuse_constant)
+    assert sum(figures["seconds"].values()) == pytest.approx(figures["wall"], abs=1e-3)
     at = 0
-    for attempt in found["attempts"]:
+    for attempt in figures["attempts"]:
         assert min(*attempt["seconds"].values(), attempt["steps_lost"]) >= 0
         for span in attempt["spans"]:
             assert at == span["begin"] < span["end"]
             at = span["end"]
-    assert at == pytest.approx(found["wall"], abs=1e-3)
-    return found
+    assert at == pytest.approx(figures["wall"], abs=1e-3)
+    return figures
 
 
 def column(rows, *names):
-    return [tuple(row[name] for name in names) if names[1:] else row[names[0]] for row in rows]
+    """Return one field of each row, or a tuple of fields if several are named."""
+    return list(map(operator.itemgetter(*names), rows))
 
 
-def doubted(found, words):
-    return [n for each in found["estimates"] if words in each["why"] for n in each["attempts"]]
+def estimated(figures, words):
+    """Return the attempts with an estimate whose explanation contains `words`."""
+    return [n for each in figures["estimates"] if words in each["why"] for n in each["attempts"]]
 
 
 def test_the_figures_of_a_known_history(folder):
-    found = report(write(folder, journals.known()))
-    assert found["seconds"] == {
+    figures = report(write(folder, journals.known()))
+    assert figures["seconds"] == {
         "training": 100 + 50 + 80 + 70,
         "saving": 10 + 2 + 3 + 10,
         "starting": 10 + 12 + 10 + 3,
@@ -62,23 +67,49 @@ def test_the_figures_of_a_known_history(folder):
         "redone": 40 + 20,
         "hung": 60,
     }
-    assert (found["wall"], found["goodput"], found["goodput_while_running"]) == (1500, 0.2, 0.625)
-    assert column(found["attempts"], "outcome", "steps_lost") == [
-        *[("preempted", 0), ("killed", 40), ("hung", 20), ("finished", 0)]
+    assert (figures["wall"], figures["goodput"], figures["goodput_while_running"]) == (
+        1500,
+        0.2,
+        0.625,
+    )
+    assert column(figures["attempts"], "outcome", "steps_lost") == [
+        ("preempted", 0),
+        ("killed", 40),
+        ("hung", 20),
+        ("finished", 0),
     ]
-    assert column(found["notices"], "cause", "saved_after", "margin") == [("preemption", 11, 19)]
-    assert column(found["failures"], "kind", "at") == [("kill", 1214), ("hang", 1414)]
-    assert column(found["failures"][1]["stacks"], "ranks") == [[1], [0, 2]]
-    assert column(found["estimates"], "attempts") == [[2], [3], [3]]
-    assert column(found["advice"], "topic") == ["waiting", "hung", "kill"]
-    assert "The queue took about 17 min, 68%" in found["advice"][0]["problem"]
+    assert column(figures["notices"], "cause", "saved_after", "margin") == [("preemption", 11, 19)]
+    assert column(figures["failures"], "kind", "at") == [("kill", 1214), ("hang", 1414)]
+    assert column(figures["failures"][1]["stacks"], "ranks") == [[1], [0, 2]]
+    assert column(figures["estimates"], "attempts") == [[2], [3], [3]]
+    assert column(figures["advice"], "topic") == ["waiting", "hung", "kill"]
+    assert "The queue took about 17 min, 68%" in figures["advice"][0]["problem"]
+
+
+def test_the_keys_of_the_json(folder):
+    """The keys are the names of fields in the code, so a rename there must not go unnoticed."""
+    figures = report(write(folder, journals.known()))
+    moment = "attempt step at reason"
+    expected = {
+        "estimates": "why attempts parts",
+        "attempts": "number time host job_id world_size outcome reason first_step last_step "
+        "steps_lost seconds spans progress",
+        "notices": f"{moment} cause grace result saved_after margin",
+        "failures": f"{moment} kind stacks log",
+        "saves": f"{moment} seconds held bytes written",
+        "advice": "topic problem remedy seconds",
+    }
+    totals = ["directory", "state", "step", "wall", "seconds", "goodput", "goodput_while_running"]
+    assert list(figures) == [*totals, *expected]
+    assert {name: " ".join(figures[name][0]) for name in expected} == expected
+    assert figures["attempts"][0]["progress"] == [[10, 0], [120, 100], [120, 100]]
 
 
 def test_a_finished_run_does_not_wait_and_a_lost_checkpoint_costs_its_steps(folder):
     later = [event("attempt", 90000, 5, 0, age=3), event("start", 90001, 5, 100)]
-    found = report(write(folder, journals.known() + later))
-    assert (found["wall"], found["seconds"]["training"], found["step"]) == (1504, 100, 100)
-    assert "a save every" in next(a["remedy"] for a in found["advice"] if a["topic"] == "redone")
+    figures = report(write(folder, journals.known() + later))
+    assert (figures["wall"], figures["seconds"]["training"], figures["step"]) == (1504, 100, 100)
+    assert "a save every" in next(a["remedy"] for a in figures["advice"] if a["topic"] == "redone")
 
 
 def test_notices_that_are_close_missed_or_long(folder):
@@ -86,39 +117,39 @@ def test_notices_that_are_close_missed_or_long(folder):
     lines[2]["grace"] = 12
     lines.insert(9, event("notice", 1190, 2, 160, reason="SIGUSR1", grace=30))
     lines.insert(8, event("deadline", 1170, 2, 148, reason="maintenance", grace=600))
-    found = report(write(folder, lines))
+    figures = report(write(folder, lines))
     expected = [("saved", 1), ("saved", 588), ("missed", None)]
-    assert column(found["notices"], "result", "margin") == expected
-    assert {"notice", "margin"} <= set(column(found["advice"], "topic"))
+    assert column(figures["notices"], "result", "margin") == expected
+    assert {"notice", "margin"} <= set(column(figures["advice"], "topic"))
 
 
 def test_a_notice_is_met_by_its_save_even_if_a_kill_follows(folder):
-    found = report(write(folder, journals.known()[:4]))
-    assert column(found["notices"], "result", "margin") == [("saved", 19)]
-    assert "notice" not in column(found["advice"], "topic")
+    figures = report(write(folder, journals.known()[:4]))
+    assert column(figures["notices"], "result", "margin") == [("saved", 19)]
+    assert "notice" not in column(figures["advice"], "topic")
 
 
 def test_a_hang_before_the_first_step_is_not_a_slow_start(folder):
     lines = [event("attempt", 8, 1, 0, age=8), event("hang", 70, 1, 0, limit=60)]
-    found = report(write(folder, lines))
-    assert (found["seconds"]["starting"], found["seconds"]["hung"]) == (10, 60)
+    figures = report(write(folder, lines))
+    assert (figures["seconds"]["starting"], figures["seconds"]["hung"]) == (10, 60)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -5, 1e99, journals.EPOCH + 1e8, 1e9])
 def test_one_wrong_time_changes_nothing(folder, bad):
     lines = journals.known()
     lines[5]["time"] = bad
-    found = report(write(folder, lines))
-    assert (found["wall"], found["goodput"], doubted(found, "clock")) == (1500, 0.2, [1])
+    figures = report(write(folder, lines))
+    assert (figures["wall"], figures["goodput"], estimated(figures, "clock")) == (1500, 0.2, [1])
 
 
 def test_a_clock_that_is_set_back_costs_one_interval(folder):
     lines = journals.known()
     for line in lines[14:]:
         line["time"] -= 3600
-    found = report(write(folder, lines))
-    assert (found["wall"], found["seconds"]["training"]) == (1498, 300)
-    assert doubted(found, "clock") == [4]
+    figures = report(write(folder, lines))
+    assert (figures["wall"], figures["seconds"]["training"]) == (1498, 300)
+    assert estimated(figures, "clock") == [4]
 
 
 def test_any_journal_gives_a_report(folder):
@@ -130,11 +161,12 @@ def test_any_journal_gives_a_report(folder):
         lines = [line for line in journals.known() if rng.random() < 0.85]
         for line in rng.choices(lines, k=rng.randint(1, 25)):
             line[rng.choice([*line, *line, *names])] = rng.choice(odd)
-        rng.shuffle(lines) if seed % 5 == 0 else None
+        if seed % 5 == 0:
+            rng.shuffle(lines)
         with (write(folder, lines) / "journal.jsonl").open("a") as file:
             file.write('{"kind": "sa')
         report(folder)
-        run = summary.gather(History.read_live(Disk(folder)))
+        run = summary.summarize(History.read_live(Disk(folder)))
         page.render("run", run, advice.advise(run)).encode()
         command("status", folder)
 
@@ -142,13 +174,13 @@ def test_any_journal_gives_a_report(folder):
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_an_old_journal_has_its_estimates_marked(name, tmp_path):
     old = ROOT / "tests/fixtures" / name
-    found = report(old)
-    assert (found["state"], doubted(found, "when the process began")) == ("preempted", [1])
+    figures = report(old)
+    assert (figures["state"], estimated(figures, "when the process began")) == ("preempted", [1])
     command("report", old, "-o", tmp_path / "page.html")
     assert "Starting <b>≈ " in (tmp_path / "page.html").read_text()
 
 
-def quick_beats(job, *arguments, **options):
+def with_fast_heartbeat(job, *arguments, **options):
     lock.BEAT_S = 0.05
     return job(*arguments, **options)
 
@@ -166,27 +198,33 @@ def test_a_real_run_with_a_notice_an_exception_and_a_kill(launch, folder):
     launch(count, folder, simulate="TERM@2").expect(75)
     launch(count, folder, each=bad_batch, env={"SOME_API_KEY": "opensesame"}).expect(1)
     before = time.time()
-    job = launch(quick_beats, endless, folder)
+    job = launch(with_fast_heartbeat, endless, folder)
     wait_for(lambda: (lock.read_progress(Disk(folder)) or {"step": 0})["step"] > 50)
     assert column(report(folder)["attempts"], "outcome", "steps_lost")[-1] == ("running", 0)
     job.signal(signal.SIGKILL)
     job.wait()
     reached = lock.read_progress(Disk(folder))["step"]
-    launch(quick_beats, count, folder).expect(0)
-    (folder / ".progress").unlink()  # the last attempt has put it in the journal
+    launch(with_fast_heartbeat, count, folder).expect(0)
+    # The last attempt has copied the killed attempt's heartbeat into the journal.
+    (folder / ".progress").unlink()
 
-    found = report(folder)
-    assert column(found["attempts"], "outcome", "steps_lost") == [
-        *[("preempted", 0), ("crashed", 2), ("killed", reached - 2), ("finished", 0)]
+    figures = report(folder)
+    assert column(figures["attempts"], "outcome", "steps_lost") == [
+        ("preempted", 0),
+        ("crashed", 2),
+        ("killed", reached - 2),
+        ("finished", 0),
     ]
-    assert column(found["estimates"], "attempts") == [doubted(found, "last heartbeat")] == [[3]]
-    assert found["attempts"][2]["seconds"]["redone"] > 0.04
+    assert (
+        column(figures["estimates"], "attempts") == [estimated(figures, "last heartbeat")] == [[3]]
+    )
+    assert figures["attempts"][2]["seconds"]["redone"] > 0.04
     head = events(folder, "attempt")[2]
     assert 0 < head.details["age"] < head.time - before + 1
-    [notice] = found["notices"]
+    [notice] = figures["notices"]
     assert notice["margin"] == pytest.approx(30 - notice["saved_after"])
-    said = "\n".join(found["failures"][0]["stacks"][0]["lines"])
-    assert said.index("KeyError") < said.index("in count") < said.index("OSError")
+    stack = "\n".join(figures["failures"][0]["stacks"][0]["lines"])
+    assert stack.index("KeyError") < stack.index("in count") < stack.index("OSError")
     kept = (folder / "journal.jsonl").read_text()
     assert "https://***@example.org/a?***" in kept
     assert not any(secret in kept for secret in ("hunter2", "sig=abc", "opensesame"))
@@ -199,21 +237,24 @@ def stuck(run):
 
 def test_an_attempt_that_is_cut_short_says_where_it_stood(launch, folder):
     launch(count, folder, each=stuck, grace=1).expect(75)
-    found = report(folder)
-    assert column(found["notices"], "result") == ["missed"]
-    assert found["failures"][0]["stacks"][0]["lines"][-2].endswith("in stuck")
+    figures = report(folder)
+    assert column(figures["notices"], "result") == ["missed"]
+    assert figures["failures"][0]["stacks"][0]["lines"][-2].endswith("in stuck")
 
 
 def test_a_crash_and_a_hang_under_the_launcher(run, folder):
     words = supervised.job(folder, ["raise", 0, 2], ["sleep", 0, 4], job="count")
     run("--step-timeout=2", "--snapshot-share=off", *words).expect(0)
     assert events(folder, "crash")[0].details["traceback"][-1] == "ValueError: a bad batch"
-    found = report(folder)
-    assert column(found["attempts"], "outcome") == ["crashed", "hung", "finished"]
-    crash, hung = found["failures"]
+    figures = report(folder)
+    assert column(figures["attempts"], "outcome") == ["crashed", "hung", "finished"]
+    crash, hung = figures["failures"]
     assert crash["stacks"][0]["lines"][-2].endswith("in fail")
     assert "supervised.py" in hung["stacks"][0]["lines"][0]
-    assert (found["seconds"]["waiting"], found["seconds"]["hung"]) == (0, pytest.approx(2, abs=0.1))
+    assert (figures["seconds"]["waiting"], figures["seconds"]["hung"]) == (
+        0,
+        pytest.approx(2, abs=0.1),
+    )
 
 
 def test_of_a_log_only_frames_and_the_error_are_kept():
@@ -246,9 +287,9 @@ def test_of_a_log_only_frames_and_the_error_are_kept():
 )
 def test_a_secret_in_an_old_journal_stays_off_the_page(folder, tmp_path, text):
     write(folder, [event("crash", 0, 1, 0, reason=f"KeyError: 'x' {text}", traceback=[text])])
-    said = command("report", folder, "--json", "-o", tmp_path / "page.html")
-    assert "KeyError: 'x'" in said
-    assert "hunter2" not in said + (tmp_path / "page.html").read_text()
+    output = command("report", folder, "--json", "-o", tmp_path / "page.html")
+    assert "KeyError: 'x'" in output
+    assert "hunter2" not in output + (tmp_path / "page.html").read_text()
 
 
 def test_where_the_page_goes(folder, tmp_path, monkeypatch):
@@ -265,11 +306,11 @@ def test_where_the_page_goes(folder, tmp_path, monkeypatch):
     assert os.listdir(folder) == ["journal.jsonl"]
 
 
-# The page allows no script, so it is measured from one that has it in a frame.
+# The report allows no script, so another page loads it in a frame and measures it there.
 MEASURE = """<!doctype html><body><script>
 const luminance = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(v => (v / 255) ** 2.2)
   .reduce((sum, v, i) => sum + v * [0.2126, 0.7152, 0.0722][i], 0.05);
-const found = {};
+const measured = {};
 for (const [name, width, scheme] of CASES) {
   const frame = document.createElement("iframe");
   frame.style = `width: ${width}px; height: 600px; color-scheme: ${scheme}`;
@@ -287,7 +328,7 @@ for (const [name, width, scheme] of CASES) {
     const elements = [...new Set(all("body *").map(e => e.tagName.toLowerCase()))];
     all("details").forEach(e => e.open = true);
     page.body.append(probe);
-    found[[name, width, scheme].join(" ")] = {
+    measured[[name, width, scheme].join(" ")] = {
       height, fills, elements, dark: ground < 0.2, ran: "ran" in frame.contentWindow,
       contrast: Math.min(...new Set(inks.map(ink => Math.max(ink / ground, ground / ink)))),
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -295,7 +336,7 @@ for (const [name, width, scheme] of CASES) {
       rows: all("section:has(td svg) tr:has(td)").length,
       text: name == "hostile" ? page.body.innerText : "",
     };
-    document.title = encodeURIComponent(JSON.stringify(found));
+    document.title = encodeURIComponent(JSON.stringify(measured));
   };
   document.body.append(frame);
 }
@@ -318,13 +359,14 @@ def test_the_page_in_a_browser(request, tmp_path):
     (tmp_path / "measure.html").write_text(MEASURE.replace("CASES", json.dumps(cases)))
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
-    flags += " --no-sandbox" * (os.getuid() == 0)
+    if os.getuid() == 0:
+        flags += " --no-sandbox"
     words = [f"--user-data-dir={tmp_path}/profile", (tmp_path / "measure.html").as_uri()]
     dom = subprocess.check_output([chromium, *flags.split(), *words], text=True, timeout=200)
-    found = json.loads(urllib.parse.unquote(re.search("<title>(.*?)</title>", dom)[1]))
+    pages = json.loads(urllib.parse.unquote(re.search("<title>(.*?)</title>", dom)[1]))
 
     for name, width, scheme in cases:
-        seen = found[f"{name} {width} {scheme}"]
+        seen = pages[f"{name} {width} {scheme}"]
         assert seen["dark"] == (scheme == "dark")
         assert seen["contrast"] >= 4.5
         assert (seen["overflow"], seen["loaded"], seen["ran"]) == (0, 0, False)
@@ -332,5 +374,5 @@ def test_the_page_in_a_browser(request, tmp_path):
         assert len(seen["fills"]) >= 3
         assert "rgb(0, 0, 0)" not in seen["fills"]
         assert seen["rows"] == runs[name][-1]["attempt"]
-    assert found["many 1100 dark"]["height"] < 3500
-    assert found["hostile 380 dark"]["text"].count(HOSTILE) >= 8
+    assert pages["many 1100 dark"]["height"] < 3500
+    assert pages["hostile 380 dark"]["text"].count(HOSTILE) >= 8

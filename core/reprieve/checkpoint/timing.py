@@ -13,11 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
+from reprieve.checkpoint.event_details import number_in
 from reprieve.checkpoint.history import History
 from reprieve.event import Event
 
-# Older attempts and saves than this many are forgotten, so that one bad day does not count for
-# ever.
+# Only this many of the latest attempts and saves count, so that one bad day is soon forgotten.
 _REMEMBERED = 5
 # Until a save has been timed, its time is guessed for a busy shared filesystem, and for a state
 # that grows when the optimizer takes its first step.
@@ -25,24 +25,44 @@ _GUESSED_BYTES_PER_S = 200e6
 _GUESSED_GROWTH = 3
 # This covers the agreement, the requeue, Python's exit, and the second between two polls.
 _SLACK_S = 6.0
-# A longer gap between two samples, in which the process used little CPU time, was a suspension.
+# A longer gap between two samples counts as a suspension, if the process used little CPU time.
 _SUSPENDED_S = 3.0
+# `reprieve run` has a time limit for each of these phases.
 _PHASES = ("startup", "step", "save", "evaluation")
-# The rate of failures starts from the assumption of one failure in this time.
+# The estimated rate of failures starts from the assumption of one failure in this time.
 _PRIOR_S = 3600.0
+# This is the interval of `save_every="auto"` until the hold of a periodic save has been timed.
 _FIRST_SAVE_S = 60.0
 _LEAST_INTERVAL_S = 10.0
+# An interval is at least this many times as long as the save or snapshot itself.
 _LEAST_INTERVAL_IN_SAVES = 10
 
 
 def best_interval(cost: float, between_failures: float) -> float:
-    """Young's formula for the interval at which saving and redoing lose the least time together."""
+    """Return the interval at which saving and redoing lose the least time, by Young's formula."""
     return math.sqrt(2 * cost * between_failures)
 
 
 def _numbers(events: Sequence[Event], detail: str) -> list[float]:
-    values = (event.details.get(detail) for event in events)
-    return [v for v in values if isinstance(v, (int, float)) and 0 <= v < math.inf]
+    values = (number_in(event, detail) for event in events)
+    return [value for value in values if value is not None]
+
+
+def _latest_numbers(events: Sequence[Event], detail: str) -> list[float]:
+    """Return the last few values of a detail, oldest first, without reading all earlier events."""
+    values: list[float] = []
+    for event in reversed(events):
+        if (value := number_in(event, detail)) is not None:
+            values.insert(0, value)
+        if len(values) == _REMEMBERED:
+            break
+    return values
+
+
+def _longest_phases(history: History) -> dict[str, float]:
+    """Return the longest time in each phase. The last `limits` event covers all attempts."""
+    latest = history.of_kind("limits")[-1:]
+    return {phase: times[0] for phase in _PHASES if (times := _numbers(latest, f"{phase}_s"))}
 
 
 @attrs.frozen(kw_only=True)
@@ -50,48 +70,50 @@ class PastTimings:
     """The timings of earlier attempts."""
 
     longest_step: float = 0.0
-    saves: Sequence[float] = ()
+    saves: Sequence[float] = ()  # How long each of the latest saves took.
     holds: Sequence[float] = ()  # How long each periodic save held the training thread.
-    ran: float = 0.0
-    failures: int = 0  # The attempts that ended with no chance to save.
+    runtime_s: float = 0.0  # How long the attempts ran, in all.
+    failures: int = 0  # How many of the attempts ended with no chance to save.
     # These two are for `reprieve run`: the longest time that it has seen in each phase, and the
-    # step of the last hang.
+    # furthest step at which the run has hung.
     longest: Mapping[str, float] = attrs.field(factory=dict)
     hung_at: int = -1
 
     @classmethod
     def of(cls, history: History) -> PastTimings:
         # An attempt that did not get as far as training says nothing about training.
-        started = [own for own in history.by_attempt() if any(e.kind == "start" for e in own)]
-        recent = [event for own in started[-_REMEMBERED:] for event in own]
-        saves, limits = history.of_kind("save"), history.of_kind("limits")[-1:]
-        clean = ("finished", "preempted")
+        started = [attempt for attempt in history.attempts if attempt.start]
+        recent_events = [event for attempt in started[-_REMEMBERED:] for event in attempt.events]
+        saves = history.of_kind("save")
         return cls(
-            longest={
-                name: max(found) for name in _PHASES if (found := _numbers(limits, f"{name}_s"))
-            },
+            longest_step=max(_numbers(recent_events, "longest_step"), default=0.0),
+            saves=_latest_numbers(saves, "seconds"),
+            holds=_latest_numbers(saves, "held"),
+            runtime_s=sum(attempt.duration_s for attempt in started),
+            failures=len([attempt for attempt in started if not attempt.ended_cleanly]),
+            longest=_longest_phases(history),
             hung_at=max((event.step for event in history.of_kind("hang")), default=-1),
-            longest_step=max(_numbers(recent, "longest_step"), default=0.0),
-            saves=_numbers(saves, "seconds")[-_REMEMBERED:],
-            holds=_numbers(saves, "held")[-_REMEMBERED:],
-            ran=sum(max(0.0, own[-1].time - own[0].time) for own in started),
-            failures=sum(all(e.details.get("outcome") not in clean for e in o) for o in started),
         )
 
 
 class Timings:
-    """Measures this attempt. A step is the time between two safe points, even if it evaluates."""
+    """Measures this attempt, and combines the result with the timings of earlier attempts.
+
+    A step's time is the time between two safe points, so it includes any evaluation between them.
+    """
 
     def __init__(self, past: PastTimings, clock: Callable[[], float] | None = None) -> None:
-        self.past, self._clock = past, clock or time.monotonic
-        self._saves, self._holds = list(past.saves), list(past.holds)
-        self.own_longest_step = 0.0  # Of this attempt alone.
-        self.checkpoint_bytes = 0  # As estimated at start-up.
+        self.past = past
+        self.own_longest_step = 0.0  # This one leaves earlier attempts out.
+        self.checkpoint_bytes = 0  # The checkpointer estimates this at start-up.
         self.suspended = 0.0  # For how long the process has been suspended, in all.
+        self._clock = clock or time.monotonic
+        self._saves = list(past.saves)
+        self._holds = list(past.holds)
         self._lock = threading.Lock()
         self._point = 0
-        self._began = self._step_began = self._sampled = self._clock()
-        self._cpu = time.process_time()
+        self._began = self._step_began = self._sampled_at = self._clock()
+        self._cpu_time = time.process_time()
 
     def sample(self, point: int) -> None:
         """Note the count of safe points. A timer does this, so that a step never reads the clock.
@@ -99,17 +121,19 @@ class Timings:
         The count is 0 until the first step is over, since that step compiles and warms up.
         """
         with self._lock:
-            now, cpu = self._clock(), time.process_time()
-            gap = now - self._sampled
-            if gap > _SUSPENDED_S and cpu - self._cpu < gap / 10:
+            now, cpu_time = self._clock(), time.process_time()
+            gap = now - self._sampled_at
+            if gap > _SUSPENDED_S and cpu_time - self._cpu_time < gap / 10:
                 self._step_began += gap
                 self.suspended += gap
             if point > self._point:
-                if self._point and self._sampled > self._step_began:
+                # The time counts only if an earlier sample fell inside the same step. Otherwise
+                # any number of short steps may have passed.
+                if self._point and self._sampled_at > self._step_began:
                     seconds = round(now - self._step_began, 1)
                     self.own_longest_step = max(self.own_longest_step, seconds)
                 self._point, self._step_began = point, now
-            self._sampled, self._cpu = now, cpu
+            self._sampled_at, self._cpu_time = now, cpu_time
 
     def restart_step(self) -> None:
         """Do not count the time since the last safe point, which a save or a plugin has taken."""
@@ -122,6 +146,7 @@ class Timings:
 
     @property
     def step_s(self) -> float:
+        """The longest step of this attempt and of the recent ones."""
         return max(self.own_longest_step, self.past.longest_step)
 
     @property
@@ -130,6 +155,7 @@ class Timings:
 
     @property
     def save_s(self) -> float:
+        """The longest of the recent saves, or a guess if no save has been timed."""
         guess = self.checkpoint_bytes * _GUESSED_GROWTH / _GUESSED_BYTES_PER_S
         return max(self._saves, default=guess)
 
@@ -139,13 +165,17 @@ class Timings:
         return 1.5 * self.step_s + 2 * self.save_s + _SLACK_S
 
     @property
-    def _ran(self) -> float:
-        return self.past.ran + self._clock() - self._began
+    def _runtime_s(self) -> float:
+        return self.past.runtime_s + self._clock() - self._began
 
     def snapshot_interval(self, cost: float, share: float) -> float:
-        """Keep snapshots within their share of the time, unless failures make more worthwhile."""
+        """Return the interval between snapshots that each cost `cost` seconds.
+
+        Snapshots keep within `share` of the time, unless failures are so frequent that more
+        snapshots lose less time.
+        """
         failures = self.past.failures
-        best = best_interval(cost, self._ran / failures) if failures else math.inf
+        best = best_interval(cost, self._runtime_s / failures) if failures else math.inf
         return min(cost / share, max(best, cost * _LEAST_INTERVAL_IN_SAVES))
 
     @property
@@ -153,7 +183,7 @@ class Timings:
         """The interval for `save_every="auto"`, by the formula of Young and Daly."""
         if not self._holds:
             return _FIRST_SAVE_S
-        between_failures = (self._ran + _PRIOR_S) / (self.past.failures + 1)
+        between_failures = (self._runtime_s + _PRIOR_S) / (self.past.failures + 1)
         cost = statistics.median(self._holds)
         best = best_interval(cost, between_failures) - cost
         # A background save also takes cores and bandwidth, which `cost` does not include.

@@ -1,51 +1,46 @@
-"""What the subcommands share."""
+"""What the subcommands share: options, the DIRECTORY argument, errors and text output."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
+from reprieve.checkpoint import manifest
+from reprieve.checkpoint.folder import RunFolder, newest_first
+from reprieve.checkpoint.locate import run_folder
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.plugins import registry
+from reprieve.util.location import location
 from reprieve.util.log import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
 def examples(*lines: str) -> str:
-    """The end of a command's help. The first line keeps click from wrapping the rest."""
+    """Return the examples that end a command's help."""
+    # A line with only `\b` keeps click from rewrapping the paragraph that follows.
     return "\n  ".join(["\b\nExamples:", *lines])
 
 
 def plugin_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for name, (metavar, about) in reversed(registry.FLAGS.items()):
+    """Give a command the flags of the built-in plugins, spelt with hyphens or underscores."""
+    for name, (metavar, help_text) in reversed(registry.FLAGS.items()):
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         form: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
-        command = click.option(*spellings, help=about, **form)(command)
+        command = click.option(*spellings, help=help_text, **form)(command)
     return command
 
 
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ReprieveError) as error:
-        kind = click.UsageError if isinstance(error, SettingError) else click.ClickException
-        raise kind(printable(describe(error))) from None
-
-
-def line(text: str) -> str:
-    return printable(text).replace("\n", " ")
-
-
 class Read(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """A value that `read` turns into another, or refuses with the remedy."""
+    """An option's type. `read` parses the text, or raises ValueError with the remedy."""
 
     def __init__(self, name: str, read: Callable[[str], Any]) -> None:
-        self.name, self._read = name, read
+        self.name = name
+        self._read = read
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         try:
@@ -55,12 +50,75 @@ class Read(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 class WithCommand(click.Command):
-    """Gives all that follows `--` to the callback as `command`, untouched."""
+    """A subcommand whose callback gets all words after `--` as `command`, unparsed."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        ctx.params["command"] = tuple(args[at + 1 :])
-        return super().parse_args(ctx, self.own_arguments(ctx, args[:at]))
+        separator = args.index("--") if "--" in args else len(args)
+        ctx.params["command"] = tuple(args[separator + 1 :])
+        return super().parse_args(ctx, self.own_arguments(ctx, args[:separator]))
 
     def own_arguments(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Return what click is to parse of the words before `--`. A subclass may change them."""
         return args
+
+
+def open_run(directory: str) -> RunFolder:
+    """Return the run folder that a DIRECTORY argument names. A local folder must exist."""
+    try:
+        place = location(directory)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="DIRECTORY") from None
+    if isinstance(place, Path) and not place.is_dir():
+        problem = "is a file" if place.exists() else "does not exist"
+        raise click.BadParameter(
+            f"{directory} {problem}; give a run's folder", param_hint="DIRECTORY"
+        )
+    return run_folder(place)
+
+
+def open_checkpoints(directory: str) -> tuple[RunFolder, list[str]]:
+    """Return a run folder and the names of its checkpoints, newest first.
+
+    If `directory` is itself a checkpoint, return its parent and that one name.
+    """
+    folder = open_run(directory)
+    place = folder.storage.location
+    parent, _, name = str(place).rpartition("/")
+    # A checkpoint that the user has copied may have any name, but it still has its manifest.
+    if is_checkpoint_name(name) or manifest.FILE in folder.storage.names():
+        return run_folder(place.parent if isinstance(place, Path) else parent), [name]
+    if not (names := folder.checkpoints()):
+        raise not_a_run(directory, "no checkpoint")
+    return folder, names
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(newest_first([name]))
+
+
+def not_a_run(directory: str, missing: str) -> click.BadParameter:
+    """Return the error for a folder that has `missing`, as in "no journal"."""
+    message = f"{directory} has {missing}; give the folder that the script passes to its guard"
+    return click.BadParameter(message, param_hint="DIRECTORY")
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Show an expected error as a message, with exit status 2 for a bad setting and 1 otherwise."""
+    try:
+        yield
+    except SettingError as error:
+        raise click.UsageError(printable(describe(error))) from None
+    except (OSError, ReprieveError) as error:
+        raise click.ClickException(printable(describe(error))) from None
+
+
+def line(text: str) -> str:
+    """Return `text` as one line with no control characters, since it may come from a job."""
+    return printable(text).replace("\n", " ")
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row, with the columns aligned. All rows must be equally long."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

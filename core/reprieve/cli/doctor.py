@@ -1,37 +1,59 @@
-"""`reprieve doctor`: what would cost a checkpoint or an attempt, found beforehand."""
+"""`reprieve doctor`, which finds what would cost a checkpoint or an attempt before it does."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
 import click
 
-from reprieve.cli.common import Read, WithCommand, explained, json_option, line, plugin_options
+from reprieve.cli.common import (
+    Read,
+    WithCommand,
+    examples,
+    explained,
+    json_option,
+    line,
+    plugin_options,
+)
 from reprieve.cluster.detect import detect
 from reprieve.cluster.preflight import signal_delivery
-from reprieve.diagnostics.doctor import command as trying
-from reprieve.diagnostics.doctor import folder, script
+from reprieve.diagnostics.doctor import command as command_checks
+from reprieve.diagnostics.doctor import folder as folder_checks
+from reprieve.diagnostics.doctor import script as script_checks
 from reprieve.event import Finding
 from reprieve.plugins import registry
-from reprieve.settings import resolve
+from reprieve.settings import Settings, resolve
 from reprieve.util import units
 
 _MOST_SCRIPT_BYTES = 1 << 17
-_SCRIPTS = (".sbatch", ".sh", ".slurm", ".sl", ".job", ".batch", ".bash", ".py", ".yaml", ".yml")
+# A target that does not exist is a folder yet to be made, unless it has one of these suffixes.
+_FILE_SUFFIXES = (
+    ".sbatch",
+    ".sh",
+    ".slurm",
+    ".sl",
+    ".job",
+    ".batch",
+    ".bash",
+    ".py",
+    ".yaml",
+    ".yml",
+)
 
 
 @click.command(
     cls=WithCommand,
     options_metavar="[OPTIONS]",
-    epilog="""\b
-Examples:
-  reprieve doctor job.sbatch
-  reprieve doctor runs/gpt --size 20GB --grace 30s
-  reprieve doctor -- python train.py""",
+    epilog=examples(
+        "reprieve doctor job.sbatch",
+        "reprieve doctor runs/gpt --size 20GB --grace 30s",
+        "reprieve doctor -- python train.py",
+    ),
 )
 @click.argument("targets", nargs=-1, metavar="[SCRIPT | FOLDER]... [-- COMMAND...]")
 @click.option(
@@ -59,7 +81,7 @@ def doctor(
     size: int | None,
     timeout: float,
     as_json: bool,
-    **flags: object,
+    **plugin_flags: object,
 ) -> None:
     """Find what would keep a job from being saved, or from coming back.
 
@@ -74,60 +96,77 @@ def doctor(
         if not as_json:
             click.echo(line(note))
 
-    found: list[Finding] = []
+    findings: list[Finding] = []
     with explained():
-        os.environ.update(registry.variables(flags))
+        os.environ.update(registry.variables(plugin_flags))
         settings, _ = resolve({"directory": "."}, os.environ)
-        found += registry.check(settings)
+        findings += registry.check(settings)
         settings = attrs.evolve(settings, grace=grace or settings.grace)
         for target in targets:
             if _is_script(target):
-                found += script.check(_read(Path(target)), settings.grace)
+                findings += script_checks.check(_read_script(Path(target)), settings.grace)
                 say(f"read {target}")
             else:
-                found += folder.check(attrs.evolve(settings, directory=target), size, say)
+                findings += folder_checks.check(attrs.evolve(settings, directory=target), size, say)
         if command:
-            found += trying.check(command, settings, timeout, say)
+            findings += command_checks.check(command, settings, timeout, say)
         if not targets and not command:
-            job, scheduler = detect()
-            found += scheduler.findings(settings) + signal_delivery.check_timer(settings.grace)
-            found += signal_delivery.check_init()
-            say(f"checked this process, under {job.scheduler or 'no scheduler'}")
+            findings += _check_this_process(settings, say)
 
-    found = list(dict.fromkeys(found))
+    # Several checks, or both launches of a command, may come to the same finding.
+    findings = list(dict.fromkeys(findings))
     if as_json:
-        click.echo(json.dumps({"findings": [*map(attrs.asdict, found)], "notes": notes}, indent=2))
+        result = {"findings": [attrs.asdict(finding) for finding in findings], "notes": notes}
+        click.echo(json.dumps(result, indent=2))
     else:
-        for finding in found:
-            click.echo(
-                f"\n{line(finding.check)}: {line(finding.problem)}\n  {line(finding.remedy)}"
-            )
-        click.echo(f"\n{len(found)} to change" if found else "nothing to change")
-    raise SystemExit(bool(found) * 1)
+        _show(findings)
+    raise SystemExit(1 if findings else 0)
+
+
+def _check_this_process(settings: Settings, say: Callable[[str], None]) -> list[Finding]:
+    job, scheduler = detect()
+    findings = [
+        *scheduler.findings(settings),
+        *signal_delivery.check_timer(settings.grace),
+        *signal_delivery.check_init(),
+    ]
+    say(f"checked this process, under {job.scheduler or 'no scheduler'}")
+    return findings
+
+
+def _show(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        click.echo(f"\n{line(finding.check)}: {line(finding.problem)}\n  {line(finding.remedy)}")
+    click.echo(f"\n{len(findings)} to change" if findings else "nothing to change")
 
 
 def _is_script(target: str) -> bool:
+    """Return whether a target is a script rather than a folder. A missing script is an error."""
     if os.path.exists(target):
         return not os.path.isdir(target)
-    if target.lower().endswith(_SCRIPTS):
+    if target.lower().endswith(_FILE_SUFFIXES):
         raise click.BadParameter(f"{target} does not exist", param_hint="SCRIPT")
     return False
 
 
-def _read(path: Path) -> str:
+def _read_script(path: Path) -> str:
+    """Return the text of a batch script. A file that is clearly something else is an error."""
+
+    def refusal(problem: str) -> click.BadParameter:
+        return click.BadParameter(f"{path} {problem}", param_hint="SCRIPT")
+
     with path.open("rb") as file:
-        raw = file.read(_MOST_SCRIPT_BYTES + 1)
-    text = raw.decode(errors="replace")
-    why = None
-    if len(raw) > _MOST_SCRIPT_BYTES:
-        why = f"is longer than {_MOST_SCRIPT_BYTES} bytes; give a batch script"
-    elif b"\0" in raw:
-        why = "is not plain text, as sbatch needs; if it is UTF-16, save it as UTF-8"
-    elif "#SBATCH" not in text.upper():
+        data = file.read(_MOST_SCRIPT_BYTES + 1)
+    if len(data) > _MOST_SCRIPT_BYTES:
+        raise refusal(f"is longer than {_MOST_SCRIPT_BYTES} bytes; give a batch script")
+    if b"\0" in data:
+        raise refusal("is not plain text, as sbatch needs; if it is UTF-16, save it as UTF-8")
+    text = data.decode(errors="replace")
+    if "#SBATCH" not in text.upper():
         if path.suffix == ".py":
-            why = f"is no batch script; to try it, use: reprieve doctor -- python {path}"
-        elif re.search(r"^\W?(#PBS|#BSUB|apiVersion:)", text, re.MULTILINE):
-            why = "is not for Slurm; run `reprieve doctor` inside the job instead"
-    if why:
-        raise click.BadParameter(f"{path} {why}", param_hint="SCRIPT")
+            raise refusal(
+                f"is not a batch script; to try it, use: reprieve doctor -- python {path}"
+            )
+        if re.search(r"^\W?(#PBS|#BSUB|apiVersion:)", text, re.MULTILINE):
+            raise refusal("is not for Slurm; run `reprieve doctor` inside the job instead")
     return text

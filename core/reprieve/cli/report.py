@@ -1,7 +1,8 @@
-"""`reprieve report`: a run's history as one page, or as figures."""
+"""`reprieve report`, which shows a run's history as an HTML page or as JSON."""
 
 from __future__ import annotations
 
+import enum
 import json
 import re
 from pathlib import Path
@@ -11,29 +12,14 @@ import attrs
 import click
 
 from reprieve.checkpoint.history import History
-from reprieve.cli.common import examples, explained, json_option, line
-from reprieve.cli.folders import no_run, open_run
-from reprieve.diagnostics.report import page, summary
+from reprieve.cli.common import examples, explained, json_option, line, not_a_run, open_run
+from reprieve.diagnostics.report import page
 from reprieve.diagnostics.report.advice import advise
+from reprieve.diagnostics.report.summary import summarize
 from reprieve.errors import ReprieveError, describe
 
-
-def _default_output(place: Path | str) -> Path:
-    if isinstance(place, Path) and Path.cwd().is_relative_to(place := place.resolve()):
-        raise click.UsageError(
-            f"the page would go into the run's own folder, {line(str(place))}; choose a file with "
-            "--output"
-        )
-    return Path(re.sub(r"[^\w.-]", "_", Path(place).name)[:60] + "-report.html")
-
-
-def _plain(value: Any) -> Any:
-    """Finer than the journal's milliseconds, so that the parts still add up."""
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_plain, value))
-    return round(value, 6) if isinstance(value, float) else value
+# These fields of an `AttemptBreakdown` are not part of the JSON.
+_INTERNAL_FIELDS = ("record", "assumptions", "origin")
 
 
 @click.command(
@@ -58,28 +44,62 @@ def report(directory: str, output: Path | None, as_json: bool) -> None:
     It shows where the time went, what went wrong, and what to change. With --json the figures are
     printed, and a page is written only if --output is given.
     """
-    if output and (output.suffix.lower() not in (".html", ".htm") or ":/" in str(output)):
+    is_url = ":/" in str(output)
+    if output and (output.suffix.lower() not in (".html", ".htm") or is_url):
         raise click.BadParameter(
             f"{output} must be a local file that ends in .html", param_hint="--output"
         )
     with explained():
         storage = open_run(directory).storage
-        source = History.read_live(storage)
-        if not source.events:
-            raise no_run(directory, "no journal")
-        run = summary.gather(source)
+        history = History.read_live(storage)
+        if not history.events:
+            raise not_a_run(directory, "no journal")
+        run = summarize(history)
         advice = advise(run)
         if output or not as_json:
             output = output or _default_output(storage.location)
-            text = page.render(line(directory), run, advice)
-            try:
-                output.parent.mkdir(parents=True, exist_ok=True)
-                output.write_text(text, "utf-8")
-            except OSError as error:
-                problem = f"{output} cannot be written ({describe(error)})"
-                raise ReprieveError(f"{problem}; give another --output") from None
+            _write_page(output, page.render(line(directory), run, advice))
             click.echo(line(f"wrote {output}"), err=as_json)
     if as_json:
-        found = attrs.asdict(run, filter=attrs.filters.exclude("entries", "origin", "doubts"))
-        found |= {"advice": [attrs.asdict(each) for each in advice]}
-        click.echo(json.dumps({"directory": str(storage.location)} | _plain(found), indent=2))
+        result = {"directory": str(storage.location), **_as_json(run), "advice": _as_json(advice)}
+        click.echo(json.dumps(result, indent=2))
+
+
+def _default_output(place: Path | str) -> Path:
+    """Return a file in the working directory that is named after the run."""
+    if isinstance(place, Path):
+        place = place.resolve()
+        if Path.cwd().is_relative_to(place):
+            raise click.UsageError(
+                f"the page would go into the run's own folder, {line(str(place))}; choose a file "
+                "with --output"
+            )
+    name = re.sub(r"[^\w.-]", "_", Path(place).name)[:60]
+    return Path(f"{name}-report.html")
+
+
+def _write_page(output: Path, text: str) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text, "utf-8")
+    except OSError as error:
+        raise ReprieveError(
+            f"{output} cannot be written ({describe(error)}); give another --output"
+        ) from None
+
+
+def _as_json(value: Any) -> Any:
+    """Convert the report's figures to JSON values."""
+    if attrs.has(type(value)):
+        fields = attrs.asdict(value, recurse=False, filter=attrs.filters.exclude(*_INTERNAL_FIELDS))
+        return _as_json(fields)
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, float):
+        # This is finer than the journal's milliseconds, so that the parts still add up.
+        return round(value, 6)
+    return value

@@ -1,36 +1,76 @@
-"""`reprieve verify`: every file of every checkpoint against its checksum."""
+"""`reprieve verify`, which checks every file of every checkpoint against its checksum."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+import click
+
 from reprieve.checkpoint import checksums, manifest
-from reprieve.checkpoint.folder import RunFolder, newest_first
+from reprieve.checkpoint.folder import RunFolder
 from reprieve.checkpoint.manifest import Damaged
+from reprieve.cli.common import (
+    examples,
+    explained,
+    is_checkpoint_name,
+    json_option,
+    line,
+    open_checkpoints,
+)
 from reprieve.util import threads
 from reprieve.util.progress_log import log_progress
 from reprieve.util.units import show_bytes
 
 
+@click.command(
+    epilog=examples("reprieve verify runs/gpt", "reprieve verify runs/gpt/step-00004200 --json")
+)
+@click.argument("directory")
+@json_option
+def verify(directory: str, as_json: bool) -> None:
+    """Check every checkpoint in DIRECTORY against its checksums.
+
+    DIRECTORY is a run's folder or one checkpoint. Nothing is changed. The exit status is 1 if any
+    checkpoint is damaged.
+    """
+    results = []
+    with explained():
+        folder, names = open_checkpoints(directory)
+        for name in names:
+            if result := check(folder, name):
+                results.append(result)
+                if not as_json:
+                    click.echo(line(_as_text(result)))
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+    if not results or any(result["fault"] for result in results):
+        raise SystemExit(1)
+
+
 def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
-    """None if a live run has pruned the checkpoint meanwhile."""
+    """Verify a checkpoint, and return its JSON object, or None if a live run has just pruned it."""
     try:
-        found = folder.complete(name)
-        manifest.check_trees(found.manifest)
+        checkpoint = folder.complete(name)
+        contents = checkpoint.manifest
+        manifest.check_trees(contents)
+        with log_progress(f"verifying {name}", contents.size) as advance:
 
-        def verify(item: tuple[str, Any]) -> None:
-            checksums.verify(folder.storage, f"{found.folder}/{item[0]}", item[1])
-            advance(item[1]["bytes"])
+            def verify_file(file: tuple[str, dict[str, Any]]) -> None:
+                file_name, entry = file
+                checksums.verify(folder.storage, f"{checkpoint.folder}/{file_name}", entry)
+                advance(entry["bytes"])
 
-        with log_progress(f"verifying {name}", found.manifest.size) as advance:
-            threads.each(verify, list(found.manifest.entries()), folder.storage.streams)
+            threads.each(verify_file, list(contents.entries()), folder.storage.streams)
     except (Damaged, FileNotFoundError) as fault:
-        gone = bool(newest_first([name])) and name not in folder.checkpoints()
-        return None if gone else {"name": name, "fault": str(fault), "bytes": None}
-    return {"name": name, "fault": None, "bytes": found.manifest.size}
+        # A copy under another name is never listed as a checkpoint, and is never pruned.
+        if is_checkpoint_name(name) and name not in folder.checkpoints():
+            return None
+        return {"name": name, "fault": str(fault), "bytes": None}
+    return {"name": name, "fault": None, "bytes": contents.size}
 
 
-def render(result: dict[str, Any]) -> str:
-    fault = result["fault"]
-    verdict = f"damaged: {fault}" if fault else f"good, {show_bytes(result['bytes'])}"
-    return f"{result['name']}  {verdict}"
+def _as_text(result: dict[str, Any]) -> str:
+    if result["fault"]:
+        return f"{result['name']}  damaged: {result['fault']}"
+    return f"{result['name']}  good, {show_bytes(result['bytes'])}"

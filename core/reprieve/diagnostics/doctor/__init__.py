@@ -1,1 +1,6 @@
-"""`reprieve doctor`, which checks a batch script, a command or a run folder."""
+"""The checks of `reprieve doctor`.
+
+`command`, `folder` and `script` each have a `check` for one kind of target. The other modules serve
+`script`: `shell_lexer` and `shell` read the batch script, `find_command` picks the command that
+trains, and the modules named `script_*` check that command.
+"""

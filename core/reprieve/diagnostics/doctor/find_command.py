@@ -1,10 +1,8 @@
-"""Which command of a batch script trains, and how a signal would get to it."""
+"""Finds the command of a batch script that starts the training."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-import signal
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
@@ -12,96 +10,95 @@ import attrs
 
 from reprieve.cluster.parent_launcher import launcher_in
 from reprieve.cluster.sbatch import Place
-from reprieve.diagnostics.doctor.shell import Call
-from reprieve.util import units
+from reprieve.diagnostics.doctor.shell import Command
 
+# These programs may start a training script.
 _PROGRAM = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|reprieve|\$\{?PYTHON\w*\}?")
+# These programs run another program that is named among their arguments.
 _WRAPPER = re.compile(
     r"srun|mpirun|mpiexec|exec|env|nohup|stdbuf|numactl|timeout|nsys|singularity|apptainer|shifter"
     r"|conda|mamba|micromamba|uv|pixi|poetry"
 )
+# With these as its first arguments, a program does something other than training.
+_NOT_TRAINING = re.compile(r"-[cV] |--version|-m (pip|venv)|doctor|status")
 
 
 @attrs.frozen(kw_only=True)
-class Training:
-    outer: Call  # in the batch shell
-    own: list[str]  # from the program on
-    is_last: bool  # in the shell that `outer` starts, if it starts one
+class TrainingCommand:
+    """For `srun bash -c 'python train.py'`, `outer` is all of it, and `words` is what bash runs."""
+
+    outer: Command  # The command as it stands in the batch shell.
+    words: list[str]  # From Python or the launcher on. It is empty if neither was recognised.
+    has_shell_parent: bool  # Whether a shell that `outer` starts stays alive as Python's parent.
 
     @property
     def place(self) -> Place:
-        if "srun" in (PurePath(word).name for word in self.outer.words[:4]):
+        # A few words may stand before `srun`, as in `exec env A=1 srun`.
+        if any(PurePath(word).name == "srun" for word in self.outer.words[:4]):
             return Place.STEP
         return Place.SHELL if self.outer.program == "exec" else Place.CHILD
 
     @property
     def launcher(self) -> str | None:
-        return launcher_in(" ".join(self.own))
+        return launcher_in(" ".join(self.words))
 
     @property
-    def arguments(self) -> list[str]:
-        """The script's own."""
-        ends = (i for i, word in enumerate(self.own) if word.endswith(".py"))
-        return self.own[next(ends, 0) + 1 :]
+    def script(self) -> str | None:
+        return next((word for word in self.words if word.endswith(".py")), None)
+
+    @property
+    def script_arguments(self) -> list[str]:
+        """The words after the script, or after the program if no script is named."""
+        index = self.words.index(self.script) if self.script else 0
+        return self.words[index + 1 :]
 
 
-def _own_words(call: Call) -> list[str]:
-    if call.program.endswith(".py"):
-        return call.words
-    for at, word in enumerate(call.words if _WRAPPER.fullmatch(call.program) else call.words[:1]):
-        if _PROGRAM.fullmatch(PurePath(word).name) and "install" not in call.words[:at]:
-            own = call.words[at:]
-            aside = re.match(
-                r"-[cV] |--version|-m (pip|venv)|doctor|status", " ".join([*own[1:3], ""])
+def find(commands: Sequence[Command]) -> TrainingCommand | None:
+    """Return the command that most likely trains. Of equally likely commands, the last wins."""
+    return max(reversed(list(_candidates(commands))), key=_likelihood, default=None)
+
+
+def _likelihood(candidate: TrainingCommand) -> tuple[bool, bool, bool]:
+    """Return the signs that a command trains, with the strongest sign first."""
+    script_name = PurePath(candidate.script or "").name
+    is_named_for_training = re.search(r"train|tune", script_name) is not None
+    is_launched = candidate.place is Place.STEP or candidate.launcher is not None
+    return is_named_for_training, is_launched, bool(candidate.words)
+
+
+def _candidates(commands: Sequence[Command]) -> Iterator[TrainingCommand]:
+    for outer in commands:
+        if outer.program == "trap":
+            continue
+        candidates = [
+            TrainingCommand(
+                outer=outer, words=words, has_shell_parent=_has_shell_parent(command, outer)
             )
-            return [] if aside else own
+            for command in outer.walk()
+            if (words := _words_from_program(command))
+        ]
+        yield from candidates
+        if not candidates and outer.program == "srun":
+            # srun may start a wrapper script, whose contents the doctor does not read.
+            yield TrainingCommand(outer=outer, words=[], has_shell_parent=False)
+
+
+def _words_from_program(command: Command) -> list[str]:
+    """Return the words from Python or its launcher on, or none if the command does not train."""
+    if command.program.endswith(".py"):
+        return command.words
+    searched = command.words if _WRAPPER.fullmatch(command.program) else command.words[:1]
+    for index, word in enumerate(searched):
+        # In `conda install python`, the word is the name of a package.
+        if _PROGRAM.fullmatch(PurePath(word).name) and "install" not in command.words[:index]:
+            words = command.words[index:]
+            first_arguments = "".join(f"{argument} " for argument in words[1:3])
+            return [] if _NOT_TRAINING.match(first_arguments) else words
     return []
 
 
-def _candidates(calls: Sequence[Call]) -> Iterator[Training]:
-    for call in calls:
-        found = [
-            Training(outer=call, own=own, is_last=each is call or _replaces_shell(each, call))
-            for each in call.walk()
-            if call.program != "trap" and (own := _own_words(each))
-        ]
-        yield from found
-        if not found and call.program == "srun":
-            yield Training(outer=call, own=[], is_last=True)
-
-
-def _replaces_shell(call: Call, outer: Call) -> bool:
-    return call.program == "exec" or call is outer.inner[-1]
-
-
-def find(calls: Sequence[Call]) -> Training | None:
-    """The last that is named for training, or else that is launched, or else the last of all."""
-
-    def likelihood(each: Training) -> tuple[bool, bool, bool]:
-        script = next((word for word in each.own if word.endswith(".py")), "")
-        named = re.search(r"train|tune", PurePath(script).name) is not None
-        return named, each.place is Place.STEP or each.launcher is not None, bool(each.own)
-
-    return max(reversed(list(_candidates(calls))), key=likelihood, default=None)
-
-
-def traps(calls: Sequence[Call], number: signal.Signals) -> list[Call] | None:
-    """What is run for this signal, or None if nothing traps it."""
-    for call in reversed(calls):
-        if call.program == "trap" and number in map(_signal, call.words[2:]):
-            return call.inner
-    return None
-
-
-def _signal(word: str) -> signal.Signals | None:
-    with contextlib.suppress(ValueError):
-        return units.one_signal(word)
-    return None
-
-
-def passed_on(handler: Sequence[Call]) -> signal.Signals | None:
-    for call in handler:
-        if call.program in ("kill", "pkill", "scancel"):
-            named = (_signal(word.rpartition("=")[2].lstrip("-")) for word in call.words[1:3])
-            return next(filter(None, named), signal.SIGTERM)
-    return None
+def _has_shell_parent(command: Command, outer: Command) -> bool:
+    if command is outer:
+        return False
+    # A shell replaces itself with a command that has `exec`, and with its last command.
+    return command.program != "exec" and command is not outer.nested[-1]

@@ -1,4 +1,4 @@
-"""What `reprieve doctor` can tell of a run's folder: by writing to it, and from its journal."""
+"""Checks a run's folder, by writing to it and by reading its history."""
 
 from __future__ import annotations
 
@@ -6,101 +6,107 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 
-from reprieve.checkpoint import journal
 from reprieve.checkpoint.history import History
 from reprieve.checkpoint.locate import storage_at
 from reprieve.checkpoint.storage import Storage
 from reprieve.checkpoint.timing import PastTimings, Timings
 from reprieve.cluster.preflight import filesystem, time_budget
 from reprieve.errors import describe
-from reprieve.event import Event, Finding
+from reprieve.event import Finding
 from reprieve.plugins import registry
 from reprieve.settings import Settings
 from reprieve.util.files import TEMPORARY
 from reprieve.util.units import show_bytes, show_seconds
 
-_BLOCK, _BLOCKS = 1 << 22, 16
-
-
-def recorded(events: Sequence[Event]) -> list[Finding]:
-    return [
-        Finding(*(str(event.details.get(field.name)) for field in attrs.fields(Finding)))
-        for event in events
-        if event.kind == "finding"
-    ]
-
-
-def last_size(events: Sequence[Event]) -> int | None:
-    sizes = [event.details.get("bytes") for event in events if event.kind == "save"]
-    return next((size for size in reversed(sizes) if isinstance(size, int)), None)
+# The speed of a folder is measured with a file of up to this many blocks.
+_BLOCKS = 16
+_BLOCK_BYTES = 1 << 22
 
 
 def check(settings: Settings, size: int | None, say: Callable[[str], None]) -> list[Finding]:
-    """`size` is a checkpoint's, if it is not to be taken from the journal. No folder is made."""
-    place = nearest = settings.directory
-    found = []
+    """Return what is wrong with the folder `settings.directory`.
+
+    `size` is the size of a checkpoint, or None to take it from the history. A folder that does not
+    exist is not made. Its nearest existing parent is tried in its place.
+    """
+    place = existing = settings.directory
+    findings = []
     if isinstance(place, Path):
-        found += filesystem.check(place, os.environ)
-        nearest = next(path for path in (place, *place.parents) if os.path.lexists(path))
-    target = storage_at(nearest)
+        findings += filesystem.check(place, os.environ)
+        existing = next(path for path in (place, *place.parents) if os.path.lexists(path))
+    storage = storage_at(existing)
     try:
-        events = journal.read(target) if nearest == place else []
-        speed = target.retry(lambda: _write_speed(target))
+        history = History.read(storage) if existing == place else History(events=[])
+        bytes_per_s = storage.retry(lambda: _measure_write_speed(storage))
     except OSError as error:
         problem = f"{place} cannot be written ({describe(error)})"
-        return [*found, Finding("writable", problem, "choose a folder that can")]
-    free, history = target.free_bytes(), PastTimings.of(History(events=events))
+        return [*findings, Finding("writable", problem, "choose a folder that can")]
+    free = storage.free_bytes()
     room = f", and has {show_bytes(free)} free" if isinstance(place, Path) else ""
-    say(f"{place} takes {show_bytes(speed)}/s from one stream{room}")
+    say(f"{place} takes {show_bytes(bytes_per_s)}/s from one stream{room}")
 
-    last = [event for event in events if event.attempt == events[-1].attempt]
-    found += (each for each in recorded(last) if each.check != "fit")
-    found += _check_window(settings, events)
+    if history.attempts:
+        # Whether a save fits is judged afresh below, against the grace that the doctor was given.
+        findings += (finding for finding in history.attempts[-1].findings if finding.check != "fit")
+    findings += _check_profiling_window(settings, history)
+
+    past = PastTimings.of(history)
+    # The times of earlier saves say nothing about a checkpoint of another size.
+    use_past_saves = size is None and bool(past.saves)
     if size is None:
-        size = last_size(events)
-    else:
-        history = attrs.evolve(history, saves=())
+        size = history.last_checkpoint_bytes
     if size is None:
         say("nothing has been saved there; give --size to check the room and the speed")
-        return found
-    if not history.saves:
-        history = attrs.evolve(history, saves=[size / speed])
-    pace = Timings(history)
-    say(f"a checkpoint of {show_bytes(size)} takes about {show_seconds(pace.save_s)}")
+        return findings
+    timings = Timings(past if use_past_saves else attrs.evolve(past, saves=[size / bytes_per_s]))
+    say(f"a checkpoint of {show_bytes(size)} takes about {show_seconds(timings.save_s)}")
 
-    kept = min(settings.keep, sum(event.kind == "save" for event in events))
-    needed = size * (settings.keep + 1 - kept)
-    if needed > free:
-        problem = f"keep={settings.keep} needs {show_bytes(needed)}, and {show_bytes(free)} is free"
-        found.append(Finding("room", problem, "free some, keep fewer, or choose another folder"))
-    return [*found, *filter(None, [time_budget.check(pace, settings.grace)])]
+    if no_room := _check_room(settings, history, size, free):
+        findings.append(no_room)
+    if too_slow := time_budget.check(timings, settings.grace):
+        findings.append(too_slow)
+    return findings
 
 
-def _check_window(settings: Settings, events: Sequence[Event]) -> list[Finding]:
-    saves = [event for event in events if event.kind == "save"]
+def _check_room(settings: Settings, history: History, size: int, free: float) -> Finding | None:
+    """Check that there is room for `keep` checkpoints, and for one more while it is written."""
+    already_kept = min(settings.keep, len(history.of_kind("save")))
+    needed = size * (settings.keep + 1 - already_kept)
+    if needed <= free:
+        return None
+    problem = f"keep={settings.keep} needs {show_bytes(needed)}, and {show_bytes(free)} is free"
+    return Finding("room", problem, "free some space, lower keep, or choose another folder")
+
+
+def _check_profiling_window(settings: Settings, history: History) -> list[Finding]:
+    """Check that the run has yet to reach the steps that are to be profiled, and will do so."""
+    saves = history.of_kind("save")
     if not saves:
         return []
-    found = registry.check_passed(settings, saves[-1].step)
+    findings = registry.check_passed(settings, saves[-1].step)
     if saves[-1].details.get("reason") == "finished":
-        found += registry.check_total(settings, saves[-1].step, exact=True)
-    return found
+        findings += registry.check_total(settings, saves[-1].step, exact=True)
+    return findings
 
 
-def _write_speed(target: Storage) -> float:
-    name, block = f"{TEMPORARY}doctor-{secrets.token_hex(6)}", os.urandom(_BLOCK)
-    # A live run may need what room there is.
-    blocks = max(1, int(min(_BLOCKS, target.free_bytes() / 4 / _BLOCK)))
+def _measure_write_speed(storage: Storage) -> float:
+    """Write a temporary file, and return the bytes written per second."""
+    name = f"{TEMPORARY}doctor-{secrets.token_hex(6)}"
+    block = os.urandom(_BLOCK_BYTES)
+    # The file takes at most a quarter of the free space, since a live run may need the rest.
+    blocks = max(1, int(min(_BLOCKS, storage.free_bytes() / 4 / _BLOCK_BYTES)))
+    size = _BLOCK_BYTES * blocks
     began = time.monotonic()
     try:
-        with target.writing(name, _BLOCK * blocks) as write:
+        with storage.writing(name, size) as write:
             for _ in range(blocks):
                 write(block)
-        return _BLOCK * blocks / (time.monotonic() - began)
+        return size / (time.monotonic() - began)
     finally:
         with contextlib.suppress(OSError):
-            target.remove(name)
+            storage.remove(name)

@@ -1,10 +1,12 @@
-"""The commands of a shell script, as far as they can be known without running it.
+"""Works out the commands of a shell script, as far as they can be known without running it.
 
-Branches and loops are read as if each ran once. What only a shell could work out stays as text.
+Variables and functions are expanded. Branches and loops are read as if each ran once. Whatever only
+a shell could work out, such as `$(date)`, stays as text.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -12,18 +14,15 @@ from pathlib import PurePath
 import attrs
 
 from reprieve.cluster.parent_launcher import SHELLS
+from reprieve.diagnostics.doctor import shell_lexer
+from reprieve.diagnostics.doctor.shell_lexer import Statement
 
-_NESTED = r"\((?:[^()]|\((?:[^()]|\([^()]{0,500}\)){0,500}\)){0,2000}\)"
-_WORD = (
-    rf"""(?:[^\s;&|<>()"'`$\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*'|`[^`]*`|(?:\$|(?<==)){_NESTED}|\$)+"""
+# This matches `$NAME`, `$@`, `${NAME}`, `${NAME[@]}` and `${NAME:-default}`.
+_VARIABLE = re.compile(
+    r"\$(?:\{(?P<braced>\w+|@)(?:\[[@*]\])?(?::?-(?P<default>[^}]{0,200}))?\}|(?P<bare>\w+|@))"
 )
-_TOKEN = re.compile(
-    rf"""\\\n|\#[^\n]*|<<-?[ \t]*["']?(?P<marker>\w+)["']?|(?P<function>\(\s?\))"""
-    rf"""|(?P<redirect>[\d&]?(?:>>|>&|[<>]))[ \t]*(?:{_WORD})?"""
-    rf"""|(?P<end>&&|\|\||[;&|\n()])|(?P<word>{_WORD})""",
-    re.DOTALL,
-)
-_VARIABLE = re.compile(r"\$(?:\{(\w+|@)(?:\[[@*]\])?(?::?-([^}]{0,200}))?\}|(\w+|@))")
+_ASSIGNMENT = re.compile(r"(?P<name>\w+)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
+# These words may stand before a command, and are skipped.
 _KEYWORDS = (
     "if",
     "then",
@@ -38,148 +37,138 @@ _KEYWORDS = (
     "time",
     "eval",
 )
-_DECLARING = ("export", "readonly", "declare", "local")
-_LONGEST_VALUE, _MOST_CALLS, _DEEPEST = 4000, 5000, 3
+_DECLARATIONS = ("export", "readonly", "declare", "local")
+
+# These limits bound the work for a script that recurses, or whose variables grow without end.
+_LONGEST_VALUE = 4000
+_MOST_VARIABLES_IN_WORD = 50
+_MOST_WORDS = 500
+_MOST_STATEMENTS = 5000
+_DEEPEST_NESTING = 3
 
 
 @attrs.frozen(kw_only=True)
-class Call:
+class Command:
+    """A command with its variables expanded and its quotes removed."""
+
     words: list[str]
-    background: bool = False
-    overwrites: bool = False  # a file, with its output
-    directory: str = ""
-    inner: list[Call] = attrs.field(factory=list)  # what a shell in it, or a trap, is given to run
+    is_background: bool = False
+    overwrites_file: bool = False  # Whether its output replaces a file, as with `> train.log`.
+    directory: str = ""  # Where `cd` has led by then. It is empty if there was no `cd`.
+    # The commands that this one is given to run, as with `bash -c '...'` or `trap '...'`.
+    nested: list[Command] = attrs.field(factory=list)
 
     @property
     def program(self) -> str:
         return PurePath(self.words[0]).name
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[Command]:
+        """Yield this command, and then those that are nested in it at any depth."""
         yield self
-        for call in self.inner:
-            yield from call.walk()
+        for command in self.nested:
+            yield from command.walk()
 
 
-@attrs.define
-class _Raw:
-    words: list[str] = attrs.field(factory=list)
-    background: bool = False
-    overwrites: bool = False
-    document: str = ""
-    defines: bool = False
+class Interpreter:
+    """Goes through a script as a shell would, but runs nothing.
 
+    Afterwards `variables` has the last value that the script gave to each variable.
+    """
 
-def _split(text: str) -> list[_Raw]:
-    found, at = [_Raw()], 0
-    documents: list[tuple[str, _Raw]] = []
-    while match := _TOKEN.search(text, at):
-        at, last = match.end(), found[-1]
-        if match["word"] in ("{", "}"):
-            found += [_Raw([match["word"]]), _Raw()]
-        elif match["word"]:
-            last.words.append(match["word"])
-        elif match["marker"]:
-            documents.append((match["marker"], last))
-        elif match["function"]:
-            last.defines = True
-        elif match["redirect"] in (">", "1>", "&>"):
-            last.overwrites = "/dev/" not in match[0]
-        elif match["end"]:
-            last.background = match["end"] == "&"
-            found.append(_Raw())
-            while match["end"] == "\n" and documents:
-                marker, reader = documents.pop(0)
-                end = re.compile(rf"^\t*{marker}$|\Z", re.MULTILINE).search(text, at)
-                assert end is not None
-                reader.document, at = text[at : end.start()], end.end()
-    return [raw for raw in found if raw.words]
-
-
-def _unquoted(word: str) -> str:
-    pattern = r"""\\\n|\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'"""
-    return re.sub(
-        pattern,
-        lambda m: m[1] or re.sub(r"\\(\W)", r"\1", m[2] or "") or m[3] or "",
-        word,
-        flags=re.DOTALL,
-    )
-
-
-class Reader:
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}
-        self._functions: dict[str, list[_Raw]] = {}
+        self._functions: dict[str, list[Statement]] = {}
         self._directory = ""
-        self._left = _MOST_CALLS
+        self._statements_left = _MOST_STATEMENTS
 
-    def read(self, text: str, depth: int = 0) -> list[Call]:
-        return list(self._run(_split(text), depth))
+    def commands_in(self, text: str, depth: int = 0) -> list[Command]:
+        return list(self._interpret(shell_lexer.split(text), depth))
 
-    def _run(self, raws: list[_Raw], depth: int) -> Iterator[Call]:
-        rest = iter(raws)
-        for raw in rest:
-            self._left -= 1
-            if self._left < 0 or depth > _DEEPEST:
+    def _interpret(self, statements: list[Statement], depth: int) -> Iterator[Command]:
+        remaining = iter(statements)
+        for statement in remaining:
+            self._statements_left -= 1
+            if self._statements_left < 0 or depth > _DEEPEST_NESTING:
                 return
-            if raw.defines or raw.words[0] == "function":
-                self._functions[raw.words[-1]] = list(_body(rest))
+            if statement.defines_function or statement.words[0] == "function":
+                self._functions[statement.words[-1]] = list(_take_function_body(remaining))
                 continue
-            words = self._assign(raw.words)
+            words = self._assign_and_expand(statement.words)
             if not words or words[0] in ("{", "}"):
                 continue
             if words[0] in self._functions:
                 self.variables["@"] = " ".join(words[1:])[:_LONGEST_VALUE]
-                yield from self._run(self._functions[words[0]], depth + 1)
+                yield from self._interpret(self._functions[words[0]], depth + 1)
             elif words[0] == "cd":
                 self._directory = str(PurePath(self._directory, words[-1]))[:_LONGEST_VALUE]
             else:
-                yield Call(
+                yield Command(
                     words=words,
-                    background=raw.background,
-                    overwrites=raw.overwrites,
+                    is_background=statement.is_background,
+                    overwrites_file=statement.overwrites_file,
                     directory=self._directory,
-                    inner=self.read(_code_in(words, raw.document), depth + 1),
+                    nested=self.commands_in(_nested_code(words, statement), depth + 1),
                 )
 
-    def _assign(self, words: list[str]) -> list[str]:
-        """Take in the assignments, and return the command after them with its variables filled."""
-        for at, word in enumerate(words):
-            if match := re.match(r"(\w+)(\+?)=(.*)", word, re.DOTALL):
-                value = match[3][1:-1] if match[3].startswith("(") else match[3]
-                before = self.variables.get(match[1], "") + " " if match[2] else ""
-                self.variables[match[1]] = (before + _unquoted(self._fill(value)))[:_LONGEST_VALUE]
-            elif word not in _KEYWORDS + _DECLARING:
-                if words[0] in _DECLARING:
-                    continue
-                return [part for word in words[at : at + 500] for part in self._parts(word)]
+    def _assign_and_expand(self, words: list[str]) -> list[str]:
+        """Carry out a statement's assignments, and return the command after them, expanded."""
+        is_declaration = words[0] in _DECLARATIONS
+        for index, word in enumerate(words):
+            if assignment := _ASSIGNMENT.match(word):
+                self._assign(assignment)
+            elif not is_declaration and word not in _KEYWORDS + _DECLARATIONS:
+                command = words[index : index + _MOST_WORDS]
+                return [expanded for written in command for expanded in self._expand(written)]
         return []
 
-    def _parts(self, word: str) -> list[str]:
-        text = _unquoted(self._fill(word))
-        # A variable that stands alone may hold a whole command.
-        return re.findall(_WORD, text) if _VARIABLE.fullmatch(word.strip('"')) else [text]
+    def _assign(self, assignment: re.Match[str]) -> None:
+        name, value = assignment["name"], assignment["value"]
+        if value.startswith("("):  # An array is kept as its elements, with spaces between them.
+            value = value[1:-1]
+        value = shell_lexer.unquote(self._substitute_variables(value))
+        if assignment["appends"]:
+            value = f"{self.variables.get(name, '')} {value}"
+        self.variables[name] = value[:_LONGEST_VALUE]
 
-    def _fill(self, word: str) -> str:
+    def _expand(self, word: str) -> list[str]:
+        text = shell_lexer.unquote(self._substitute_variables(word))
+        # A variable that stands alone may hold a whole command, so its value is split into words.
+        if _VARIABLE.fullmatch(word.strip('"')):
+            return re.findall(shell_lexer.WORD, text)
+        return [text]
+
+    def _substitute_variables(self, word: str) -> str:
+        """Replace each variable with its value or its default. An unknown one stays as text."""
+
         def value(match: re.Match[str]) -> str:
-            return self.variables.get(match[1] or match[3], match[2] or match[0])
+            name = match["braced"] or match["bare"]
+            return self.variables.get(name, match["default"] or match[0])
 
-        return _VARIABLE.sub(value, word[:_LONGEST_VALUE], count=50)[:_LONGEST_VALUE]
+        text = _VARIABLE.sub(value, word[:_LONGEST_VALUE], count=_MOST_VARIABLES_IN_WORD)
+        return text[:_LONGEST_VALUE]
 
 
-def _body(rest: Iterator[_Raw]) -> Iterator[_Raw]:
-    depth = 0
-    for raw in rest:
-        depth += {"{": 1, "}": -1}.get(raw.words[0], 0)
-        if depth <= 0:
+def _take_function_body(statements: Iterator[Statement]) -> Iterator[Statement]:
+    """Consume the statements from a `{` to its matching `}`, and yield all but that `}`."""
+    open_braces = 0
+    for statement in statements:
+        if statement.words[0] == "{":
+            open_braces += 1
+        elif statement.words[0] == "}":
+            open_braces -= 1
+        if open_braces <= 0:
             return
-        yield raw
+        yield statement
 
 
-def _code_in(words: list[str], document: str) -> str:
+def _nested_code(words: list[str], statement: Statement) -> str:
+    """Return the code of a trap, or the code that a shell among `words` is given to run."""
     if words[0] == "trap":
-        return "".join(words[1:2])
-    for at, word in enumerate(words):
+        return words[1] if len(words) > 1 else ""
+    for index, word in enumerate(words):
         if PurePath(word).name in SHELLS:
-            flags = [i for i in range(at, len(words) - 1) if re.fullmatch(r"-\w*c", words[i])]
-            return words[flags[0] + 1] if flags else document
+            for flag, code in itertools.pairwise(words[index:]):
+                if re.fullmatch(r"-\w*c", flag):
+                    return code
+            return statement.here_document
     return ""

@@ -1,4 +1,4 @@
-"""The report as one page of HTML, which has no script and loads nothing."""
+"""Renders the report as one HTML page, which has no script and loads nothing."""
 
 from __future__ import annotations
 
@@ -6,224 +6,28 @@ import base64
 import hashlib
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
 
+from reprieve.checkpoint.history import AttemptOutcome
 from reprieve.diagnostics.report import charts
-from reprieve.diagnostics.report.advice import Advice, count
-from reprieve.diagnostics.report.charts import LABELS, SIGNS, duration
+from reprieve.diagnostics.report.advice import Advice
+from reprieve.diagnostics.report.charts import LABELS, SYMBOLS
 from reprieve.diagnostics.report.markup import Content, Markup, tag
-from reprieve.diagnostics.report.summary import Failure, Figures, Heard
-from reprieve.diagnostics.report.time_breakdown import CLEAN, Account
+from reprieve.diagnostics.report.summary import Failure, ReceivedNotice, RunSummary
+from reprieve.diagnostics.report.time_breakdown import HEALTHY, AttemptBreakdown
+from reprieve.diagnostics.report.wording import count, duration, numbered
 from reprieve.util.units import show_bytes
 
-_ROWS_SHOWN, _NUMBERS_SHOWN = 12, 8
-_NONE = "\N{EN DASH}"
+_ROWS_SHOWN = 12
+_MISSING = "\N{EN DASH}"
 
 
-def _maybe(value: float | None, show: Callable[[float], str] = duration) -> str:
-    return _NONE if value is None else show(value)
-
-
-def _when(moment: float | None) -> str:
-    return _maybe(moment, lambda at: time.strftime("%Y-%m-%d %H:%M", time.gmtime(at)))
-
-
-def _listed(noun: str, numbers: Sequence[int]) -> str:
-    more = len(numbers) - _NUMBERS_SHOWN
-    shown = ", ".join(map(str, numbers[:_NUMBERS_SHOWN])) + (f" and {more} more" * (more > 0))
-    return f"{noun}{'s' * (len(numbers) > 1)} {shown}"
-
-
-def _folded(items: Sequence[Markup], wrap: Callable[[Sequence[Markup]], Content]) -> Content:
-    """The last few, and the rest behind a click."""
-    earlier = items[:-_ROWS_SHOWN]
-    summary = tag("summary", count(len(earlier), "earlier one"), class_="faint")
-    return tag("details", summary, wrap(earlier)) if earlier else None, wrap(items[-_ROWS_SHOWN:])
-
-
-def _table(heads: Sequence[str], rows: Sequence[Markup]) -> Content:
-    head = tag("tr", (tag("th", text, scope="col") for text in heads))
-    return _folded(rows, lambda some: tag("div", tag("table", head, some), class_="scroll"))
-
-
-def _cells(*contents: Content) -> list[Markup]:
-    return [tag("td", content) for content in contents]
-
-
-def _about(run: Figures, *parts: str) -> str:
-    return "≈ " * any(map(run.is_estimate, parts))
-
-
-def _tiles(run: Figures) -> Markup:
-    ran = [part for part in LABELS if part != "waiting"]
-    lost = sum(each.steps_lost for each in run.attempts)
-    killed = any(each.outcome == "killed" for each in run.attempts)
-    tiles = {
-        "Goodput": _about(run, "training") + _maybe(run.goodput, "{:.0%}".format),
-        "Without the queue": _about(run, *ran) + _maybe(run.goodput_while_running, "{:.0%}".format),
-        "Wall time": duration(run.wall),
-        "Attempts": f"{len(run.attempts):,}",
-        "Steps lost": f"{'≥ ' * killed}{lost:,}",
-    }
-    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in tiles.items())
-    return tag("dl", pairs, class_="tiles")
-
-
-def _time(run: Figures) -> Content:
-    def entry(part: str) -> Markup:
-        swatch = tag("svg", tag("rect", class_=part, width=10, height=10), width=10, height=10)
-        spent = _about(run, part) + duration(run.seconds[part])
-        share = tag("span", f"{run.share(part):.1%}", class_="faint")
-        return tag("li", swatch, f"{LABELS[part]} ", tag("b", spent), " ", share)
-
-    parts = [part for part in LABELS if part != "hung" or run.seconds[part]]
-    return charts.bar(run.seconds, 22), tag("ul", map(entry, parts), class_="key")
-
-
-def _timeline(run: Figures) -> Content:
-    kinds = {failure.kind for failure in run.failures} | ({"notice"} if run.notices else set())
-    key = (
-        tag("li", tag("span", sign, class_="notice" if kind == "notice" else "failure"), f" {kind}")
-        for kind, sign in SIGNS.items()
-        if kind in kinds
-    )
-    rows = charts.rows_of(run)
-    note = "Numbers are attempts." + f" Each row is {duration(run.wall / rows)}." * (rows > 1)
-    key_list = tag("ul", key, tag("li", note), class_="key faint")
-    return charts.progress(run), charts.timeline(run), key_list
-
-
-def _advice(advice: Sequence[Advice]) -> Content:
-    def item(each: Advice) -> Markup:
-        pieces = each.remedy.split("`")
-        remedy = (tag("code", piece) if i % 2 else piece for i, piece in enumerate(pieces))
-        return tag("li", tag("b", each.problem), tag("div", remedy))
-
-    return tag("ul", map(item, advice)) if advice else tag("p", "Nothing stands out.")
-
-
-def _notice(notice: Heard) -> Markup:
-    margin: Content = "no deadline" if notice.result == "saved" else notice.result
-    if notice.margin is not None:
-        margin = duration(notice.margin)
-    bad = notice.result == "missed" or (notice.margin or 0) < 0
-    return tag(
-        "tr",
-        _cells(str(notice.attempt), f"{notice.step:,}"),
-        tag("td", notice.reason or _NONE, class_="text"),
-        tag("td", notice.cause or "not known", class_="text"),
-        _cells(_maybe(notice.grace), _maybe(notice.saved_after)),
-        tag("td", margin, class_="bad" if bad else None),
-    )
-
-
-def _failure(alike: Sequence[Failure], *, opened: bool) -> Markup:
-    last, body = alike[-1], []
-    where = _listed("attempt", [failure.attempt for failure in alike])
-    where += f", {'last ' * (len(alike) > 1)}at step {last.step:,}"
-    for stack in last.stacks:
-        whose = _listed("Rank", stack.ranks) if stack.ranks else "A rank"
-        order = ", most recent call first" * (last.kind == "hang")
-        body += [tag("p", whose + order), tag("pre", "\n".join(stack.lines) or "no stack")]
-    return tag(
-        "details",
-        tag(
-            "summary",
-            tag("b", last.kind.capitalize(), class_="bad"),
-            tag("span", f" in {where}: ", class_="faint"),
-            last.reason or "no reason is given",
-        ),
-        body or tag("p", "It left no stack."),
-        tag("p", "Log: ", tag("code", last.log), class_="faint") if last.log else None,
-        open="" if opened and body else None,
-    )
-
-
-def _failures(run: Figures) -> Content:
-    groups: dict[str, list[Failure]] = {}
-    for failure in run.failures:
-        key = repr((failure.kind, failure.reason, failure.stacks))
-        groups[key] = groups.pop(key, [])
-        groups[key].append(failure)
-    shown = [_failure(alike, opened=len(groups) <= 2) for alike in groups.values()]
-    return _folded(shown, list) if shown else tag("p", "None.")
-
-
-def _saves(run: Figures) -> Content:
-    def known(name: str) -> list[float]:
-        return [value for save in run.saves if (value := getattr(save, name)) is not None]
-
-    def rows() -> Iterator[Markup]:
-        for label, name, show in [
-            ("Time to commit", "seconds", duration),
-            ("Training held, by those in the background", "held", duration),
-            ("Size", "bytes", show_bytes),
-            ("Written, less what was unchanged", "written", show_bytes),
-        ]:
-            if values := known(name):
-                figures = map(show, (statistics.median(values), max(values), sum(values)))
-                yield tag("tr", _cells(label, f"{len(values):,}", *figures))
-
-    if not run.saves:
-        return tag("p", "None.")
-    drawn = (
-        tag("div", charts.columns(label, values, show))
-        for label, values, show in [
-            ("Time of each", known("seconds"), duration),
-            ("Size of each", known("bytes"), show_bytes),
-        ]
-        if values
-    )
-    heads = ["", "Saves", "Median", "Most", "In all"]
-    return tag("div", drawn, class_="pair"), _table(heads, list(rows()))
-
-
-def _attempt(each: Account) -> Markup:
-    own = {part: spent for part, spent in each.seconds.items() if part != "waiting"}
-    steps = _NONE if each.first_step is None else f"{each.first_step:,} to {each.last_step:,}"
-    where = [each.host, each.job_id and f"job {each.job_id}"]
-    where.append(count(each.world_size, "rank") if each.world_size else None)
-    outcome = tag("span", each.outcome, class_=None if each.outcome in CLEAN else "bad")
-    return tag(
-        "tr",
-        _cells(str(each.number), _when(each.time), duration(each.seconds["waiting"])),
-        _cells("≈ " * bool(each.doubts) + duration(sum(own.values())), charts.bar(own, 10)),
-        _cells(steps, f"{each.steps_lost:,}"),
-        tag("td", outcome, title=each.reason),
-        tag("td", ", ".join(filter(None, where)), class_="text faint"),
-    )
-
-
-def _body(name: str, run: Figures, advice: Sequence[Advice]) -> Iterator[Content]:
-    yield tag("h1", name)
-    state = tag("b", run.state.capitalize(), class_=None if run.state in CLEAN else "bad")
-    began = run.attempts[0].time
-    since = f" Began {_when(began)} UTC." if began else None
-    yield tag("p", state, f", at step {run.step:,}.", since)
-    yield _tiles(run)
-    notices = ["Attempt", "Step", "Notice", "Cause", "Grace", "Saved after", "Margin"]
-    attempts = ["", "Began (UTC)", "Waited", "Ran", "Its time", "Steps", "Lost", "Ending", "Where"]
-    sections: dict[str, Content] = {
-        "Where the time went": _time(run),
-        "Timeline": _timeline(run),
-        "What to change": _advice(advice),
-        "Notices": _table(notices, list(map(_notice, run.notices)))
-        if run.notices
-        else tag("p", "None."),
-        "Hangs and crashes": _failures(run),
-        "Saves": _saves(run),
-        "Attempts": _table(attempts, list(map(_attempt, run.attempts))),
-    }
-    if run.estimates:
-        items = (tag("li", f"{_listed('Attempt', e.attempts)}: {e.why}") for e in run.estimates)
-        sections["Estimates, marked ≈"] = tag("ul", items)
-    for title, content in sections.items():
-        yield tag("section", tag("h2", title), content)
-
-
-def render(name: str, run: Figures, advice: Sequence[Advice]) -> str:
+def render(name: str, run: RunSummary, advice: Sequence[Advice]) -> str:
+    """Return the page for the run that is called `name`."""
     style = resources.files("reprieve.diagnostics.report").joinpath("page.css").read_text("utf-8")
+    # The page shows text from the job. This policy lets the browser use the style sheet and nothing
+    # else, in case some of that text should ever go unescaped.
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     head = tag(
@@ -236,3 +40,261 @@ def render(name: str, run: Figures, advice: Sequence[Advice]) -> str:
     )
     body = tag("body", tag("main", _body(name, run, advice)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en').html}\n"
+
+
+def _body(name: str, run: RunSummary, advice: Sequence[Advice]) -> Iterator[Content]:
+    yield tag("h1", name)
+    state = tag("b", run.state.value.capitalize(), class_=_class_of(run.state))
+    began = run.attempts[0].time
+    since = f" Began {_date_and_time(began)} UTC." if began else None
+    yield tag("p", state, f", at step {run.step:,}.", since)
+    yield _headline_figures(run)
+    sections: dict[str, Content] = {
+        "Where the time went": _time_section(run),
+        "Timeline": _timeline_section(run),
+        "What to change": _advice_section(advice),
+        "Notices": _notices_section(run),
+        "Hangs and crashes": _failures_section(run),
+        "Saves": _saves_section(run),
+        "Attempts": _attempts_section(run),
+    }
+    if run.estimates:
+        sections["Estimates, marked ≈"] = _estimates_section(run)
+    for title, content in sections.items():
+        yield tag("section", tag("h2", title), content)
+
+
+def _headline_figures(run: RunSummary) -> Markup:
+    running_parts = [part for part in LABELS if part != "waiting"]
+    goodput = _or_dash(run.goodput, "{:.0%}".format)
+    goodput_while_running = _or_dash(run.goodput_while_running, "{:.0%}".format)
+    steps_lost = f"{run.steps_lost:,}"
+    if any(attempt.outcome is AttemptOutcome.KILLED for attempt in run.attempts):
+        # A killed attempt may have taken more steps after its last heartbeat.
+        steps_lost = f"≥ {steps_lost}"
+    figures = {
+        "Goodput": _estimate_sign(run, "training") + goodput,
+        "Without the queue": _estimate_sign(run, *running_parts) + goodput_while_running,
+        "Wall time": duration(run.wall),
+        "Attempts": f"{len(run.attempts):,}",
+        "Steps lost": steps_lost,
+    }
+    tiles = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    return tag("dl", tiles, class_="tiles")
+
+
+def _time_section(run: RunSummary) -> Content:
+    def legend_item(part: str) -> Markup:
+        swatch = tag("svg", tag("rect", class_=part, width=10, height=10), width=10, height=10)
+        spent = _estimate_sign(run, part) + duration(run.seconds[part])
+        share = tag("span", f"{run.share(part):.1%}", class_="faint")
+        return tag("li", swatch, f"{LABELS[part]} ", tag("b", spent), " ", share)
+
+    parts = [part for part in LABELS if part != "hung" or run.seconds[part]]
+    return charts.stacked_bar(run.seconds, 22), tag("ul", map(legend_item, parts), class_="key")
+
+
+def _timeline_section(run: RunSummary) -> Content:
+    def legend_item(kind: str) -> Markup:
+        symbol = tag("span", SYMBOLS[kind], class_="notice" if kind == "notice" else "failure")
+        return tag("li", symbol, f" {kind}")
+
+    kinds = {failure.kind for failure in run.failures}
+    if run.notices:
+        kinds.add("notice")
+    note = "Numbers are attempts."
+    if (rows := charts.timeline_rows(run)) > 1:
+        note += f" Each row is {duration(run.wall / rows)}."
+    items = (legend_item(kind) for kind in SYMBOLS if kind in kinds)
+    legend = tag("ul", items, tag("li", note), class_="key faint")
+    return charts.progress(run), charts.timeline(run), legend
+
+
+def _advice_section(advice: Sequence[Advice]) -> Content:
+    if not advice:
+        return tag("p", "Nothing stands out.")
+    items = (
+        tag("li", tag("b", item.problem), tag("div", _with_code(item.remedy))) for item in advice
+    )
+    return tag("ul", items)
+
+
+def _with_code(text: str) -> Iterator[Content]:
+    """Show the pieces of `text` that stand between backquotes as code."""
+    for index, piece in enumerate(text.split("`")):
+        yield tag("code", piece) if index % 2 == 1 else piece
+
+
+def _notices_section(run: RunSummary) -> Content:
+    if not run.notices:
+        return tag("p", "None.")
+    headings = ["Attempt", "Step", "Notice", "Cause", "Grace", "Saved after", "Margin"]
+    return _table(headings, [_notice_row(notice) for notice in run.notices])
+
+
+def _notice_row(notice: ReceivedNotice) -> Markup:
+    if notice.margin is not None:
+        margin = duration(notice.margin)
+    elif notice.result == "saved":
+        margin = "no deadline"
+    else:
+        margin = notice.result
+    is_bad = notice.result == "missed" or (notice.margin or 0) < 0
+    return tag(
+        "tr",
+        _cells(str(notice.attempt), f"{notice.step:,}"),
+        tag("td", notice.reason or _MISSING, class_="text"),
+        tag("td", notice.cause or "not known", class_="text"),
+        _cells(_or_dash(notice.grace, duration), _or_dash(notice.saved_after, duration)),
+        tag("td", margin, class_="bad" if is_bad else None),
+    )
+
+
+def _failures_section(run: RunSummary) -> Content:
+    if not run.failures:
+        return tag("p", "None.")
+    groups: dict[str, list[Failure]] = {}
+    for failure in run.failures:
+        key = repr((failure.kind, failure.reason, failure.stacks))
+        # Taking a group out and putting it back orders the groups by their latest failure.
+        groups[key] = groups.pop(key, [])
+        groups[key].append(failure)
+    entries = [_failure_entry(group, is_open=len(groups) <= 2) for group in groups.values()]
+    return _with_earlier_folded(entries, list)
+
+
+def _failure_entry(group: Sequence[Failure], *, is_open: bool) -> Markup:
+    """Return one entry for failures that have the same kind, reason and stacks."""
+    latest = group[-1]
+    attempts = numbered("attempt", [failure.attempt for failure in group])
+    at_step = "last at step" if len(group) > 1 else "at step"
+    stacks = []
+    for stack in latest.stacks:
+        caption = numbered("Rank", stack.ranks) if stack.ranks else "A rank"
+        if latest.kind == "hang":
+            caption += ", most recent call first"
+        stacks += [tag("p", caption), tag("pre", "\n".join(stack.lines) or "no stack")]
+    return tag(
+        "details",
+        tag(
+            "summary",
+            tag("b", latest.kind.capitalize(), class_="bad"),
+            tag("span", f" in {attempts}, {at_step} {latest.step:,}: ", class_="faint"),
+            latest.reason or "no reason is given",
+        ),
+        stacks or tag("p", "It left no stack."),
+        tag("p", "Log: ", tag("code", latest.log), class_="faint") if latest.log else None,
+        open="" if is_open and stacks else None,
+    )
+
+
+def _saves_section(run: RunSummary) -> Content:
+    if not run.saves:
+        return tag("p", "None.")
+    seconds = _known(save.seconds for save in run.saves)
+    held = _known(save.held for save in run.saves)
+    sizes = _known(save.bytes for save in run.saves)
+    written = _known(save.written for save in run.saves)
+
+    plots = []
+    if seconds:
+        plots.append(tag("div", charts.columns("Time of each", seconds, duration)))
+    if sizes:
+        plots.append(tag("div", charts.columns("Size of each", sizes, show_bytes)))
+
+    rows = []
+    for label, values, show in [
+        ("Time to commit", seconds, duration),
+        ("Training held by background saves", held, duration),
+        ("Size", sizes, show_bytes),
+        ("Written, less what was unchanged", written, show_bytes),
+    ]:
+        if values:
+            figures = map(show, (statistics.median(values), max(values), sum(values)))
+            rows.append(tag("tr", _cells(label, f"{len(values):,}", *figures)))
+    headings = ["", "Saves", "Median", "Most", "In all"]
+    return tag("div", plots, class_="pair"), _table(headings, rows)
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _attempts_section(run: RunSummary) -> Content:
+    headings = ["", "Began (UTC)", "Waited", "Ran", "Its time", "Steps", "Lost", "Ending", "Where"]
+    return _table(headings, [_attempt_row(attempt) for attempt in run.attempts])
+
+
+def _attempt_row(attempt: AttemptBreakdown) -> Markup:
+    running = {part: spent for part, spent in attempt.seconds.items() if part != "waiting"}
+    ran = duration(sum(running.values()))
+    if attempt.assumptions:
+        ran = f"≈ {ran}"
+    steps = _MISSING
+    if attempt.first_step is not None:
+        steps = f"{attempt.first_step:,} to {attempt.last_step:,}"
+    where = []
+    if attempt.host:
+        where.append(attempt.host)
+    if attempt.job_id:
+        where.append(f"job {attempt.job_id}")
+    if attempt.world_size:
+        where.append(count(attempt.world_size, "rank"))
+    outcome = tag("span", attempt.outcome.value, class_=_class_of(attempt.outcome))
+    return tag(
+        "tr",
+        _cells(str(attempt.number), _or_dash(attempt.time, _date_and_time)),
+        _cells(duration(attempt.seconds["waiting"]), ran, charts.stacked_bar(running, 10)),
+        _cells(steps, f"{attempt.steps_lost:,}"),
+        tag("td", outcome, title=attempt.reason),
+        tag("td", ", ".join(where), class_="text faint"),
+    )
+
+
+def _estimates_section(run: RunSummary) -> Content:
+    items = (
+        tag("li", f"{numbered('Attempt', estimate.attempts)}: {estimate.why}")
+        for estimate in run.estimates
+    )
+    return tag("ul", items)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Markup]) -> Content:
+    head = tag("tr", (tag("th", heading, scope="col") for heading in headings))
+
+    def table_of(some_rows: Sequence[Markup]) -> Markup:
+        return tag("div", tag("table", head, some_rows), class_="scroll")
+
+    return _with_earlier_folded(rows, table_of)
+
+
+def _with_earlier_folded(
+    items: Sequence[Markup], wrap: Callable[[Sequence[Markup]], Content]
+) -> Content:
+    """Show the last few items, and put the rest behind a click. `wrap` lays out each set."""
+    earlier, latest = items[:-_ROWS_SHOWN], items[-_ROWS_SHOWN:]
+    if not earlier:
+        return wrap(latest)
+    summary = tag("summary", count(len(earlier), "earlier one"), class_="faint")
+    return tag("details", summary, wrap(earlier)), wrap(latest)
+
+
+def _cells(*contents: Content) -> list[Markup]:
+    return [tag("td", content) for content in contents]
+
+
+def _class_of(outcome: AttemptOutcome) -> str | None:
+    return None if outcome in HEALTHY else "bad"
+
+
+def _estimate_sign(run: RunSummary, *parts: str) -> str:
+    """Return the prefix for a figure that is worked out from these parts of the time."""
+    return "≈ " if any(map(run.is_estimate, parts)) else ""
+
+
+def _or_dash(value: float | None, show: Callable[[float], str]) -> str:
+    return _MISSING if value is None else show(value)
+
+
+def _date_and_time(since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.gmtime(since_epoch))

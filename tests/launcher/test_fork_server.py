@@ -1,36 +1,43 @@
-"""A worker that is forked from the standby is quick to start, and otherwise like a new one."""
+"""A worker that is forked from the fork server starts fast, and is otherwise like a new one."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+
+import reprieve
+from harness import slow
+from reprieve.launcher import fork_client, fork_server, hang_diagnosis
 
 FRESH = """
 import json, os, pathlib, random, sys, time
 
 warm = "numpy" in sys.modules
-import numpy, datasets as own
+import numpy, datasets as users_module
 sys.stdout.reconfigure(encoding="utf-8")
-said = [warm, own.PID == os.getpid(), random.random(), numpy.random.rand()]
-with open("said", "a") as file:
-    print(json.dumps(said), file=file)
-if len(pathlib.Path("said").read_text().splitlines()) < 3:
+seen = [warm, users_module.PID == os.getpid(), random.random(), numpy.random.rand()]
+with open("seen", "a") as file:
+    print(json.dumps(seen), file=file)
+if len(pathlib.Path("seen").read_text().splitlines()) < 3:
     while "mtrand" not in pathlib.Path(f"/proc/{os.getppid()}/maps").read_text():
         time.sleep(0.05)
     exit(1)
 """
-OWN = """
+USERS_MODULE = """
 import os
 PID = os.getpid()
 """
 
 
 def test_a_restarted_worker_has_its_libraries_and_is_otherwise_new(run, script, tmp_path):
-    script(OWN, "datasets.py")
+    script(USERS_MODULE, "datasets.py")
     run(script(FRESH)).expect(0)
-    warm, own, *drawn = zip(
-        *map(json.loads, (tmp_path / "said").read_text().splitlines()), strict=True
+    warm, imported_anew, *drawn = zip(
+        *map(json.loads, (tmp_path / "seen").read_text().splitlines()), strict=True
     )
-    assert (warm, own) == ((False, True, True), (True, True, True))
+    assert (warm, imported_anew) == ((False, True, True), (True, True, True))
     assert [len(set(values)) for values in drawn] == [3, 3]
 
 
@@ -56,7 +63,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     while sum(len(p.read_text().split()) for p in pathlib.Path().glob("imported-*")) < 4:
         time.sleep(0.05)
     exit(1)
-pathlib.Path(f"said-{rank}").write_text(str([warm, leaked, *timm.SEEN]))
+pathlib.Path(f"seen-{rank}").write_text(str([warm, leaked, *timm.SEEN]))
 """
 
 
@@ -71,6 +78,66 @@ def test_a_library_is_imported_with_the_environment_that_the_script_gave_it(
     ).expect(0)
     for rank in "01":
         # A process that has a thread cannot be forked.
-        assert (tmp_path / f"said-{rank}").read_text() == str(
+        assert (tmp_path / f"seen-{rank}").read_text() == str(
             [not thread, False, "early", rank, True]
         )
+
+
+USES_A_CHECKOUT = """
+import os, pathlib, sys, time
+warm = "timm" in sys.modules
+import reprieve, timm
+assert os.path.dirname(reprieve.__path__[0]) == sys.path[0]
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    while len(pathlib.Path("imported").read_text().split()) < 2:
+        time.sleep(0.05)
+    exit(1)
+pathlib.Path("warm").write_text(str(warm))
+"""
+
+
+@pytest.mark.parametrize(("library_imports", "warm"), [("reprieve", True), ("helper", False)])
+def test_of_the_modules_beside_the_script_only_reprieve_may_be_preloaded(
+    run, script, tmp_path, library_imports, warm
+):
+    (tmp_path / "reprieve").symlink_to(Path(reprieve.__file__).parent)
+    script("", "helper.py")
+    (tmp_path / "site-packages").mkdir()
+    library = f"import {library_imports}\nprint(1, file=open('imported', 'a'))"
+    script(library, "site-packages/timm.py")
+    launcher = run(script(USES_A_CHECKOUT), env={"PYTHONPATH": "site-packages"}).expect(0)
+    assert (tmp_path / "warm").read_text() == str(warm)
+    assert ("fast restart is off" in launcher.output) != warm
+
+
+def test_the_fork_server_loads_only_the_standard_library(run, script):
+    code = "import sys; print('loaded:', *sys.modules, sep='\\n')"
+    fresh = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    forked = run(script(code)).expect(0).output.partition("loaded:")[2].split()
+    assert forked
+    assert {name.partition(".")[0] for name in set(forked) - set(fresh)} <= sys.stdlib_module_names
+
+
+@pytest.mark.parametrize(
+    ("code", "has_guard"),
+    [
+        ("import reprieve; reprieve.Job.current()", False),
+        ("import reprieve_torch", True),
+        *slow(
+            ("import reprieve_accelerate", True),
+            ("import reprieve_lightning", True),
+            ("import reprieve_transformers", True),
+        ),
+    ],
+)
+def test_the_module_that_stands_for_a_guard_is_imported_by_adapters_alone(code, has_guard):
+    code += f"; import sys; print({fork_client.GUARD_MODULE!r} in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert output.split()[-1] == str(has_guard)
+
+
+def test_a_stack_loses_the_fork_servers_frames_and_none_of_the_users():
+    users_frame = f'File "/home/me/{Path(fork_server.__file__).name}", line 1 in train'
+    servers_frame = f'File "{fork_server.__file__}", line 2 in _main'
+    dump = f"Current thread 0x1 (most recent call first):\n  {users_frame}\n  {servers_frame}\n"
+    assert hang_diagnosis.training_thread_frames(dump) == [users_frame]

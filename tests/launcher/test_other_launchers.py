@@ -1,4 +1,4 @@
-"""Under real launchers, in new interpreters that shut down as a user's do."""
+"""Guards under torchrun and other launchers, in new interpreters that exit as a user's do."""
 
 import json
 import os

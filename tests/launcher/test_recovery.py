@@ -26,6 +26,8 @@ from reprieve.checkpoint.history import History
 from reprieve.checkpoint.timing import PastTimings
 from reprieve.cluster.worker_status import Phase
 from reprieve.launcher import hang_detection
+from reprieve.launcher.messages import Activity
+from reprieve.launcher.stragglers import StragglerDetector
 from supervised import all_go, family, job, reasons
 
 TWO = "--nproc-per-node=2"
@@ -55,7 +57,7 @@ def test_a_kill_a_freeze_and_a_notice_leave_the_bits_alone(run, launch, folder, 
     assert launch(module.train, folder, ranks=2).values == expected
 
 
-def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, folder, tmp_path):
+def test_each_kind_of_hang_is_caught_and_blamed_on_the_right_rank(run, launch, folder, tmp_path):
     faults = [("sleep", 1, 3), ("gil", 2, 3), ("deadlock", 0, 3), ("raise", 2, 3)]
     flags = ["--nproc-per-node=3", "--step-timeout=5", "--eval-timeout=5", "--max-restarts=9"]
     launcher = run(*flags, *job(folder, *faults, save_every=1, epochs=5))
@@ -68,12 +70,58 @@ def test_each_kind_of_hang_is_caught_and_laid_at_the_right_door(run, launch, fol
     (first, stack), *others = events(folder, "hang")[0].details["stacks"]
     assert (first, "supervised.py" in stack[0]) == ([1], True)
     assert sorted(rank for ranks, _ in others for rank in ranks) == [0, 2]
-    assert all("/torch/" in own[0] and "supervised.py" in own[-1] for _, own in others)
+    assert all("/torch/" in frames[0] and "supervised.py" in frames[-1] for _, frames in others)
     assert reasons(folder, "crash") == ["rank 2 failed with status 1: ValueError: a bad batch"]
     assert all(line in launcher.output for line in [*stack, "raise ValueError"])
     alone = launch(training.train, tmp_path / "alone", ranks=3, epochs=5)
     assert results(folder, 3) == alone.values
     assert PastTimings.of(History(events=events(folder))).longest.keys() >= {"startup"}
+
+
+WAKES_UP_WHEN_SIGNALLED = """
+import ctypes, signal, sys, threading
+from training import count
+
+def each(run):
+    if run.steps == 2:
+        if sys.argv[1] == "SIGSTOP":
+            signal.raise_signal(signal.SIGSTOP)
+        else:
+            ctypes.CDLL(None).sleep(1000)  # Any signal that is handled ends this call.
+        open("woke up", "w").close()
+
+if sys.argv[2] == "main thread":
+    count("run", 10**9, each=each, save_every=1)
+else:
+    thread = threading.Thread(target=lambda: count("run", 10**9, each=each, save_every=1))
+    thread.start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "where", "in_shell"),
+    [
+        ("SIGSTOP", "main thread", False),
+        ("sleep", "main thread", False),
+        ("SIGSTOP", "other thread", False),
+        ("SIGSTOP", "main thread", True),
+    ],
+)
+def test_a_hung_rank_gives_its_stack_and_runs_no_further(
+    run, script, folder, tmp_path, how, where, in_shell
+):
+    words = [script(WAKES_UP_WHEN_SIGNALLED), how, where]
+    if in_shell:
+        words = ["--no-python", "sh", "-c", '"$@"; touch "woke up"', "sh", sys.executable, *words]
+    run("--step-timeout=5", "--max-restarts=0", "--snapshot-share=off", *words).expect(124)
+    assert not (tmp_path / "woke up").exists()
+    assert [event.step for event in events(folder, "hang")] == [2]
+    assert all(event.step <= 2 for event in events(folder, "save"))
+    [log] = tmp_path.glob("reprieve-logs/*/attempt-1/rank-0.log")
+    [([_rank], frames)] = events(folder, "hang")[0].details["stacks"]
+    assert frames[0].endswith(" in each")
+    assert "Thread 0x" in log.read_text().partition("stacks at the hang")[2]
 
 
 STUCK_AFTER_RAISING = """
@@ -132,7 +180,7 @@ def test_a_save_an_evaluation_and_a_suspension_are_no_hang(run, script, tmp_path
     for pid in members:
         os.kill(pid, signal.SIGSTOP)
     (tmp_path / "resumed").touch()
-    time.sleep(4)  # the suspension itself
+    time.sleep(4)  # This is the suspension.
     for pid in reversed(members):
         os.kill(pid, signal.SIGCONT)
     launcher.expect(0)
@@ -144,6 +192,7 @@ def test_start_up_has_a_limit_only_where_there_is_a_guard(run, script):
     run(*flags, script("import time; time.sleep(1.5)")).expect(0)
     launcher = run(*flags, script("import reprieve_torch, time; time.sleep(1000)")).expect(124)
     assert "--startup-timeout" in launcher.output
+    # The stack ends in the script, and has none of the fork server's frames.
     assert launcher.output.endswith('script.py", line 1 in <module>\n')
 
 
@@ -156,27 +205,28 @@ def test_limits_are_learned_and_doubted_after_a_hang():
     limits.learn(Phase.STARTUP, 5)
     assert limits.of(Phase.STARTUP, 0) == 600
     assert (limits.of(Phase.SAVE, 500), limits.of(Phase.EVALUATION, 500)) == (20, 5000)
-    limits.remember({"step": 30}, hung_at=600)
+    limits.note_longest({"step": 30})
+    limits.note_hang(600)
     assert [limits.of(Phase.STEP, step) for step in (600, 601)] == [300, 150]
     assert limits.of(Phase.STARTUP, 5000) == 1800
 
 
 def test_only_real_saves_and_evaluations_shorten_their_limits():
     limits = hang_detection.Limits(dict.fromkeys(Phase))
-    watch = hang_detection.Watch(limits, 0)
+    timer = hang_detection.ProgressTimer(limits, 0)
     for now, phase in enumerate([Phase.EVALUATION, Phase.SAVE, Phase.STEP]):
-        watch.overdue(now, now, 500, {phase})
-    watch.rest()
-    watch.overdue(7200, 0, 0, {Phase.STARTUP})
+        timer.overdue(now, now, 500, {phase})
+    timer.pause()
+    timer.overdue(7200, 0, 0, {Phase.STARTUP})
     assert limits.longest == {"startup": 0}
 
 
 def test_a_rank_that_waits_for_anothers_evaluation_has_its_limit():
-    watch = hang_detection.Watch(hang_detection.Limits(dict.fromkeys(Phase)), 0)
+    timer = hang_detection.ProgressTimer(hang_detection.Limits(dict.fromkeys(Phase)), 0)
     both = {Phase.STEP, Phase.EVALUATION}
     looks = [(0, both), (3000, both), (3001, {Phase.STEP}), (3300, {Phase.STEP})]
-    assert not any(watch.overdue(now, "the same", 1, phases) for now, phases in looks)
-    assert watch.overdue(3302, "the same", 1, {Phase.STEP}) == (Phase.STEP, 300)
+    assert not any(timer.overdue(now, "the same", 1, phases) for now, phases in looks)
+    assert timer.overdue(3302, "the same", 1, {Phase.STEP}) == (Phase.STEP, 300)
 
 
 def test_a_crash_that_repeats_with_no_progress_stops_early(run, script, tmp_path):
@@ -202,7 +252,7 @@ def test_a_wrapped_guard_gets_the_whole_grace_and_the_wrapper_lives(run, folder,
         *wrapper, sys.executable, *words, env={"LSB_JOBID": "1", "PATH": "/bin:/usr/bin"}
     )
     waiting(folder)
-    launcher.signal(signal.SIGHUP)  # which this guard does not take
+    launcher.signal(signal.SIGHUP)  # This guard does not handle SIGHUP.
     launcher.expect(75)
     assert events(folder, "notice")[0].details == {"reason": "SIGTERM", "rank": 0, "grace": 120}
     assert ((tmp_path / "wrapper").exists(), requeued(folder)) == (True, [False])
@@ -274,7 +324,7 @@ def test_a_kill_in_a_save_leaves_no_clock_running(run, script, tmp_path):
 
         def each(run):
             fatal.steps = run.steps + 1
-            time.sleep(6 * (run.steps == 4))
+            time.sleep(6 if run.steps == 4 else 0)
 
         fatal = Fatal()
         count("run", state={"fatal": fatal}, each=each, save_every=2)
@@ -299,13 +349,13 @@ def test_the_launchers_own_requeues_have_the_guards_caps(run, script, command, t
     assert requeued(tmp_path / "run") == [True, False]
 
 
-DAWDLES = """
+ONE_SLOW_RANK = """
 import os, time, torch, torch.distributed as dist
 from harness import events
 from training import count
 
 def each(run):
-    time.sleep(0.1 * (dist.get_rank() == 1))
+    time.sleep(0.1 if dist.get_rank() == 1 else 0)
     dist.all_reduce(torch.zeros(1))
 
 dist.init_process_group("gloo")
@@ -314,15 +364,16 @@ count("run", 10**9, each=each)
 
 
 def test_a_rank_that_is_steadily_slower_is_named(run, script, tmp_path):
-    launcher = run(TWO, script(DAWDLES))
-    found = wait_for(lambda: events(tmp_path / "run", "straggler"), pause_s=0.5)
+    launcher = run(TWO, script(ONE_SLOW_RANK))
+    stragglers = wait_for(lambda: events(tmp_path / "run", "straggler"), pause_s=0.5)
     launcher.signal(signal.SIGTERM)
     launcher.expect(75)
-    assert [event.details["rank"] for event in found] == [1]
+    assert [event.details["rank"] for event in stragglers] == [1]
 
 
 def test_a_rank_that_is_slow_now_and_then_is_not():
-    watch, busy = hang_detection.Stragglers(), [0, 0]
+    detector, busy = StragglerDetector(), [0, 0]
     for window in range(40):
         busy = [busy[0] + 20, busy[1] + (45 if window % 4 else 22)]
-        assert not watch.look({rank: (window * 50, busy[rank]) for rank in (0, 1)})
+        activity = {rank: Activity(beats=window * 50, busy=busy[rank]) for rank in (0, 1)}
+        assert not detector.update(activity)

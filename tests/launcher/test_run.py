@@ -1,4 +1,4 @@
-"""`reprieve run` in torchrun's place: flags, environment, logs and signals. No guard is here."""
+"""`reprieve run` in torchrun's place: flags, environment, logs and signals, with no guard."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from harness import is_gone, wait_for
 from reprieve import Job
-from reprieve.launcher import options
+from reprieve.launcher import options, rendezvous
 from reprieve.util.redact import masked_environment
 from slurm_cluster import free_ports
 from supervised import all_go, family
@@ -20,23 +20,23 @@ from supervised import all_go, family
 DESCRIBE = """
 import json, os, pickle, signal, sys, threading
 
-def own(): pass
+def function(): pass
 
 main = sys.modules["__main__"]
-said = {
+view = {
     "environ": dict(os.environ),
     "argv": sys.argv,
     "path": sys.path,
     "main": {k: type(v).__name__ for k, v in vars(main).items() if k.startswith("__")},
     "names": [__name__, __file__, __package__, __spec__ and __spec__.name],
-    "pickles": pickle.loads(pickle.dumps(own)) is own,
+    "pickles": pickle.loads(pickle.dumps(function)) is function,
     "signals": [str(signal.getsignal(number)) for number in range(1, 32)],
     "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
     "spawn": __import__("multiprocessing") and sys.modules["__mp_main__"] is main,
     "unbuffered": sys.stdout.write_through,
 }
 with open(f"{os.environ['OUT']}-{os.environ['RANK']}.json", "w") as file:
-    json.dump(said, file)
+    json.dump(view, file)
 """
 WAITS = """
 import os, pathlib, signal, subprocess, sys, time
@@ -62,21 +62,61 @@ def heard(place, rank):
     return wait_for(lambda: (path := place / f"heard-{rank}").exists() and path.read_text().split())
 
 
-@pytest.mark.parametrize("form", [["script.py"], ["-m", "script"]], ids=" ".join)
-def test_a_worker_sees_what_it_would_under_torchrun(run, script, tmp_path, form):
+@pytest.mark.parametrize(
+    ("form", "env"),
+    [
+        pytest.param(["script.py"], {}, id="script.py"),
+        pytest.param(["-m", "script"], {}, id="-m script"),
+        pytest.param(
+            ["--virtual-local-rank", "script.py"],
+            {
+                "CUDA_VISIBLE_DEVICES": "5, 3",
+                "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+                "TORCHELASTIC_ENABLE_FILE_TIMER": "1",
+            },
+            id="rare options",
+            marks=pytest.mark.skipif(
+                "--virtual-local-rank" not in rendezvous.torchrun_parser().format_help(),
+                reason="this torchrun has no --virtual-local-rank",
+            ),
+        ),
+    ],
+)
+def test_a_worker_sees_what_it_would_under_torchrun(run, script, tmp_path, form, env):
     script(DESCRIBE)
+    env = env | {"TMPDIR": str(tmp_path)}
     flags = ["--nproc_per_node=2", "--max-restarts", 1, "--rdzv-id=x", "--role=learner"]
     words = [*flags, "--master-port", free_ports(1)[0], *form, "--lr", "a b", "${local_rank}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *map(str, words)]
-    subprocess.run(torchrun, cwd=tmp_path, env=os.environ | {"OUT": "theirs"}, check=True)
-    run(*words, env={"OUT": "ours"}).expect(0)
+    subprocess.run(torchrun, cwd=tmp_path, env=os.environ | env | {"OUT": "theirs"}, check=True)
+    run(*words, env=env | {"OUT": "ours"}).expect(0)
     for rank in (0, 1):
         both = [json.loads((tmp_path / f"{x}-{rank}.json").read_text()) for x in ("ours", "theirs")]
-        for said in both:
+        for view in both:
             for name in ("OUT", "_REPRIEVE_LAUNCHER", "TORCHELASTIC_SIGNALS_TO_HANDLE"):
-                said["environ"].pop(name, None)
-            assert said["environ"].pop("TORCHELASTIC_ERROR_FILE")
+                view["environ"].pop(name, None)
+            assert view["environ"].pop("TORCHELASTIC_ERROR_FILE")
+            if "TORCHELASTIC_ENABLE_FILE_TIMER" in env:
+                # Each launcher chooses a name of its own for the timers' pipe.
+                assert view["environ"].pop("TORCHELASTIC_TIMER_FILE")
         assert both[0] == both[1]
+
+
+EXPIRES = """
+import os, time
+from torch.distributed.elastic import timer
+
+timer.configure(timer.FileTimerClient(os.environ["TORCHELASTIC_TIMER_FILE"]))
+with timer.expires(after=0.1):
+    time.sleep(1000)
+"""
+
+
+def test_torchs_expiry_timers_work(run, script, tmp_path):
+    env = {"TORCHELASTIC_ENABLE_FILE_TIMER": "1", "TORCHELASTIC_TIMER_FILE": f"{tmp_path}/timers"}
+    launcher = run("--max-restarts=0", script(EXPIRES), env=env).wait()
+    # Some versions of torch kill the timers' server, which is the launcher, along with the worker.
+    assert launcher.codes in ([128 + signal.SIGKILL], [-signal.SIGKILL])
 
 
 def parsed(line, job=None):
@@ -84,10 +124,14 @@ def parsed(line, job=None):
 
 
 def test_flags_variables_and_the_scripts_own_arguments(monkeypatch):
-    found = parsed("--nproc-per 2 --step_timeout 1.5m --save-timeout off --snapshot-share 2%")
-    assert (found.nproc_per_node, found.max_restarts, found.snapshot_share) == ("2", 3, 0.02)
-    assert (found.step_timeout, found.save_timeout) == (90, float("inf"))
-    assert found.training_script_args == ["--s", "--time", "-h"]
+    arguments = parsed("--nproc-per 2 --step_timeout 1.5m --save-timeout off --snapshot-share 2%")
+    assert (arguments.nproc_per_node, arguments.max_restarts, arguments.snapshot_share) == (
+        "2",
+        3,
+        0.02,
+    )
+    assert (arguments.step_timeout, arguments.save_timeout) == (90, float("inf"))
+    assert arguments.training_script_args == ["--s", "--time", "-h"]
     monkeypatch.setenv("PET_MAX_RESTARTS", "0")
     monkeypatch.setenv("PET_NNODES", "2")
     assert (parsed("").max_restarts, parsed("").nnodes) == (0, "2:2")
@@ -103,12 +147,17 @@ def test_flags_variables_and_the_scripts_own_arguments(monkeypatch):
     ],
 )
 def test_under_a_scheduler_it_finds_its_nodes(line, place):
-    found = parsed(line, Job(rank=2, world_size=3, address="n1", port=20001))
-    assert (found.nnodes, found.rdzv_backend, found.rdzv_endpoint, found.node_rank) == place
+    arguments = parsed(line, Job(rank=2, world_size=3, address="n1", port=20001))
+    assert (
+        arguments.nnodes,
+        arguments.rdzv_backend,
+        arguments.rdzv_endpoint,
+        arguments.node_rank,
+    ) == place
 
 
 @pytest.mark.parametrize(
-    ("words", "env", "said"),
+    ("words", "env", "message"),
     [
         ("", {}, "training_script"),
         ("missing.py", {}, "for a module, add -m"),
@@ -129,15 +178,15 @@ def test_under_a_scheduler_it_finds_its_nodes(line, place):
         ),
     ],
 )
-def test_bad_usage(run, script, words, env, said):
+def test_bad_usage(run, script, words, env, message):
     script("")
-    assert said in run(*words.split(), env=env).expect(2).output
+    assert message in run(*words.split(), env=env).expect(2).output
 
 
 TALKS = """
 import os, sys
 for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
-    stream.write(f"{name} {os.environ['RANK']}\\n")  # in one piece, as they share the console
+    stream.write(f"{name} {os.environ['RANK']}\\n")  # One write, as ranks share the console.
 """
 
 
@@ -189,7 +238,7 @@ def test_a_failure_is_restarted_three_times_and_is_the_last_thing_shown(run, scr
     job = run("--nproc-per-node=2", script(FAILS.format("1 / 0"))).expect(1)
     assert [f"restart {n} of 3" in job.output for n in range(1, 5)] == [True, True, True, False]
     tail = job.output.split("giving up")[1]
-    assert ("attempt 3" in tail, "standby" in tail) == (True, False)
+    assert ("attempt 3" in tail, "fork_server" in tail) == (True, False)
     assert tail.endswith("ZeroDivisionError: division by zero\n")
 
 
@@ -244,7 +293,7 @@ def test_a_script_has_its_grace_although_its_wrapper_has_died(run, script, tmp_p
 
 def test_a_terminal_stays_one_and_no_folder_is_needed(script, tmp_path):
     ours, theirs = os.openpty()
-    name = script("import sys; exit(2 + sys.stdout.isatty())")
+    name = script("import sys; exit(3 if sys.stdout.isatty() else 2)")
     command = [sys.executable, "-m", "reprieve", "run", "--max-restarts=0", name]
     env = os.environ | {"PET_LOG_DIR": os.devnull, "WORLD_SIZE": "2"}
     done = subprocess.run(command, cwd=tmp_path, env=env, stdout=theirs, timeout=200)
@@ -273,12 +322,12 @@ def test_nothing_outlives_a_killed_launcher(run, script, tmp_path, wrapped):
     job = run("--nproc-per-node=2", *(wrapper if wrapped else [name]))
     ready(tmp_path)
     members = family(job)
-    assert len(members) == 6 + 2 * wrapped
+    assert len(members) == (8 if wrapped else 6)
     job.signal(signal.SIGKILL)
     all_go(members)
 
 
-def test_a_worker_whose_standby_is_killed_is_restarted(run, script, tmp_path):
+def test_a_worker_whose_fork_server_is_killed_is_restarted(run, script, tmp_path):
     job = run(script(WAITS))
     ready(tmp_path, 1)
     *members, detached = family(job)
@@ -299,7 +348,7 @@ def test_set_up_runs_once_and_its_failure_stops_the_launch(run, script, tmp_path
 ORPHANS = """
 import os, pathlib, signal, subprocess, time
 orphan = subprocess.check_output("sleep 0.1 >/dev/null & echo $!", shell=True, text=True).strip()
-while os.path.exists(f"/proc/{orphan}"):  # a zombie is there until the first process reaps it
+while os.path.exists(f"/proc/{orphan}"):  # A zombie stays until the first process reaps it.
     time.sleep(0.01)
 os.kill(1, signal.SIGTERM)
 time.sleep(1000)

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import attrs
 import pytest
 
 import training
@@ -96,7 +97,7 @@ def test_a_plugins_save_goes_to_the_folder_whatever_its_reason(run, script, fold
 
 
 def failing_during_a_snapshot(folder, slots):
-    """The snapshot of step 1 would be written for ever. It has to be cancelled."""
+    """Fail while the snapshot of step 1 is being written, which ends only if it is cancelled."""
     offer_slots(folder, slots)
     began = threading.Event()
 
@@ -132,15 +133,23 @@ def offer_slots(folder, slots):
     """Do what a launcher does for a guard, which then takes a snapshot only when it is asked."""
     for slot in slots:
         slot.touch()
-    Path(f"{folder}.beacon").write_bytes(bytes(worker_status.PAGE))
-    told = {"pid": 0, "share": 1, "began": 0, "deadline": None, "kill_after": None}
-    paths = {"beacon": f"{folder}.beacon", "stacks": os.devnull, "slots": list(map(str, slots))}
-    os.environ[worker_status.VARIABLE] = json.dumps(told | paths)
+    Path(f"{folder}.status").write_bytes(bytes(worker_status.PAGE))
+    launcher = worker_status.LauncherInfo(
+        pid=0,
+        share=1,
+        began=0,
+        deadline=None,
+        kill_after=None,
+        status_file=f"{folder}.status",
+        stacks_file=os.devnull,
+        slots=[str(slot) for slot in slots],
+    )
+    os.environ[worker_status.VARIABLE] = json.dumps(attrs.asdict(launcher))
     Snapshotter.due = lambda self: None
 
 
 def snapshotting(folder, slots):
-    """Three snapshots. Returns what the slots hold after the second, and after the third."""
+    """Take three snapshots. Return what the slots hold after the second, and after the third."""
     offer_slots(folder, slots)
     held = []
 
@@ -160,24 +169,25 @@ def test_a_snapshot_that_is_torn_or_damaged_is_never_used(launch, folder, tmp_pa
 
     session = new[2:14].decode()
 
-    def rescued(number, data, session=session):
-        place = tmp_path / f"rescued-{number}"
+    def committed(number, data, session=session):
+        place = tmp_path / f"committed-{number}"
         place.mkdir()
         slots[0].write_bytes(data)
         slots[1].write_bytes(second)
-        chronicle = JournalWriter(Plugins(()))
-        chronicle.run = {"directory": str(place), "session": session, "attempt": 1}
+        run = worker_status.RunInfo(directory=str(place), session=session, attempt=1)
+        journal = JournalWriter(run, Plugins(()))
         with slots[0].open() as a, slots[1].open() as b:
-            rescue = SnapshotCommitter([a.fileno(), b.fileno()], Job(), chronicle)
-            rescue.carry_out(lambda name, value, decide: decide([value]))
+            descriptors = [a.fileno(), b.fileno()]
+            committer = SnapshotCommitter(descriptors, Job(), journal, threading.Event())
+            committer.run(lambda name, value, decide, answer_type: decide([value]))
         assert not list(place.glob(".work*"))
         return checkpoints(place)
 
-    assert rescued("whole", new) == ["step-00000003"]
-    assert rescued("of another guard", new, "0" * 12) == []
+    assert committed("whole", new) == ["step-00000003"]
+    assert committed("of another guard", new, "0" * 12) == []
     for cut in range(0, new.index(b'"step"'), 499):
-        assert rescued(cut, new[:cut] + old[cut:]) == ["step-00000002"]
-    assert rescued("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []
+        assert committed(cut, new[:cut] + old[cut:]) == ["step-00000002"]
+    assert committed("flipped", new[:2000] + bytes([new[2000] ^ 1]) + new[2001:]) == []
 
 
 def test_the_wait_for_a_snapshot_follows_its_cost_and_not_its_waits(monkeypatch):

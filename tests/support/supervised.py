@@ -1,7 +1,9 @@
 """Jobs for `reprieve run`, with faults that each happen once.
 
-As a script: supervised.py DIRECTORY OPTIONS, where OPTIONS are JSON. "job" names a module with a
-`train`, or is "count". "faults" lists [what, rank, batch], with batches counted in each process.
+As a script, this is run as `supervised.py DIRECTORY OPTIONS`, where OPTIONS is a JSON object. Its
+"job" names a module that has a `train` function, or is "count". Its "faults" is a list of
+[name, rank, batch], which happen in that order. Each process counts batches from 1, and the batch
+"snapshot" is the first at which the rank holds a complete snapshot.
 """
 
 import contextlib
@@ -26,7 +28,7 @@ from reprieve.cluster.worker_status import LauncherInfo
 
 
 def reprieve_run(directory, *words):
-    """For `launch`."""
+    """Run `reprieve run` in `directory`. This is a function to give to `launch`."""
     from reprieve.cli import main
 
     os.chdir(directory)
@@ -34,14 +36,17 @@ def reprieve_run(directory, *words):
 
 
 def job(folder, *faults, **options):
+    """Return the script and the arguments with which `reprieve run` starts such a job."""
     return __file__, folder, json.dumps({"faults": faults, **options})
 
 
 def family(launcher):
+    """Return the ids of all processes below a launcher."""
     return [member.pid for member in psutil.Process(launcher.processes[0].pid).children(True)]
 
 
 def all_go(pids):
+    """Wait until all these processes are gone."""
     wait_for(lambda: all(map(is_gone, pids)), "the processes to go")
 
 
@@ -50,12 +55,14 @@ def reasons(folder, kind):
 
 
 def has_snapshot():
+    """In a worker, return whether its slots hold a complete snapshot. Only rank 0 can tell."""
     with contextlib.ExitStack() as stack:
         slots = [stack.enter_context(open(path)).fileno() for path in LauncherInfo.current().slots]
         return any("manifest.json" in files for files in shared_memory.contents(slots).values())
 
 
 def wait(directory):
+    """Hold the rank in its step until the run has had a notice, or the test lets it go on."""
     Path(f"{directory}.waiting-{training.rank()}").write_text(str(os.getpid()))
     wait_for(lambda: Path(f"{directory}.go").exists() or events(directory, "notice"))
 
@@ -71,11 +78,27 @@ FAULTS = {
     "sleep": lambda _: time.sleep(1000),
     "freeze": lambda _: signal.raise_signal(signal.SIGSTOP),
     "gil": lambda _: ctypes.PyDLL(None).sleep(1000),
-    "deadlock": lambda _: dist.barrier(OTHER[0]),
+    "deadlock": lambda _: dist.barrier(UNUSED_GROUPS[0]),
     "kill launcher": lambda _: os.kill(LauncherInfo.current().pid, signal.SIGKILL),
     "wait": wait,
 }
-OTHER = []
+# A second process group, in which no other rank ever enters a barrier.
+UNUSED_GROUPS = []
+
+
+def cause_next_fault(directory, faults, batch):
+    """Cause the next fault if it is due. Each set of workers meets at most one fault."""
+    port = os.environ["MASTER_PORT"]  # Each set of workers has a port of its own.
+    for number, (name, rank, at) in enumerate(faults):
+        record = Path(f"{directory}.fault-{number}")
+        if record.exists():
+            if record.read_text() in ("", port):
+                return
+            continue
+        if rank == training.rank() and (has_snapshot() if at == "snapshot" else at == batch):
+            record.write_text(port)
+            FAULTS[name](directory)
+        return
 
 
 def main(directory, options):
@@ -83,26 +106,14 @@ def main(directory, options):
     batches, pause = itertools.count(1), options.pop("pause", 0)
     if name in ("training", "count") and int(os.environ["WORLD_SIZE"]) > 1:
         dist.init_process_group("gloo")
-        OTHER.append(dist.new_group())
+        UNUSED_GROUPS.append(dist.new_group())
 
     def each(_):
         batch = next(batches)
         time.sleep(pause)
         if name == "count" and dist.is_initialized():
             dist.all_reduce(torch.zeros(1))
-        for number, (what, rank, at) in enumerate(faults):
-            done = Path(f"{directory}.fault-{number}")
-            # Each set of workers has a port of its own, and meets at most one fault.
-            if done.exists() and done.read_text() not in ("", os.environ["MASTER_PORT"]):
-                continue
-            if (
-                rank == training.rank()
-                and not done.exists()
-                and (has_snapshot() if at == "snapshot" else at == batch)
-            ):
-                done.write_text(os.environ["MASTER_PORT"])
-                FAULTS[what](directory)
-            break
+        cause_next_fault(directory, faults, batch)
 
     train = training.count if name == "count" else importlib.import_module(name).train
     result = train(directory, each=each, **options)

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import training
 from harness import events, results, wait_for
 from reprieve.cli import main
-from reprieve.launcher.worker_group import Crew
+from reprieve.launcher.worker_group import WorkerGroup
 from supervised import all_go, family, job, reasons, reprieve_run
 
 _NEW_NETWORK = 0x40000000
@@ -29,8 +29,13 @@ def on_a_node(place, number, *words):
     os.environ["GLOO_SOCKET_IFNAME"] = "cable"
     wait_for(lambda: not (place / f"hold-{number}").exists())
     if (place / f"slow-{number}").exists():
-        diagnose = Crew._diagnose
-        Crew._diagnose = lambda crew: time.sleep(2) or diagnose(crew)
+        diagnose = WorkerGroup._diagnose
+
+        def diagnose_late(group, hang):
+            time.sleep(2)
+            diagnose(group, hang)
+
+        WorkerGroup._diagnose = diagnose_late
     reprieve_run(place, f"--local-addr=10.0.0.{number + 1}", *words)
 
 
@@ -39,7 +44,7 @@ def nodes(launch, tmp_path):
     if subprocess.run("unshare --net ip link add type veth", shell=True).returncode:
         pytest.skip("no right to make a network namespace, or no `ip`")
 
-    held = []
+    namespaces = []
 
     def nodes(*words, elastic=False):
         started = []
@@ -52,18 +57,18 @@ def nodes(launch, tmp_path):
             wait_for((tmp_path / f"node-{number}").exists)
         a, b = (node.processes[0].pid for node in started)
         # A namespace would go with its last process, and take the cable along.
-        held.extend(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) for pid in (a, b))
+        namespaces.extend(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY) for pid in (a, b))
         cable = f"ip link add name cable netns {a} type veth peer name cable netns {b}"
         subprocess.run(cable.split(), check=True)
         (tmp_path / "cable").touch()
         return started
 
     yield nodes
-    for namespace in held:
+    for namespace in namespaces:
         os.close(namespace)
 
 
-def is_whole(folder):
+def passes_verify(folder):
     return CliRunner().invoke(main, ["verify", str(folder)]).exit_code == 0
 
 
@@ -71,7 +76,8 @@ def test_a_killed_and_a_hung_rank_restart_both_nodes(nodes, launch, folder, tmp_
     faults = [("kill", 0, "snapshot"), ("sleep", 1, 3), ("raise", 1, 4)]
     words = job(folder, *faults, epochs=25, pause=0.04)
     flags = ["--step-timeout=8", "--eval-timeout=8", "--snapshot-share=100%", "--max-restarts=9"]
-    (tmp_path / "slow-0").touch()  # to look at its rank, which must be waiting for the other still
+    # Node 0 is slow to look at its rank, which must then still be waiting for the other rank.
+    (tmp_path / "slow-0").touch()
     both = nodes(*flags, *words)
     assert [node.wait().codes for node in both] == [[0], [0]], both[0].output + both[1].output
     assert reasons(folder, "save")[0] == "snapshot"
@@ -91,7 +97,7 @@ def test_a_notice_to_one_launcher_ends_both_with_75(nodes, folder):
 
 
 def test_a_failure_ends_both_with_its_code(nodes, script):
-    code = "import os, time; time.sleep(1000 * (os.environ['RANK'] == '0')); exit(9)"
+    code = "import os, time; time.sleep(1000 if os.environ['RANK'] == '0' else 0); exit(9)"
     for node in nodes("--max-restarts=1", script(code)):
         assert "rank 1 failed with status 9; restart 1 of 1" in node.expect(9).output
 
@@ -114,7 +120,7 @@ def test_a_lost_node_is_a_clear_failure_with_a_whole_checkpoint(nodes, folder, f
     for node in both:
         assert "out of reach" in node.expect(1).output
     all_go(members)
-    assert is_whole(folder)
+    assert passes_verify(folder)
 
 
 def test_an_elastic_job_grows_and_goes_on_without_a_lost_node(nodes, folder, tmp_path):
@@ -133,4 +139,4 @@ def test_an_elastic_job_grows_and_goes_on_without_a_lost_node(nodes, folder, tmp
     wait_for(lambda: sizes() == [1, 2, 1], "the first node to go on alone")
     first.signal(signal.SIGTERM)
     first.expect(75)
-    assert is_whole(folder)
+    assert passes_verify(folder)

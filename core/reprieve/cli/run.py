@@ -1,4 +1,4 @@
-"""`reprieve run`. Its options are torchrun's, so they are read by torch's own parser."""
+"""`reprieve run`. Its options are torchrun's, so torch's own parser reads them, and not click."""
 
 from __future__ import annotations
 
@@ -11,48 +11,65 @@ import click
 from reprieve.cli.common import explained
 from reprieve.cluster.detect import detect
 from reprieve.hooks import Plugins
-from reprieve.launcher.event_loop import Inbox
+from reprieve.launcher.event_loop import EventLoop
 from reprieve.plugins import registry
 from reprieve.runtime.environment import THIS_PROCESS
-from reprieve.settings import resolve
+from reprieve.settings import Settings, resolve
 from reprieve.util import linux
 
-_OF_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
-_ALWAYS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+# These variables count ranks, and a launcher's place in its job is counted in nodes.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+# These are named by text, since this module is also imported on systems that lack them.
+_ALWAYS_HANDLED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-class _Untouched(click.Command):
+class _UnparsedCommand(click.Command):
+    """Gives all arguments to the callback as `words`, untouched."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["words"] = args
         return []
 
 
-@click.command(cls=_Untouched)
+@click.command(cls=_UnparsedCommand)
 def run(words: list[str]) -> None:
     """Launch a script's ranks in torchrun's place, and keep them going."""
-    if lacking := linux.missing_features():
-        raise click.ClickException(f"this system has no {next(iter(lacking))}; use torchrun there")
-    # Before torch is imported: that takes seconds, and a notice may come in them.
-    inbox = Inbox()
-    inbox.take(signal.Signals[name] for name in _ALWAYS)
+    if missing := linux.missing_features():
+        raise click.ClickException(f"this system has no {next(iter(missing))}; use torchrun there")
+    # The handlers come before the import of torch, which takes seconds in which a notice may come.
+    loop = EventLoop()
+    loop.handle_signals(signal.Signals[name] for name in _ALWAYS_HANDLED)
     with explained():
-        settings, _ = resolve({"directory": "."}, os.environ)
-        inbox.take(settings.signals)
-        gc.disable()
-        from reprieve.launcher import agent, options
+        exit_code = _launch(words, loop)
+    # A normal exit could wait for a thread that is in a call to a store that will never answer.
+    THIS_PROCESS.exit(exit_code)
 
-        gc.freeze()
-        gc.enable()
-        plugins = Plugins(())
-        # These would count ranks, and a launcher counts nodes.
-        environ = {name: v for name, v in os.environ.items() if name not in _OF_RANKS}
-        job, scheduler = detect(environ, plugins)
-        arguments = options.parse(words, job)
-        inbox.take(arguments.signals)
-        os.environ.update(registry.variables(vars(arguments)))
-        settings, _ = resolve({"directory": "."}, os.environ)
-        for plugin in registry.switched_on(settings):
-            plugins.add(plugin)
-        code = agent.Launcher(arguments, inbox, settings, job, scheduler, plugins).run()
-    # A thread may still be inside a call to a store that will never answer.
-    THIS_PROCESS.exit(code)
+
+def _launch(words: list[str], loop: EventLoop) -> int:
+    loop.handle_signals(_settings_from_environment().signals)
+    # Importing torch makes many objects and no garbage, so collections would only slow it down.
+    gc.disable()
+    from reprieve.launcher import agent, options
+
+    gc.freeze()
+    gc.enable()
+
+    plugins = Plugins(())
+    environ = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+    job, scheduler = detect(environ, plugins)
+    arguments = options.parse(words, job)
+    loop.handle_signals(arguments.signals)
+    # The flags of plugins become variables, so that the workers' guards get them too.
+    os.environ.update(registry.variables(vars(arguments)))
+    settings = _settings_from_environment()
+    for plugin in registry.switched_on(settings):
+        plugins.add(plugin)
+    if hasattr(scheduler, "reprieve_requeue"):
+        plugins.add(scheduler)
+    return agent.Launcher(arguments, loop, settings, job, scheduler, plugins).run()
+
+
+def _settings_from_environment() -> Settings:
+    # Only the script knows the run's directory, and nothing here uses this one.
+    settings, _ = resolve({"directory": "."}, os.environ)
+    return settings

@@ -1,4 +1,8 @@
-"""The launcher's one place to wait: for signals, for its children, and for its own threads."""
+"""The one place where the launcher's main thread waits: for signals, workers and its own threads.
+
+The main thread must stay responsive, so it never calls a store or a disk that may hang. It gives
+such a call to `EventLoop.submit`, and goes on waiting here.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +10,78 @@ import contextlib
 import os
 import select
 import signal
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+from reprieve.util import threads
 from reprieve.util.clock import AwakeClock
 from reprieve.util.ctrl_c import CtrlCCounter
 
-_TICK_S = 0.2
+T = TypeVar("T")
+
+TICK_S = 0.2
 
 
-class Inbox:
+class EventLoop:
     def __init__(self) -> None:
         self.clock = AwakeClock()
-        self.signals: list[int] = []  # each once, in the order in which they came
-        self.impatient = False  # Ctrl-C has been pressed twice
+        self.signals: list[int] = []  # Each signal is listed once, in the order of arrival.
+        self.second_ctrl_c = False
         self._ctrl_c = CtrlCCounter()
-        self._read, self._write = os.pipe()
-        os.set_blocking(self._write, False)
-        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_writer, False)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
 
-    def take(self, numbers: Iterable[int]) -> None:
+    def handle_signals(self, numbers: Iterable[int]) -> None:
+        """From now on, add these signals to `signals` when they arrive."""
+        # nohup and a shell's `&` make a program ignore these on purpose, so they stay ignored.
+        may_be_ignored = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
         for number in numbers:
-            # nohup and a shell's `&` mean what they say.
-            meant = number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-            if not (meant and signal.getsignal(number) is signal.SIG_IGN):
-                signal.signal(number, self._record)
+            if number in may_be_ignored and signal.getsignal(number) is signal.SIG_IGN:
+                continue
+            signal.signal(number, self._record)
 
     def _record(self, number: int, frame: object) -> None:
         if number not in self.signals:
             self.signals.append(number)
         if number == signal.SIGINT:
-            self.impatient = self._ctrl_c.press()
+            self.second_ctrl_c = self._ctrl_c.press()
 
     def wake(self) -> None:
+        """Make `wait` return. Any thread may call this."""
         with contextlib.suppress(OSError):
-            os.write(self._write, b"\0")
+            os.write(self._wakeup_writer, b"\0")
 
-    def wait(self, others: Iterable[Any] = (), seconds: float = _TICK_S) -> None:
-        if self._read in select.select([self._read, *others], [], [], seconds)[0]:
-            os.read(self._read, 1 << 12)
+    def wait(self, files: Iterable[Any] = (), seconds: float = TICK_S) -> None:
+        """Wait up to `seconds` for a signal, a call of `wake`, or data in one of `files`."""
+        readable, _, _ = select.select([self._wakeup_reader, *files], [], [], seconds)
+        if self._wakeup_reader in readable:
+            os.read(self._wakeup_reader, 1 << 12)
         self.clock.tick()
 
-    @staticmethod
-    def reap_orphans() -> None:
-        """A container's first process inherits them all."""
-        with contextlib.suppress(ChildProcessError):
-            while os.getpid() == 1 and os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    def submit(self, name: str, work: Callable[[], T]) -> Future[T]:
+        """Run `work` on a daemon thread, and wake the loop once it has returned or raised.
+
+        An executor would not do, since Python joins its threads at exit.
+        """
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            self.wake()
+
+        threads.start(name, call)
+        return future
+
+
+def reap_orphans() -> None:
+    """Reap the orphans that the launcher inherits if it is a container's first process."""
+    if os.getpid() != 1:
+        return
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

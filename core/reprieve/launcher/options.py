@@ -1,8 +1,9 @@
-"""The command line: torchrun's, a few flags more, and what the scheduler knows."""
+"""The command line of `reprieve run`: torchrun's flags, a few more, and their defaults."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import shutil
 import signal
@@ -19,12 +20,217 @@ from reprieve.plugins import registry
 from reprieve.util import units
 from reprieve.util.log import log
 
-# Not given, unless by flag or variable.
-_OPEN = ("nnodes", "node_rank", "master_addr", "master_port")
+# These options are None unless a flag or a PET_ variable gives them. `_place` fills them in.
+_PLACEMENT = ("nnodes", "node_rank", "master_addr", "master_port", "rdzv_backend")
+# torchrun has these options, and `reprieve run` accepts them to no effect.
 _IGNORED = ("logs_specs", "numa_binding", "duplicate_stdout_filters", "duplicate_stderr_filters")
 
 
-def _type(read: Callable[[str], Any]) -> Callable[[str], Any]:
+def parse(words: Sequence[str], job: Job) -> argparse.Namespace:
+    """Read the command line. `job` is this launcher's own place, as its scheduler sees it."""
+    arguments = _parse_up_to_script(list(words))
+    for name in _IGNORED:
+        if getattr(arguments, name, None):
+            log.warning("%s is ignored", _flag(name))
+    _check_script(arguments)
+    arguments.run_path = False  # The fork server runs every script as --run-path would.
+    arguments.setup = arguments.setup or []
+    arguments.timeouts = {
+        phase: getattr(arguments, flag.replace("-", "_")) for phase, flag in FLAGS.items()
+    }
+    arguments.timeouts[Phase.OUTSIDE] = math.inf
+    try:
+        # Older versions of torchrun have no --signals-to-handle.
+        names = getattr(arguments, "signals_to_handle", "").replace(",", " ").split()
+        signals = {units.one_signal(name) for name in names}
+        arguments.signals = signals - {signal.SIGKILL, signal.SIGSTOP}
+        workers = units.whole(rendezvous.count_workers(arguments.nproc_per_node), 1)
+        arguments.nproc_per_node = str(workers)
+        _place(arguments, job)
+    except ValueError as error:
+        raise SettingError(str(error)) from None
+    return arguments
+
+
+def _parse_up_to_script(words: list[str]) -> argparse.Namespace:
+    """Parse the shortest start of `words` that is a whole command. The rest is the script's.
+
+    Given all words, argparse would refuse a flag of the script that abbreviates two of ours.
+    """
+    parser = _parser()
+    for end, word in enumerate(words, 1):
+        if word.startswith("-"):
+            continue
+        try:
+            arguments = parser.parse_args(words[:end])
+        except SettingError:
+            continue
+        arguments.training_script_args = words[end:]
+        return arguments
+    return parser.parse_args(words)
+
+
+def _check_script(arguments: argparse.Namespace) -> None:
+    script = arguments.training_script
+    if arguments.no_python:
+        if not shutil.which(script):
+            _refuse(f"{script} is not a program that can be run")
+    elif not arguments.module and not os.path.exists(script):
+        hint = "give the script itself" if "python" in script else "for a module, add -m"
+        _refuse(f"{script} does not exist; {hint}")
+
+
+def _place(arguments: argparse.Namespace, job: Job) -> None:
+    """Settle how many nodes there are, where they meet, and which of them this one is."""
+    if arguments.standalone:
+        for name in _PLACEMENT:
+            setattr(arguments, name, None)
+        arguments.rdzv_endpoint = ""
+    elif job.world_size > 1 and not (arguments.rdzv_endpoint or arguments.master_addr):
+        _place_as_scheduled(arguments, job)
+
+    min_nodes, max_nodes = _node_range(arguments.nnodes or "1")
+    arguments.nnodes = f"{min_nodes}:{max_nodes}"
+    if not arguments.rdzv_backend:
+        arguments.rdzv_backend = "static" if min_nodes == max_nodes else "c10d"
+    if arguments.rdzv_backend == "static":
+        arguments.node_rank = arguments.node_rank or 0
+        if not 0 <= arguments.node_rank < max_nodes:
+            raise ValueError(f"--node-rank={arguments.node_rank} is not among --nnodes={max_nodes}")
+    else:
+        arguments.node_rank = 0
+    arguments.master_addr = arguments.master_addr or "127.0.0.1"
+    if arguments.master_port is None:
+        arguments.master_port = 0 if max_nodes == 1 else 29500
+    if arguments.rdzv_id == "none" and max_nodes == 1:
+        arguments.rdzv_id = str(uuid.uuid4())
+
+
+def _place_as_scheduled(arguments: argparse.Namespace, job: Job) -> None:
+    """Take the nodes from the scheduler, which has started one launcher as a task on each."""
+    if job.local_rank:
+        raise ValueError("there is another launcher on this node; use --ntasks-per-node=1")
+    arguments.nnodes = arguments.nnodes or str(job.world_size)
+    if arguments.nnodes in ("1", "1:1"):
+        return
+    arguments.rdzv_endpoint = f"{job.address}:{arguments.master_port or job.port}"
+    if arguments.node_rank is None:
+        arguments.node_rank = job.rank
+    is_host = f"is_host={job.rank == 0}"
+    arguments.rdzv_conf = f"{is_host},{arguments.rdzv_conf}" if arguments.rdzv_conf else is_host
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    low, _, high = text.strip().partition(":")
+    try:
+        min_nodes = units.whole(low, 1)
+        return min_nodes, units.whole(high or low, min_nodes)
+    except ValueError as error:
+        raise ValueError(f"--nnodes={text}: {error}, or MIN:MAX") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = rendezvous.torchrun_parser()
+    parser.prog = "reprieve run"
+    parser.usage = "reprieve run [OPTIONS] SCRIPT [ARGUMENTS...]"
+    parser.description = (
+        "Start a script's ranks as torchrun does. Pass notices on to them, and start them again "
+        "after a crash or a hang. Example: reprieve run --nproc-per-node 8 train.py"
+    )
+    parser.error = _refuse  # type: ignore[method-assign]
+    defaults: dict[str, Any] = {"max_restarts": 3, **dict.fromkeys(_PLACEMENT)}
+    for name, default in defaults.items():
+        if _variable(name) not in os.environ:
+            parser.set_defaults(**{name: default})
+    _add_launcher_flags(parser)
+    _add_plugin_flags(parser)
+    return parser
+
+
+def _add_launcher_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "beyond torchrun",
+        "--max-restarts is 3 unless given, and on one node --master-port is any free port. "
+        f"These are ignored: {', '.join(map(_flag, _IGNORED))}.",
+    )
+
+    def add(name: str, read: Callable[[str], Any], **options: Any) -> None:
+        """Add a flag that, like torchrun's, takes its default from a PET_ variable."""
+        if value := os.environ.get(_variable(name)):
+            options["default"] = [value] if options.get("action") == "append" else value
+        group.add_argument(*_spellings(name), type=_argument_type(read), **options)
+
+    for phase, flag in FLAGS.items():
+        add(
+            flag.replace("-", "_"),
+            _duration_or_off,
+            metavar="DURATION",
+            help=f"The longest that one {phase.name.lower()} may take before it counts as a hang, "
+            f"or off. [default: {DEFAULT_S[phase]:g}s, then learned from the run]",
+        )
+    add(
+        "time_limit",
+        _duration_or_off,
+        metavar="DURATION",
+        default=math.inf,
+        help="Save and exit within this time of the launcher's start. [default: none]",
+    )
+    add(
+        "retries",
+        lambda text: units.whole(text, 0),
+        metavar="N",
+        default=2,
+        help="How often the whole job is requeued once the restarts are used up. [default: 2]",
+    )
+    add(
+        "snapshot_share",
+        _percentage_or_off,
+        metavar="PERCENT",
+        default=0.002,
+        help="The share of the training time that snapshots in memory may cost while the run has "
+        "never failed, or off. [default: 0.2%%]",
+    )
+    add(
+        "setup",
+        str,
+        metavar="COMMAND",
+        action="append",
+        help="Run this command in a shell of its own, once on each node before the workers start. "
+        "May be repeated.",
+    )
+    group.add_argument(
+        "--no-standby",
+        action="store_true",
+        help="Turn fast restart off: keep no process with the script's libraries imported, and "
+        "import everything again in each restart.",
+    )
+
+
+def _add_plugin_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("plugins")
+    for name, (metavar, help_text) in registry.FLAGS.items():
+        if metavar:
+            group.add_argument(*_spellings(name), help=help_text, metavar=metavar)
+        else:
+            group.add_argument(*_spellings(name), help=help_text, action="store_true")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _spellings(name: str) -> list[str]:
+    """Return a flag with hyphens and with underscores, since torchrun accepts both."""
+    return [_flag(name), f"--{name}"] if "_" in name else [_flag(name)]
+
+
+def _variable(name: str) -> str:
+    return f"PET_{name.upper()}"
+
+
+def _argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap `read` so that argparse shows the message of its error."""
+
     def convert(text: str) -> Any:
         try:
             return read(text)
@@ -34,142 +240,19 @@ def _type(read: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
-def _limit(text: str) -> float:
-    return float("inf") if units.is_off(text) else units.seconds(text)
+def _duration_or_off(text: str) -> float:
+    return math.inf if units.is_off(text) else units.seconds(text)
 
 
-def _share(text: str) -> float:
-    number = units.tidy(text).removesuffix("%")
+def _percentage_or_off(text: str) -> float:
+    tidied = units.tidy(text)
+    number = tidied.removesuffix("%")
     if units.is_off(text) or number.strip() == "0":
         return 0.0
-    if number == units.tidy(text) or not 0 < float(number) <= 100:
+    if not tidied.endswith("%") or not 0 < float(number) <= 100:
         raise ValueError("give a percentage, such as 0.5%, or off")
     return float(number) / 100
 
 
 def _refuse(message: str) -> NoReturn:
     raise SettingError(message)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = rendezvous.parser()
-    parser.prog, parser.usage = "reprieve run", "reprieve run [OPTIONS] SCRIPT [ARGUMENTS...]"
-    parser.description = (
-        "Start a script's ranks as torchrun does. Pass notices on to them, and start them again "
-        "after a crash or a hang. Example: reprieve run --nproc-per-node 8 train.py"
-    )
-    parser.error = _refuse  # type: ignore[method-assign]
-    defaults: dict[str, Any] = {"max_restarts": 3, "rdzv_backend": None} | dict.fromkeys(_OPEN)
-    parser.set_defaults(
-        **{k: v for k, v in defaults.items() if f"PET_{k.upper()}" not in os.environ}
-    )
-    ignored = ", ".join(f"--{name}".replace("_", "-") for name in _IGNORED)
-    group = parser.add_argument_group(
-        "beyond torchrun",
-        "--max-restarts is 3 unless given, and on one node --master-port is any free port. "
-        f"These are ignored: {ignored}.",
-    )
-
-    def add(name: str, read: Callable[[str], Any], metavar: str, about: str, **more: Any) -> None:
-        if variable := os.environ.get(f"PET_{name.upper().replace('-', '_')}"):
-            more["default"] = [variable] if "action" in more else variable
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
-        group.add_argument(*spellings, type=_type(read), metavar=metavar, help=about, **more)
-
-    for phase, flag in FLAGS.items():
-        about = f"One {phase.name.lower()} that takes longer is a hang. Or off."
-        add(flag, _limit, "DURATION", f"{about} [default: {DEFAULT_S[phase]:g}s, then learned]")
-    about = "Be saved and gone this long after the launcher began. [default: none]"
-    add("time-limit", _limit, "DURATION", about, default=float("inf"))
-    about = "How often the whole job is requeued once the restarts are used up. [default: 2]"
-    add("retries", lambda text: units.whole(text, 0), "N", about, default=2)
-    about = "The share of time for snapshots in memory, until a failure; or off. [default: 0.2%%]"
-    add("snapshot-share", _share, "PERCENT", about, default=0.002)
-    about = "Run this in a sh of its own, once on each node before the workers. Repeatable."
-    add("setup", str, "COMMAND", about, action="append")
-    about = "Import everything anew in each restart, and keep no process ready for that."
-    group.add_argument("--no-standby", action="store_true", help=about)
-    group = parser.add_argument_group("plugins")
-    for name, (metavar, about) in registry.FLAGS.items():
-        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        form: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-        group.add_argument(*spellings, help=about, **form)
-    return parser
-
-
-def parse(words: Sequence[str], job: Job) -> argparse.Namespace:
-    """`job` is this launcher's own place, as its scheduler sees it."""
-    arguments = _parse(list(words))
-    for name in _IGNORED:
-        if getattr(arguments, name, None):
-            log.warning("--%s is ignored", name.replace("_", "-"))
-    script = arguments.training_script
-    if arguments.no_python and not shutil.which(script):
-        _refuse(f"{script} is not a program that can be run")
-    if not (arguments.no_python or arguments.module or os.path.exists(script)):
-        hint = "give the script itself" if "python" in script else "for a module, add -m"
-        _refuse(f"{script} does not exist; {hint}")
-    arguments.run_path = False  # a script is run in that way in any case
-    arguments.setup = arguments.setup or []
-    arguments.timeouts = {
-        phase: getattr(arguments, flag.replace("-", "_")) for phase, flag in FLAGS.items()
-    } | {Phase.OUTSIDE: float("inf")}
-    try:
-        names = getattr(arguments, "signals_to_handle", "").replace(",", " ").split()
-        arguments.signals = {*map(units.one_signal, names)} - {signal.SIGKILL, signal.SIGSTOP}
-        arguments.nproc_per_node = str(
-            units.whole(rendezvous.count_workers(arguments.nproc_per_node), 1)
-        )
-        _place(arguments, job)
-    except ValueError as error:
-        raise SettingError(str(error)) from None
-    return arguments
-
-
-def _parse(words: list[str]) -> argparse.Namespace:
-    """argparse would find fault with the script's own flags, if they begin as two of ours do."""
-    parser = _parser()
-    for end, word in enumerate(words, 1):
-        if not word.startswith("-"):
-            try:
-                arguments = parser.parse_args(words[:end])
-            except SettingError:
-                continue
-            arguments.training_script_args = words[end:]
-            return arguments
-    return parser.parse_args(words)
-
-
-def _place(arguments: argparse.Namespace, job: Job) -> None:
-    """Settle the number of nodes and where they meet."""
-    if arguments.standalone:
-        vars(arguments).update(dict.fromkeys([*_OPEN, "rdzv_backend"]), rdzv_endpoint="")
-    elif job.world_size > 1 and not (arguments.rdzv_endpoint or arguments.master_addr):
-        if job.local_rank:
-            raise ValueError("there is another launcher on this node; use --ntasks-per-node=1")
-        arguments.nnodes = arguments.nnodes or str(job.world_size)
-        if arguments.nnodes not in ("1", "1:1"):
-            arguments.rdzv_endpoint = f"{job.address}:{arguments.master_port or job.port}"
-            arguments.node_rank = job.rank if arguments.node_rank is None else arguments.node_rank
-            arguments.rdzv_conf = ",".join(
-                filter(None, [f"is_host={job.rank == 0}", arguments.rdzv_conf])
-            )
-    least, _, most = (arguments.nnodes or "1").strip().partition(":")
-    try:
-        low = units.whole(least, 1)
-        high = units.whole(most or least, low)
-    except ValueError as error:
-        raise ValueError(f"--nnodes={arguments.nnodes}: {error}, or MIN:MAX") from None
-    arguments.nnodes = f"{low}:{high}"
-    arguments.rdzv_backend = arguments.rdzv_backend or ("static" if low == high else "c10d")
-    if arguments.rdzv_backend == "static":
-        arguments.node_rank = arguments.node_rank or 0
-        if not 0 <= arguments.node_rank < high:
-            raise ValueError(f"--node-rank={arguments.node_rank} is not among --nnodes={high}")
-    else:
-        arguments.node_rank = 0
-    arguments.master_addr = arguments.master_addr or "127.0.0.1"
-    if arguments.master_port is None:
-        arguments.master_port = 0 if high == 1 else 29500
-    if arguments.rdzv_id == "none" and high == 1:
-        arguments.rdzv_id = str(uuid.uuid4())

@@ -1,276 +1,243 @@
-"""The launcher's hold on one local rank: its standby, its present worker, and their memory."""
+"""The launcher's handle on one worker, and on the local rank whose workers follow one another.
+
+Up to three processes can stand for one worker. The fork server's child is the outermost. If a
+plugin has wrapped the command, that child is the wrapper, and the user's command runs inside it. If
+the command is a shell script, the guard runs in yet another process that the script has started.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
-import secrets
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import attrs
 
 from reprieve.checkpoint import shared_memory
 from reprieve.cluster import worker_status
-from reprieve.cluster.worker_status import LauncherInfo, Phase
-from reprieve.launcher import wrapping
-from reprieve.util import processes, threads
+from reprieve.cluster.worker_status import GuardStatus, LauncherInfo, Phase, StatusReader
+from reprieve.launcher import fork_server, unnamed_files, wrapping
+from reprieve.launcher.fork_client import ForkServer
+from reprieve.util import linux, processes
 from reprieve.util.log import log
 
-# Libraries read these as they are imported, so a standby serves only while they stay the same.
-_IDENTITY = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
-_KEPT_FROM_WRAPPERS = [
-    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
-]
-_SIGN_OF_A_GUARD = b'"reprieve.pytorch.session"'
-
-
-def _nameless(*, shared: bool = False) -> IO[bytes]:
-    """A file that the system frees when this process ends, however it does."""
-    if shared or not hasattr(os, "memfd_create"):
-        return tempfile.TemporaryFile(buffering=0, dir=shared_memory.MOUNT if shared else None)
-    return open(os.memfd_create("reprieve"), "r+b", buffering=0)
-
-
-def _path(file: IO[bytes]) -> str:
-    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
-
-
-class Standby:
-    """This end of `fork_server.py`."""
-
-    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
-        self.identity = [environ.get(name) for name in _IDENTITY]
-        self.link, theirs = socket.socketpair()
-        self.recipe = _nameless()
-        fcntl.fcntl(self.recipe, fcntl.F_SETFL, os.O_APPEND)
-        descriptors = (theirs.fileno(), self.recipe.fileno())
-        script = str(Path(__file__).with_name("fork_server.py"))
-        # A scheduler signals every process of the job.
-        heeded = {
-            signal.SIGCHLD,
-            signal.SIGALRM,
-            signal.SIGVTALRM,
-            signal.SIGSEGV,
-            signal.SIGBUS,
-            signal.SIGCONT,
-        }
-        with theirs, threads.blocking(signal.valid_signals() - heeded):
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", script, *map(str, descriptors), *command],
-                env=environ,
-                pass_fds=descriptors,
-                # Not /dev/null: a worker's sys.stdout would go on believing that it can seek.
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        threads.start("standby", self._discard_output)
-        self.link.setblocking(False)
-        self._unread = b""
-        self.gone = self.spoilt = False
-
-    def _discard_output(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as output:
-            while os.read(output.fileno(), 1 << 16):
-                pass
-
-    def sweep(self) -> None:
-        """Have it kill its worker, and whatever that has started."""
-        self._process.send_signal(signal.SIGVTALRM)
-
-    def start(self, outputs: Sequence[int], **request: Any) -> None:
-        with _nameless() as file:
-            file.write(json.dumps(request).encode())
-            file.seek(0)
-            with contextlib.suppress(OSError):  # if it is dead, `news` will show that
-                socket.send_fds(self.link, [b"."], [*outputs, file.fileno()])
-
-    def news(self) -> dict[str, Any]:
-        try:
-            data = self.link.recv(1 << 16)
-        except BlockingIOError:
-            return {}
-        except OSError:
-            data = b""
-        self.gone = not data
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        found = {key: value for line in lines for key, value in json.loads(line).items()}
-        self.spoilt = found.get("spoilt", self.spoilt)
-        return found
-
-    def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
-        self.link.close()
-        self.recipe.close()
+_SNAPSHOT_SLOTS = 2
+_LONGEST_STACKS_BYTES = 1 << 20
 
 
 class Worker:
-    """One process. `facts` are what its guard has reported."""
+    """One rank's process in one round. `poll` brings this object up to date."""
 
-    def __init__(self, rank: int, standby: Standby) -> None:
-        self.rank, self.standby = rank, standby
-        self.pid = 0
-        self.status: int | None = None
-        self.ended_at = 0.0  # on the wall clock, to be compared between nodes
-        self.dismissed = False  # the launcher has ended it
-        self.facts: dict[str, Any] = {}
-        self.guards = 0  # how many it has entered
-        self._beacon, self._stacks, self._read = _nameless(), _nameless(), worker_status.PAGE
-        self._beacon.truncate(worker_status.PAGE)
-        self.cells = worker_status.counters(self._beacon.fileno())
-        self.cells[worker_status.TOKEN] = secrets.randbits(62)
-        self._owed: list[int] = []  # signals that came before it had an id
-        self._announced, self._searched = False, 0
-        self._inner: IO[bytes] | None = None  # for the id of a command that is wrapped
-
-    def wrap(self, command: Sequence[str], plain: Sequence[str]) -> list[str]:
-        self._inner = _nameless()
-        return wrapping.announced(command, plain, _path(self._inner))
+    def __init__(self, rank: int, server: ForkServer, *, is_wrapped: bool) -> None:
+        self.rank, self.server, self.is_wrapped = rank, server, is_wrapped
+        self.returncode: int | None = None
+        self.ended_at = 0.0  # This is on the wall clock, so that it can be compared between nodes.
+        self.terminated = False  # Whether it was the launcher that ended the worker.
+        self._status_file = unnamed_files.in_memory()
+        self._stacks_file = unnamed_files.in_memory()
+        self._pid_file = unnamed_files.in_memory()  # A wrapped command writes its id here.
+        self._status = StatusReader(self._status_file.fileno())
+        self.counters = self._status.counters
+        self._pid = 0
+        self._unsent_signals: list[int] = []  # These came before the process id was known.
+        self._is_frozen = False
 
     @property
-    def wrapped(self) -> bool:
-        return self._inner is not None
+    def pid_file(self) -> str:
+        return unnamed_files.path_of(self._pid_file)
 
-    @property
-    def _own_pid(self) -> int:
-        """Of the user's command, or 0 until that is known."""
-        if self._inner is None:
-            return self.pid
-        return int(os.pread(self._inner.fileno(), 20, 0) or 0)
-
-    def introduction(self, launcher: LauncherInfo, slots: Sequence[IO[bytes]]) -> LauncherInfo:
-        paths = {"beacon": _path(self._beacon), "stacks": _path(self._stacks)}
-        token = self.cells[worker_status.TOKEN]
-        return attrs.evolve(launcher, token=token, slots=list(map(_path, slots)), **paths)  # type: ignore[arg-type]
+    def launcher_info(self, launcher: LauncherInfo, slots: Sequence[IO[bytes]]) -> LauncherInfo:
+        """Return `launcher` with this worker's own files filled in."""
+        return attrs.evolve(
+            launcher,
+            token=self.counters[worker_status.TOKEN],
+            status_file=unnamed_files.path_of(self._status_file),
+            stacks_file=unnamed_files.path_of(self._stacks_file),
+            slots=[unnamed_files.path_of(slot) for slot in slots],
+        )
 
     def poll(self) -> None:
-        news = self.standby.news()
-        self.pid = news.get("pid", self.pid)
-        while self._owed and self.pid and self._own_pid:
-            self.send(self._owed.pop(0))
-        if self.status is None and ("status" in news or self.standby.gone):
-            if "status" not in news and self.pid:
-                self.send(signal.SIGKILL)  # for its children: it has died with the standby
-            self.status, self.ended_at = news.get("status", -signal.SIGKILL), time.time()
-        data = os.pread(self._beacon.fileno(), 1 << 20, self._read)
-        for line in data.split(b"\n")[:-1]:
-            self._read += len(line) + 1
-            with contextlib.suppress(ValueError):
-                facts = json.loads(line)
-                self.guards += "armed" in facts
-                self.facts = facts if "armed" in facts else self.facts | facts
+        """Take in what the fork server and the guard have reported."""
+        pid, returncode = self.server.receive()
+        self._pid = pid or self._pid
+        while self._unsent_signals and self._pid and self._command_pid:
+            self.send(self._unsent_signals.pop(0))
+        if self.running and returncode is None and self.server.is_gone:
+            # The worker has died with its fork server, but the rest of its group has not.
+            if self._pid:
+                self.send(signal.SIGKILL)
+            returncode = -signal.SIGKILL
+        if self.running and returncode is not None:
+            self.returncode, self.ended_at = returncode, time.time()
+        self._status.poll()
 
     @property
     def running(self) -> bool:
-        return self.status is None
+        return self.returncode is None
+
+    @property
+    def guard(self) -> GuardStatus | None:
+        """The status of the last guard that the script has entered, which may have closed."""
+        return self._status.guard
+
+    @property
+    def guards_started(self) -> int:
+        return self._status.guards_started
 
     @property
     def in_guard(self) -> bool:
-        return bool(self.facts) and "closed" not in self.facts
+        return self.guard is not None and not self.guard.closed
 
     @property
-    def guarded(self) -> bool:
-        """Whether its script has a guard, or has imported what makes one."""
-        if not (self._announced or self.facts):
-            start = max(0, self._searched - len(_SIGN_OF_A_GUARD))
-            data = os.pread(self.standby.recipe.fileno(), 1 << 24, start)
-            self._announced, self._searched = _SIGN_OF_A_GUARD in data, start + len(data)
-        return self._announced or bool(self.facts)
+    def uses_guard(self) -> bool:
+        """Whether the script has entered a guard, or has imported an adapter in order to."""
+        return self.guard is not None or self.server.has_imported_guard()
+
+    @property
+    def has_raised(self) -> bool:
+        return self.guard is not None and self.guard.has_raised
 
     @property
     def phase(self) -> Phase:
-        cells = self.cells
-        if cells[worker_status.PHASE_AT] != cells[worker_status.STEPS]:
-            return Phase.STEP
-        return Phase(cells[worker_status.PHASE])
+        return self._status.phase
 
     @property
-    def innermost(self) -> int:
-        """The guard's process, which a wrapper script may have started."""
-        return int(self.cells[worker_status.PID]) or self._own_pid or self.pid
+    def steps(self) -> int:
+        return int(self.counters[worker_status.STEPS])
 
-    def send(self, number: int, *, spare_wrapper: bool = False) -> None:
-        """To its whole group. Only SIGKILL is for a wrapper too."""
-        pid = self.pid if number == signal.SIGKILL and not spare_wrapper else self._own_pid
-        if not pid:
-            self._owed.append(number)
-        elif self.running:
+    @property
+    def is_stopped(self) -> bool:
+        return processes.is_stopped(self._guard_pid)
+
+    @property
+    def is_guard_process_alive(self) -> bool:
+        return processes.is_alive(self._guard_pid)
+
+    @property
+    def _command_pid(self) -> int:
+        """The process of the user's command, or 0 until that is known."""
+        if not self.is_wrapped:
+            return self._pid
+        return int(os.pread(self._pid_file.fileno(), 20, 0) or 0)
+
+    @property
+    def _guard_pid(self) -> int:
+        """The guard's process, or else the innermost process that is known, or else 0."""
+        return int(self.counters[worker_status.PID]) or self._command_pid or self._pid
+
+    def send(self, number: int) -> None:
+        """Signal the process group of the user's command. Only SIGKILL goes to a wrapper."""
+        pid = self._pid if number == signal.SIGKILL else self._command_pid
+        if pid:
+            self._signal_group(pid, number)
+        else:
+            self._unsent_signals.append(number)
+
+    def _signal_group(self, pid: int, number: int) -> None:
+        if not self.running:
+            return
+        with contextlib.suppress(OSError):
+            try:
+                os.killpg(pid, number)
+            except ProcessLookupError:  # The process has no group of its own, or none yet.
+                os.kill(pid, number)
+
+    def _signal_guard(self, number: int) -> None:
+        # An id of 0 would mean the launcher's own process group.
+        if pid := self._guard_pid:
             with contextlib.suppress(OSError):
-                try:
-                    os.killpg(pid, number)
-                except ProcessLookupError:  # it has no group of its own, or none yet
-                    os.kill(pid, number)
+                os.kill(pid, number)
 
     def notify(self, number: int) -> None:
-        """A guard gets a signal that it takes, and what it has started gets none."""
-        if not (self.running and self.in_guard):
+        """Pass a notice on. A guard gets a signal that it handles, and its children get none."""
+        guard = self.guard
+        if not self.running or guard is None or guard.closed:
             self.send(number)
             return
-        taken = self.facts["signals"]
-        if number != signal.SIGINT and number not in taken and taken:
-            number = signal.SIGTERM if signal.SIGTERM in taken else taken[0]
-        with contextlib.suppress(OSError):
-            os.kill(self.innermost, number)
+        if number != signal.SIGINT and guard.signals and number not in guard.signals:
+            number = signal.SIGTERM if signal.SIGTERM in guard.signals else guard.signals[0]
+        self._signal_guard(number)
 
-    def dismiss(self, number: int = signal.SIGKILL) -> None:
-        self.dismissed = self.dismissed or self.running
+    def request_regroup(self) -> None:
+        """Ask the worker to stop so that more nodes can join. A guard saves first."""
+        if self.in_guard:
+            self.counters[worker_status.NEW_NODES] = 1
+        else:
+            self.send(signal.SIGTERM)
+
+    def terminate(self, number: int = signal.SIGKILL) -> None:
+        """End the worker. SIGKILL also ends a wrapper, and all that the worker has started."""
+        if self.running:
+            self.terminated = True
         self.send(number)
-        if self.running and self.pid and number == signal.SIGKILL:
-            self.standby.sweep()
+        if self.running and self._pid and number == signal.SIGKILL:
+            self.server.kill_worker()
 
-    def dismiss_inside_wrapper(self) -> None:
-        """A wrapper, if there is one, may then write what it has recorded."""
-        if not (self.wrapped and self._own_pid):
-            self.dismiss()
-        elif processes.is_alive(self._own_pid):
-            self.dismissed = True
-            self.send(signal.SIGKILL, spare_wrapper=True)
+    def kill_command(self) -> None:
+        """Kill the user's command. A wrapper is spared, so that it can write what it recorded."""
+        command_pid = self._command_pid
+        if not (self.is_wrapped and command_pid):
+            self.terminate()
+        # A frozen command may have died of its stack dump, and left stopped children behind.
+        elif self._is_frozen or processes.is_alive(command_pid):
+            self.terminated = True
+            self._signal_group(command_pid, signal.SIGKILL)
 
-    def ask_for_stacks(self) -> bool:
-        if not (self.running and processes.catches(self.innermost, worker_status.DUMP)):
+    def freeze(self) -> None:
+        """Stop the user's command for good. All that can follow is a stack dump, and its death."""
+        self.terminated = self._is_frozen = True
+        self.send(signal.SIGSTOP)
+        # A shell script may have started the guard in another process group.
+        if self.counters[worker_status.PID]:
+            self._signal_guard(signal.SIGSTOP)
+
+    def dump_stacks_and_die(self) -> bool:
+        """Have a frozen worker write its stacks, which kills it. Return False if it cannot.
+
+        The process has to be continued to write anything. The signals are by then pending on the
+        training thread, which therefore runs their handlers and no more of the script.
+        """
+        pid = self._guard_pid
+        if not (self.running and processes.catches(pid, worker_status.DUMP_ALL)):
             return False
+        # Outside a guard, the training thread is taken to be the main thread.
+        thread = self.counters[worker_status.THREAD] if self.in_guard else pid
         with contextlib.suppress(OSError):
-            os.kill(self.innermost, worker_status.DUMP)
-            os.kill(self.innermost, signal.SIGCONT)  # or else a stopped one would write nothing
+            if _signal_thread(pid, thread, worker_status.DUMP_ALL):
+                _signal_thread(pid, thread, worker_status.DUMP_ONE)
+            else:
+                os.kill(pid, worker_status.DUMP_ALL)
+            os.kill(pid, signal.SIGCONT)
         return True
 
     def stacks(self) -> str:
-        return os.pread(self._stacks.fileno(), 1 << 20, 0).decode(errors="replace")
+        data = os.pread(self._stacks_file.fileno(), _LONGEST_STACKS_BYTES, 0)
+        return data.decode(errors="replace")
 
     def close(self) -> None:
-        self._beacon.close()
-        self._stacks.close()
-        if self._inner is not None:
-            self._inner.close()
+        self._status_file.close()
+        self._stacks_file.close()
+        self._pid_file.close()
 
 
-class Seat:
-    """A local rank, over all its workers."""
+def _signal_thread(pid: int, thread: int, number: int) -> bool:
+    """Signal one thread of another process, and return whether that was possible."""
+    tgkill = getattr(linux.LIBC, "tgkill", None)  # glibc has had this since 2.30.
+    return tgkill is not None and tgkill(pid, thread, number) == 0
 
-    def __init__(self, *, warm: bool, snapshots: bool) -> None:
-        self._warm = warm
-        self._standby: Standby | None = None
-        self.slots: list[IO[bytes]] = []
-        try:
-            self.slots = [_nameless(shared=True) for _ in range(2 * snapshots)]
-        except OSError as error:
-            log.warning(
-                "snapshots are off, as %s cannot be used: %s", shared_memory.MOUNT, error.strerror
-            )
+
+class LocalRank:
+    """What outlasts the workers of one local rank: their fork server and their snapshots."""
+
+    def __init__(self, *, fast_restart: bool, snapshots: bool) -> None:
+        self.slots = _make_slots() if snapshots else []
+        self._fast_restart = fast_restart
+        self._server: ForkServer | None = None
 
     def start(
         self,
@@ -278,43 +245,62 @@ class Seat:
         environ: Mapping[str, str],
         outputs: Sequence[int],
         launcher: LauncherInfo,
-        plain: Sequence[str] = (),
+        original_command: Sequence[str] = (),
     ) -> Worker:
-        """`plain` is the command as it was before plugins changed it."""
-        old = self._standby
-        if old is not None and old.spoilt:
-            log.info("an import rules the standby out, so workers will start from nothing")
-            self._warm = False
-        if old is None or old.gone or old.spoilt or old.identity != [*map(environ.get, _IDENTITY)]:
-            self.close_standby()
-            self._standby = Standby(command, environ)
-        assert self._standby is not None
+        """Start a worker. `original_command` is the command before plugins changed it."""
+        server = self._server_for(command, environ)
         for slot in self.slots:
             slot.truncate(0)
-        worker = Worker(int(environ.get("RANK", 0)), self._standby)
-        told = worker.introduction(launcher, self.slots)
-        if wrapping.is_wrapped(command, plain):
-            command = worker.wrap(command, plain)
-        self._standby.start(
-            outputs,
-            command=command,
-            environ={**environ, worker_status.VARIABLE: json.dumps(attrs.asdict(told))},
-            interpret=_is_our_python(command) and not worker.wrapped,
-            blocked=_KEPT_FROM_WRAPPERS if worker.wrapped else [],
-            warm=self._warm,
-            dump=worker_status.DUMP,
-            stacks=told.stacks,
+        is_wrapped = wrapping.is_wrapped(command, original_command)
+        worker = Worker(int(environ.get("RANK", 0)), server, is_wrapped=is_wrapped)
+        if is_wrapped:
+            command = wrapping.with_shim(command, original_command, worker.pid_file)
+        info = worker.launcher_info(launcher, self.slots)
+        request = fork_server.Request(
+            command=list(command),
+            environ={**environ, worker_status.VARIABLE: json.dumps(attrs.asdict(info))},
+            in_process=not is_wrapped and _can_run_in_process(command),
+            blocked_signals=list(wrapping.BLOCKED_SIGNALS) if is_wrapped else [],
+            preload=self._fast_restart,
+            dump_one_signal=worker_status.DUMP_ONE,
+            dump_all_signal=worker_status.DUMP_ALL,
+            stacks_file=info.stacks_file,
         )
+        server.start_worker(request, outputs)
         return worker
 
-    def close_standby(self) -> None:
-        if self._standby is not None:
-            self._standby.close()
-            self._standby = None
+    def _server_for(self, command: Sequence[str], environ: Mapping[str, str]) -> ForkServer:
+        if self._server is not None and self._server.cannot_fork:
+            log.info(
+                "fast restart is off, because an import started a thread or CUDA, or loaded your "
+                "own code; restarts will import everything again"
+            )
+            self._fast_restart = False
+        if self._server is None or not self._server.can_serve(environ):
+            self.close_server()
+            self._server = ForkServer(command, environ)
+        return self._server
+
+    def close_server(self) -> None:
+        if self._server is not None:
+            self._server.close()
+            self._server = None
 
 
-def _is_our_python(command: Sequence[str]) -> bool:
-    if list(command[:2]) != [sys.executable, "-u"] or len(command) < 3:
+def _make_slots() -> list[IO[bytes]]:
+    try:
+        return [unnamed_files.in_shared_memory() for _ in range(_SNAPSHOT_SLOTS)]
+    except OSError as error:
+        log.warning(
+            "snapshots are off, as %s cannot be used: %s", shared_memory.MOUNT, error.strerror
+        )
+        return []
+
+
+def _can_run_in_process(command: Sequence[str]) -> bool:
+    """Return whether `command` runs a script or a module with the launcher's own interpreter."""
+    if len(command) < 3 or list(command[:2]) != [sys.executable, "-u"]:
         return False
-    is_module = command[2] == "-m" and len(command) > 3
-    return is_module or (command[2].endswith(".py") and os.path.isfile(command[2]))
+    if command[2] == "-m":
+        return len(command) > 3
+    return command[2].endswith(".py") and os.path.isfile(command[2])

@@ -1,265 +1,206 @@
-"""This node's workers in one round: from their start until the last of them has gone."""
+"""Watches this node's workers in one round, from their start until the last of them is gone."""
 
 from __future__ import annotations
 
 import math
 import signal
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import attrs
 
 from reprieve.cluster import worker_status
-from reprieve.cluster.worker_status import Phase
-from reprieve.launcher import hang_detection
-from reprieve.launcher.event_loop import Inbox
-from reprieve.launcher.logs import Logs
-from reprieve.launcher.node_sync import Link
-from reprieve.launcher.restart_policy import stop_message
+from reprieve.cluster.worker_status import LauncherInfo, Phase
+from reprieve.launcher import event_loop, hang_diagnosis
+from reprieve.launcher.event_loop import EventLoop
+from reprieve.launcher.hang_detection import HangDetector, Limits
+from reprieve.launcher.logs import RoundLogs
+from reprieve.launcher.messages import Alarm, Diagnosis, Hang, RankReport
+from reprieve.launcher.node_sync import ALARM, REGROUP, NodeSync
+from reprieve.launcher.stop_forwarding import StopForwarder
 from reprieve.launcher.worker import Worker
-from reprieve.notice import TIME_LIMIT, Notice
-from reprieve.util import processes
 from reprieve.util.log import log
 
-# A guard keeps its own deadline. This much later, it is taken to be frozen.
-_AFTER_GRACE_S = 5.0
-_AFTER_SECOND_CTRL_C_S = 5.0
-_FOR_A_TRACEBACK_S, _FOR_STACKS_S, _FOR_THE_KERNEL_S = 10.0, 2.0, 30.0
+# These are the longest times for which the launcher waits for each thing.
+_FOR_TRACEBACK_S = 10.0
 _FOR_OTHER_NODES_S = 10.0
+_FOR_STACKS_S = 2.0
+_FOR_SIGKILL_S = 30.0
+_FOR_SIGKILL_AFTER_SECOND_CTRL_C_S = 2.0
+_FOR_LAST_OUTPUT_S = 2.0
+
+_SHORT_TICK_S = 0.05
 
 
-def _has_raised(worker: Worker) -> bool:
-    """Of itself, and not for the loss of a peer."""
-    return worker.facts.get("outcome") == "failed" and not worker.facts["secondary"]
-
-
-class Crew:
-    """`told` is what all workers were told of the launcher. `grace` is for those with no guard."""
+class WorkerGroup:
+    """`default_grace` is for workers that have no guard."""
 
     def __init__(
         self,
         workers: Sequence[Worker],
         *,
-        inbox: Inbox,
-        link: Link,
-        logs: Logs,
-        limits: hang_detection.Limits,
-        told: worker_status.LauncherInfo,
-        grace: float,
+        loop: EventLoop,
+        sync: NodeSync,
+        logs: RoundLogs,
+        limits: Limits,
+        launcher: LauncherInfo,
+        default_grace: float,
     ) -> None:
-        self.workers = workers
-        self._inbox, self._clock, self._link, self._logs = inbox, inbox.clock, link, logs
-        self._limits, self._told, self._grace = limits, told, grace
-        self._watches = [hang_detection.Watch(limits, self._clock.now) for _ in workers]
-        self._passed: set[object] = set()
-        self._kill_at = math.inf
-        self._stopping = False
-        self._in_grace = False  # a notice has its own deadline, and a save may use all of it
-        self._notified: dict[int, int] = {}  # each rank's count of guards, when it was told
-        self._diagnoses: dict[int, dict[str, Any]] = {}
+        self._workers, self._loop, self._sync, self._logs = workers, loop, sync, logs
+        self._clock = loop.clock
+        self._stops = StopForwarder(
+            workers, loop=loop, sync=sync, launcher=launcher, default_grace=default_grace
+        )
+        self._hangs = HangDetector(workers, limits, loop.clock)
+        self._diagnoses: dict[Worker, Diagnosis] = {}
+
+    def run(self, on_tick: Callable[[], None]) -> list[RankReport]:
+        """Watch the workers until all are gone, and return how each has ended."""
+        alarm = self._watch(on_tick)
+        if alarm is not None and alarm.hang is not None:
+            self._diagnose(alarm.hang)
+        elif alarm is not None:
+            self._wait_for_traceback()
+            self._terminate_workers_without_guard()
+            self._wait_for_plugins()
+        self._kill_all()
+        self._drain_logs()
+        on_tick()
+        reports = [self._report(worker) for worker in self._workers]
+        for worker in self._workers:
+            worker.close()
+        return reports
+
+    def _watch(self, on_tick: Callable[[], None]) -> Alarm | None:
+        """Wait until the workers have ended, or must be ended. Return the alarm if that is why."""
+        sync, stops = self._sync, self._stops
+        while self._running and self._clock.now < stops.kill_at and not sync.lost:
+            self._tick()
+            on_tick()
+            stops.forward()
+            if not stops.is_stopping and any(worker.returncode for worker in self._workers):
+                sync.post(ALARM, Alarm())
+            self._look_for_hangs()
+            if sync.heard(REGROUP):
+                stops.regroup()
+            alarm = sync.heard(ALARM)
+            # Once a stop is under way, one rank's exit must not cut short another's save.
+            if alarm is not None and (alarm.hang is not None or not stops.is_stopping):
+                return alarm
+        return None
+
+    def _look_for_hangs(self) -> None:
+        status = self._hangs.status()
+        self._sync.publish_status(status)
+        hang = self._hangs.check([*status.phases, *self._sync.phases])
+        if hang is not None and not self._stops.has_deadline:
+            self._sync.post(ALARM, Alarm(hang=hang))
+
+    def _diagnose(self, hang: Hang) -> None:
+        """Record the state and the stack of each running worker. None of them trains any further.
+
+        A hung rank may wake up at any moment, not least from the signal that asks for its stack. So
+        every worker is frozen first, and later dies in the signal handler that writes its stack.
+        """
+        running = self._running
+        for worker in running:
+            self._diagnoses[worker] = Diagnosis(
+                raised=worker.has_raised,
+                stopped=worker.is_stopped,
+                silent=self._hangs.is_silent(worker, hang),
+                collectives=worker.counters[worker_status.COLLECTIVES],
+            )
+            worker.freeze()
+        # A worker's death would wake the ranks that wait for it, unless those are frozen too.
+        self._wait(_FOR_OTHER_NODES_S, until=self._sync.start_barrier("frozen"))
+
+        dumping = [worker for worker in running if worker.dump_stacks_and_die()]
+        self._wait(_FOR_STACKS_S, until=lambda: not any(w.is_guard_process_alive for w in dumping))
+        for worker in running:
+            stacks = worker.stacks()
+            self._logs.append(worker.rank, f"\nreprieve: stacks at the hang\n{stacks}")
+            frames = hang_diagnosis.training_thread_frames(stacks)
+            self._diagnoses[worker] = attrs.evolve(self._diagnoses[worker], stack=frames)
+
+    def _wait_for_traceback(self) -> None:
+        """Wait for the rank that failed first to print its traceback. It may not exit first."""
+        for worker in self._workers:
+            was_killed = worker.returncode is not None and worker.returncode < 0
+            if was_killed or (worker.has_raised and not worker.running):
+                return  # The cause of the failure is already known.
+        self._wait(_FOR_TRACEBACK_S, until=lambda: not any(w.has_raised for w in self._running))
+
+    def _terminate_workers_without_guard(self) -> None:
+        """Give such scripts a chance to clean up. To a guard, SIGTERM would be a notice."""
+        unguarded = [worker for worker in self._running if not worker.uses_guard]
+        for worker in unguarded:
+            worker.terminate(signal.SIGTERM)
+        grace = self._stops.grace_without_guard
+        self._wait(grace, until=lambda: not any(worker.running for worker in unguarded))
+
+    def _wait_for_plugins(self) -> None:
+        """Let a rank that is being profiled learn of the failure by itself, and write its trace."""
+        in_plugins = [worker for worker in self._running if worker.phase is Phase.PLUGIN]
+        self._wait_within_grace(until=lambda: not any(w.running and w.in_guard for w in in_plugins))
+
+    def _kill_all(self) -> None:
+        for worker in self._running:
+            worker.kill_command()
+        # A wrapper, such as a profiler, writes its files once its command is gone.
+        self._wait_within_grace(until=lambda: not any(w.is_wrapped for w in self._running))
+        for worker in self._running:
+            worker.terminate()
+        timeout = _FOR_SIGKILL_AFTER_SECOND_CTRL_C_S if self._loop.second_ctrl_c else _FOR_SIGKILL_S
+        give_up_at = self._clock.now + timeout
+        while self._running and self._clock.now < give_up_at:
+            self._tick()
+        for worker in self._running:
+            log.warning(
+                "rank %d is still there after SIGKILL; it may be stuck in a driver or on a disk",
+                worker.rank,
+            )
+            worker.server.abandon()
+
+    def _drain_logs(self) -> None:
+        self._wait(_FOR_LAST_OUTPUT_S, until=self._logs.is_drained)
+        # The launcher waits for a slow console, as any program would. It does not if a kill is on
+        # its way, or if a worker that could not be killed is keeping its output open.
+        self._wait(
+            math.inf,
+            until=lambda: self._logs.is_drained() or bool(self._loop.signals or self._running),
+        )
+
+    def _report(self, worker: Worker) -> RankReport:
+        has_reported_exit = worker.guard is not None and worker.guard.exit is not None
+        may_have_failed = bool(worker.returncode) and (has_reported_exit or not worker.terminated)
+        return RankReport(
+            rank=worker.rank,
+            returncode=worker.returncode,
+            terminated=worker.terminated,
+            ended_at=worker.ended_at,
+            uses_guard=worker.uses_guard,
+            steps=worker.steps,
+            # No other node needs the description of the run, which would be sent for every rank.
+            guard=attrs.evolve(worker.guard, run=None) if worker.guard else None,
+            log=str(self._logs.path(worker.rank)),
+            log_tail=self._logs.tail(worker.rank) if may_have_failed else [],
+            diagnosis=self._diagnoses.get(worker),
+        )
 
     @property
     def _running(self) -> list[Worker]:
-        return [worker for worker in self.workers if worker.running]
+        return [worker for worker in self._workers if worker.running]
 
-    def _tick(self, seconds: float = 0.2) -> None:
-        self._inbox.wait((w.standby.link for w in self.workers if not w.standby.gone), seconds)
-        self._inbox.reap_orphans()
-        for worker in self.workers:
+    def _tick(self, seconds: float = event_loop.TICK_S) -> None:
+        servers = [worker.server for worker in self._workers if not worker.server.is_gone]
+        self._loop.wait([server.connection for server in servers], seconds)
+        event_loop.reap_orphans()
+        for worker in self._workers:
             worker.poll()
 
-    def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
-        give_up = self._clock.now + seconds
-        while not until() and self._clock.now < give_up and not self._inbox.impatient:
-            self._tick(0.05)
+    def _wait(self, seconds: float, *, until: Callable[[], bool]) -> None:
+        give_up_at = self._clock.now + seconds
+        while not until() and self._clock.now < give_up_at and not self._loop.second_ctrl_c:
+            self._tick(_SHORT_TICK_S)
 
-    def watch(self, each_tick: Callable[[], None]) -> None:
-        link = self._link
-        while self._running and self._clock.now < self._kill_at and not link.lost:
-            self._tick()
-            each_tick()
-            self._pass_notices()
-            if not self._stopping and any(worker.status for worker in self.workers):
-                link.post("alarm", {"crash": True})
-            self._look_for_hangs()
-            alarm = link.heard("alarm") or {}
-            if link.heard("regroup"):
-                self._regroup()
-            if "phase" in alarm:
-                self._diagnose()
-                break
-            if alarm and not self._stopping:
-                self._let_the_first_speak()
-                self._let_plugins_write()
-                break
-        self._let_wrappers_write()
-        for worker in self._running:
-            worker.dismiss()
-        give_up = self._clock.now + (2 if self._inbox.impatient else _FOR_THE_KERNEL_S)
-        while self._running and self._clock.now < give_up:
-            self._tick()
-        for worker in self._running:
-            log.warning("rank %d has outlived SIGKILL; a driver or a disk holds it", worker.rank)
-            worker.standby.gone = True
-        # A slow console is waited for, as any program would, unless a kill is on its way.
-        self._wait(2, self._logs.is_drained)
-        self._wait(
-            math.inf, lambda: self._logs.is_drained() or bool(self._inbox.signals or self._running)
-        )
-
-    def _stop_within(self, seconds: float) -> None:
-        self._stopping = True
-        self._kill_at = min(self._kill_at, self._clock.now + seconds)
-
-    def _is_new(self, what: object) -> bool:
-        new = what not in self._passed
-        self._passed.add(what)
-        return new
-
-    def _pass_notices(self) -> None:
-        link, told = self._link, self._told
-        for number in filter(self._is_new, list(self._inbox.signals)):
-            link.post("notice", stop_message(number))
-            self._pass_on(number)
-        if self._inbox.impatient and self._is_new("impatient"):
-            self._pass_on(signal.SIGINT)
-            self._stop_within(_AFTER_SECOND_CTRL_C_S)
-        if told.deadline is not None:
-            left = told.deadline - time.monotonic()
-            early = min(self._grace, (told.deadline - told.began) / 4)
-            # A guard stops in time by itself.
-            unguarded = not all(worker.in_guard for worker in self._running)
-            if left <= (early if unguarded else 0) and self._is_new("limit"):
-                link.post("notice", stop_message(signal.SIGTERM, TIME_LIMIT))
-                self._stop_within(max(0.0, left))
-        for worker in self.workers:
-            if "stop" in worker.facts and self._is_new((worker.rank, worker.facts["stop_grace"])):
-                grace = worker.facts["stop_grace"]
-                self._stop_within(math.inf if grace is None else grace + _AFTER_GRACE_S)
-                self._in_grace |= grace is not None and worker.facts["stop"]["requeue"]
-            elif worker.status == 75 and not worker.facts:
-                link.post("notice", stop_message(signal.SIGTERM, Notice("exit status 75")))
-        if (notice := link.heard("notice")) and not self._inbox.signals and self._is_new("notice"):
-            self._pass_on(notice["signal"])
-        for worker in self._running if notice else ():
-            # The guard that had it may have finished, and the script gone on to another.
-            if worker.in_guard and self._notified.get(worker.rank, math.inf) < worker.guards:
-                self._notified[worker.rank] = worker.guards
-                worker.notify(notice["signal"])
-
-    def _pass_on(self, number: int) -> None:
-        for worker in self._running:
-            self._notified[worker.rank] = worker.guards
-            # A guard that is already stopping has heard from its peers, or will from the system.
-            if number == signal.SIGINT or not (worker.in_guard and "stop" in worker.facts):
-                worker.notify(number)
-        graces = [worker.facts["grace"] + _AFTER_GRACE_S for worker in self.workers if worker.facts]
-        grace = self._told.kill_after or max(graces, default=self._grace)
-        self._stop_within(math.inf if number == signal.SIGINT else grace)
-
-    def _regroup(self) -> None:
-        if self._is_new("regroup"):
-            for worker in self._running:
-                if worker.in_guard:
-                    worker.cells[worker_status.NEW_NODES] = 1
-                else:
-                    worker.send(signal.SIGTERM)
-            guarded = all(worker.in_guard for worker in self._running)
-            self._stop_within(math.inf if guarded else self._grace)
-
-    def _look_for_hangs(self) -> None:
-        running = self._running
-        own = {worker.phase for worker in running}
-        busy = {
-            w.rank: (w.cells[worker_status.BEATS], w.cells[worker_status.BUSY])
-            for w in running
-            if w.facts
-        }
-        self._link.report({"phases": sorted(own), "busy": busy})
-        # The digest is old news where this node is alone, or has only just restarted.
-        others = (self._link.digest or {}).get("phases", ()) if self._link.nodes > 1 else ()
-        phases = (own | set(map(Phase, others))) - {Phase.OUTSIDE}
-        for worker, watch in zip(self.workers, self._watches, strict=True):
-            if worker.phase is Phase.OUTSIDE:
-                watch.rest()
-            elif worker.running:
-                steps = worker.cells[worker_status.STEPS]
-                found = watch.overdue(
-                    self._clock.now, (steps, worker.cells[worker_status.POINT]), steps, phases
-                )
-                # With no guard, nothing says when start-up is over.
-                if found and worker.guarded and not self._in_grace:
-                    flag = hang_detection.FLAGS.get(
-                        found[0], hang_detection.FLAGS[Phase.EVALUATION]
-                    )
-                    self._link.post("alarm", {"phase": flag, "limit": found[1]})
-
-    def _diagnose(self) -> None:
-        running = self._running
-        pulses = [worker.cells[worker_status.BEATS] for worker in running]
-
-        def silent() -> list[Worker]:
-            pairs = zip(running, pulses, strict=True)
-            return [w for w, pulse in pairs if w.in_guard and w.cells[worker_status.BEATS] == pulse]
-
-        self._wait(_FOR_STACKS_S, lambda: not silent())
-        for worker in running:
-            self._diagnoses[worker.rank] = {
-                "raised": _has_raised(worker),
-                "stopped": processes.is_stopped(worker.innermost),
-                "silent": worker in silent(),
-                "collectives": worker.cells[worker_status.COLLECTIVES],
-            }
-        asked = [worker for worker in running if worker.ask_for_stacks()]
-        self._wait(_FOR_STACKS_S, lambda: all(worker.stacks() for worker in asked))
-        self._wait(0.1, lambda: False)  # for the last lines
-        for worker in running:
-            self._logs.append(worker.rank, f"\nreprieve: stacks at the hang\n{worker.stacks()}")
-            self._diagnoses[worker.rank]["stack"] = hang_detection.main_thread(worker.stacks())
-        # Killing these would wake the ranks that wait for them, before their launchers have looked.
-        self._wait(_FOR_OTHER_NODES_S, self._link.gather("diagnosed").is_set)
-
-    def _let_the_first_speak(self) -> None:
-        """The rank that failed first may not be the first to exit, and has yet to say why."""
-        if not any((worker.status or 0) < 0 for worker in self.workers):
-            spoken = any(_has_raised(worker) and not worker.running for worker in self.workers)
-            self._wait(
-                _FOR_A_TRACEBACK_S * (not spoken), lambda: not any(map(_has_raised, self._running))
-            )
-        # To a guard, SIGTERM would be a notice. Other scripts may want to clean up.
-        plain = [worker for worker in self._running if not worker.guarded]
-        for worker in plain:
-            worker.dismiss(signal.SIGTERM)
-        self._wait(self._told.kill_after or self._grace, lambda: not any(w.running for w in plain))
-
-    def _wait_in_grace(self, until: Callable[[], bool]) -> None:
-        graces = [worker.facts["grace"] for worker in self.workers if worker.facts]
-        grace = self._told.kill_after or max(graces, default=self._grace)
-        self._wait(min(grace, self._kill_at - self._clock.now), until)
-
-    def _let_plugins_write(self) -> None:
-        """A rank that is being profiled learns of the failure by itself, and then has a trace."""
-        busy = [worker for worker in self._running if worker.phase is Phase.PLUGIN]
-        self._wait_in_grace(lambda: not any(w.running and w.in_guard for w in busy))
-
-    def _let_wrappers_write(self) -> None:
-        for worker in self._running:
-            worker.dismiss_inside_wrapper()
-        self._wait_in_grace(lambda: not any(worker.wrapped for worker in self._running))
-
-    def account(self) -> list[dict[str, Any]]:
-        found = []
-        for worker in self.workers:
-            entry = {
-                "rank": worker.rank,
-                "status": worker.status,
-                "dismissed": worker.dismissed,
-                "ended_at": worker.ended_at,
-                "guarded": worker.guarded,
-                "steps": worker.cells[worker_status.STEPS],
-                "facts": {k: v for k, v in worker.facts.items() if k not in ("run", "signals")},
-                "log": str(self._logs.path(worker.rank)),
-            }
-            if worker.status and not (worker.dismissed and "outcome" not in worker.facts):
-                entry["tail"] = self._logs.tail(worker.rank)
-            found.append(entry | self._diagnoses.get(worker.rank, {}))
-        return found
+    def _wait_within_grace(self, *, until: Callable[[], bool]) -> None:
+        self._wait(min(self._stops.grace(), self._stops.kill_at - self._clock.now), until=until)

@@ -1,0 +1,98 @@
+"""This node's local ranks, and how the processes of a round are started on them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from reprieve.cluster.worker_status import LauncherInfo
+from reprieve.hooks import Plugins
+from reprieve.job import Job
+from reprieve.launcher.event_loop import EventLoop
+from reprieve.launcher.logs import RoundLogs
+from reprieve.launcher.outcome import exit_code_of
+from reprieve.launcher.rendezvous import WorkerPlan
+from reprieve.launcher.worker import LocalRank, Worker
+
+
+class Node:
+    """Workers get the environment that the launcher has when this object is made."""
+
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        *,
+        loop: EventLoop,
+        launcher: LauncherInfo,
+        job: Job,
+        plugins: Plugins,
+    ) -> None:
+        self._loop, self._launcher, self._job, self._plugins = loop, launcher, job, plugins
+        self._environ = dict(os.environ)
+        self._setup_commands: list[str] = list(arguments.setup)
+        self._local_ranks = [
+            LocalRank(fast_restart=not arguments.no_standby, snapshots=arguments.snapshot_share > 0)
+            for _ in range(int(arguments.nproc_per_node))
+        ]
+
+    @property
+    def snapshot_slots(self) -> list[int]:
+        return [slot.fileno() for local_rank in self._local_ranks for slot in local_rank.slots]
+
+    def run_setup(self, should_stop: Callable[[], bool]) -> int:
+        """Run the commands of --setup that have not run yet. Return a failure's status, or 0."""
+        while self._setup_commands and not should_stop():
+            if exit_code := self._run_command(self._setup_commands.pop(0), should_stop):
+                return exit_code
+        return 0
+
+    def _run_command(self, line: str, should_stop: Callable[[], bool]) -> int:
+        # The command runs as a worker, so that nothing that it starts can outlive it.
+        local_rank = LocalRank(fast_restart=False, snapshots=False)
+        shell = local_rank.start(["sh", "-c", line], self._environ, [1, 2], self._launcher)
+        while shell.returncode is None:
+            self._loop.wait([shell.server.connection])
+            shell.poll()
+            if should_stop():
+                shell.terminate()
+        shell.close()
+        local_rank.close_server()
+        return 0 if shell.terminated else exit_code_of(shell.returncode)
+
+    def start_workers(
+        self, plans: Sequence[WorkerPlan], node: int, logs: RoundLogs
+    ) -> list[Worker]:
+        """Start a worker for each plan. `node` is this node's number in the rendezvous."""
+        return [self._start_worker(plan, node, logs) for plan in plans]
+
+    def _start_worker(self, plan: WorkerPlan, node: int, logs: RoundLogs) -> Worker:
+        command, environ = list(plan.command), self._environ | plan.variables
+        environ["TORCHELASTIC_ERROR_FILE"] = str(logs.path(plan.rank).with_suffix(".json"))
+        job = attrs.evolve(
+            self._job,
+            rank=plan.rank,
+            local_rank=plan.local_rank,
+            world_size=plan.world_size,
+            node=node,
+        )
+        # Plugins change `command` and `environ` in place.
+        self._plugins.observe(
+            "reprieve_prepare_worker",
+            job=job,
+            command=command,
+            environ=environ,
+            logs=logs.folder_for_plugins,
+        )
+        outputs = logs.open(plan.rank, plan.local_rank, environ)
+        local_rank = self._local_ranks[plan.local_rank]
+        worker = local_rank.start(command, environ, outputs, self._launcher, plan.command)
+        for descriptor in outputs:
+            os.close(descriptor)
+        return worker
+
+    def close(self) -> None:
+        for local_rank in self._local_ranks:
+            local_rank.close_server()

@@ -1,4 +1,4 @@
-"""What each adapter adds to a step of the bare framework, its loader included.
+"""Measures the time that each adapter, with its loader, adds to a step of the bare framework.
 
 The last column leaves out the seeding of each batch, to show where the time goes.
 The model is one linear unit, so that the step is as short as the framework can make it.
@@ -18,31 +18,34 @@ from torch import nn
 import loops
 from step import free_port
 
-STEPS, ROUNDS = 200, 41
+STEPS = 200
+ROUNDS = 41
 
 
 class Model(nn.Module):
+    """Records the time of each forward pass. The gaps between those times are the steps."""
+
     def __init__(self):
         super().__init__()
-        self.unit, self.times = nn.Linear(1, 1), []
+        self.unit = nn.Linear(1, 1)
+        self.times = []
 
     def forward(self, x):
         self.times.append(time.perf_counter())
         return {"loss": self.unit(x).sum()}
 
 
-def microseconds(loop, way, folder, ranks):
-    model, data = Model(), [{"x": torch.ones(1)}] * (STEPS * loops.BATCH * ranks)
-    loop(
-        model,
-        data,
-        folder,
-        way=way,
-        epochs=1,
-        window=1,
-        **({"devices": ranks} if ranks > 1 else {}),
-    )
-    return statistics.median(b - a for a, b in itertools.pairwise(model.times)) * 1e6
+def microseconds_per_step(loop, way, folder, ranks):
+    model = Model()
+    data = [{"x": torch.ones(1)}] * (STEPS * loops.BATCH * ranks)
+    options = {"devices": ranks} if ranks > 1 else {}
+    loop(model, data, folder, way=way, epochs=1, window=1, **options)
+    return statistics.median(end - start for start, end in itertools.pairwise(model.times)) * 1e6
+
+
+def without_seeding():
+    target = "reprieve.pytorch.data.map_style.call_seeded"
+    return mock.patch(target, lambda seed, work, keys: work(keys))
 
 
 def measure(name, loop, rank, ranks, port, scratch):
@@ -53,20 +56,22 @@ def measure(name, loop, rank, ranks, port, scratch):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(port),
         }
-    rounds = []
+    # Each round times all three variants, so that a drift in the machine's speed cancels out.
+    bare_times, added_times, added_unseeded_times = [], [], []
     for index in range(ROUNDS):
-        times = [
-            microseconds(loop, way, f"{scratch}/{way}-{index}", ranks)
-            for way in ("bare", "reprieve")
-        ]
-        with mock.patch("reprieve.pytorch.data.map_style.seeded", lambda _, work, keys: work(keys)):
-            times.append(microseconds(loop, "reprieve", f"{scratch}/unseeded-{index}", ranks))
-        rounds.append(times)
-    bare = statistics.median(times[0] for times in rounds)
-    added, unseeded = (statistics.median(times[i] - times[0] for times in rounds) for i in (1, 2))
+        bare = microseconds_per_step(loop, "bare", f"{scratch}/bare-{index}", ranks)
+        guarded = microseconds_per_step(loop, "reprieve", f"{scratch}/reprieve-{index}", ranks)
+        with without_seeding():
+            unseeded = microseconds_per_step(loop, "reprieve", f"{scratch}/unseeded-{index}", ranks)
+        bare_times.append(bare)
+        added_times.append(guarded - bare)
+        added_unseeded_times.append(unseeded - bare)
+    bare = statistics.median(bare_times)
+    added = statistics.median(added_times)
+    added_unseeded = statistics.median(added_unseeded_times)
     if rank == 0:
         print(f"| {name} | {bare:.0f} µs | {added:+.0f} µs | {1 + added / bare:.2f} ", end="")
-        print(f"| {unseeded:+.0f} µs |", flush=True)
+        print(f"| {added_unseeded:+.0f} µs |", flush=True)
 
 
 def main():

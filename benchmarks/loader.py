@@ -1,4 +1,7 @@
-"""What `run.loader` adds to a batch, on data so cheap that little but overhead is left."""
+"""Measures the time that `run.loader` adds to a batch.
+
+The data is so cheap to load that little but the overhead is left.
+"""
 
 import logging
 import statistics
@@ -12,7 +15,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from reprieve_torch import guard
 
-SAMPLES, BATCH, ROUNDS = 16_000, 16, 15
+SAMPLES = 16_000
+BATCH = 16
+ROUNDS = 15
 
 
 class Stream(IterableDataset):
@@ -25,6 +30,7 @@ class Backwards(Sampler):
         return reversed(range(SAMPLES))
 
 
+# Each case returns a dataset and the options of its DataLoader.
 CASES = {
     "Map-style, shuffled": lambda: (range(SAMPLES), {"shuffle": True}),
     "Map-style, 2 workers": lambda: (
@@ -40,7 +46,7 @@ CASES = {
 }
 
 
-def microseconds(loader):
+def microseconds_per_batch(loader):
     began = time.perf_counter()
     count = sum(1 for _ in loader)
     return (time.perf_counter() - began) / count * 1e6
@@ -57,10 +63,11 @@ def main():
         with tempfile.TemporaryDirectory() as folder, guard(folder, {}) as run:
             loaders = [kind(data, BATCH, **options) for kind in (DataLoader, StatefulDataLoader)]
             loaders.append(run.loader(DataLoader(data, BATCH, **options)))
-            rounds = [[microseconds(loader) for loader in loaders] for _ in range(ROUNDS)]
-        plain, stateful, ours = map(statistics.median, zip(*rounds, strict=True))
-        times = " | ".join(f"{value:.0f} µs" for value in (plain, stateful, ours))
-        print(f"| {name} | {times} | {ours - plain:+.0f} µs | {ours / min(plain, stateful):.2f} |")
+            rounds = [[microseconds_per_batch(loader) for loader in loaders] for _ in range(ROUNDS)]
+        stock, stateful, wrapped = map(statistics.median, zip(*rounds, strict=True))
+        times = " | ".join(f"{value:.0f} µs" for value in (stock, stateful, wrapped))
+        ratio = wrapped / min(stock, stateful)
+        print(f"| {name} | {times} | {wrapped - stock:+.0f} µs | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

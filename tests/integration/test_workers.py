@@ -1,4 +1,4 @@
-"""Loader workers survive a notice to the whole group, and still go when they should."""
+"""Loader workers survive a notice to the whole group, and still exit when they should."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness import checkpoints, hang, is_gone, wait_for
-from reprieve.pytorch.data import worker_signals
+from reprieve.pytorch import private_api
 from reprieve_torch import guard
 from training import note, trace, train
 
@@ -28,9 +28,10 @@ def test_a_group_signal_gives_one_checkpoint(launch, folder, tmp_path, number, p
     assert launch(train, folder, **options).value == launch(train, tmp_path / "alone").value
 
 
-def unwrapped(directory, kind, *, then, shielded=True):
-    if not shielded:
-        worker_signals.private.is_worker_loop = lambda target: False
+def unwrapped(directory, kind, *, then, protected=True):
+    """Start two workers outside `run.loader`, and then hang, or signal them and take a step."""
+    if not protected:
+        private_api.is_worker_loop = lambda target: False
     with guard(directory, {}) as run:
         batches = iter(kind(range(100), num_workers=2))
         next(batches), next(batches)
@@ -38,22 +39,24 @@ def unwrapped(directory, kind, *, then, shielded=True):
         if then == "hang":
             hang()
         for child in psutil.Process().children():
-            child.terminate()  # one by one, as Slurm does
+            child.terminate()  # Slurm signals the processes one by one.
         os.killpg(0, signal.SIGTERM)
-        assert len(list(batches)) == 98 if then == "drain" else True
+        if then == "drain":
+            assert len(list(batches)) == 98
         run.step()
 
 
 @pytest.mark.parametrize("then", ["drain", "leave the iterator open"])
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_loader_that_is_not_wrapped_is_shielded_too(launch, folder, kind, then):
+def test_a_loader_that_is_not_wrapped_is_protected_too(launch, folder, kind, then):
     launch(unwrapped, folder, kind, then=then).expect(75)
     assert checkpoints(folder) == ["step-00000001"]
-    wait_for(lambda: all(map(is_gone, trace(folder)[0])), "the workers to go")
+    wait_for(lambda: all(map(is_gone, trace(folder)[0])), "the workers to exit")
 
 
-def test_without_the_shield_that_checkpoint_is_lost(launch, folder):
-    launch(unwrapped, folder, DataLoader, then="drain", shielded=False).wait()
+def test_without_blocked_signals_that_checkpoint_is_lost(launch, folder):
+    launch(unwrapped, folder, DataLoader, then="drain", protected=False).wait()
+    assert trace(folder), "the job failed before its workers were signalled"
     assert not checkpoints(folder)
 
 
@@ -62,7 +65,7 @@ def test_workers_die_with_their_parent(launch, folder):
     [workers] = wait_for(lambda: trace(folder))
     job.signal(signal.SIGKILL)
     assert len(workers) == 2
-    wait_for(lambda: all(map(is_gone, workers)), "the workers to go")
+    wait_for(lambda: all(map(is_gone, workers)), "the workers to exit")
 
 
 OTHER_CHILDREN = """
@@ -81,5 +84,5 @@ assert child.exitcode == -signal.SIGTERM
 """
 
 
-def test_other_children_of_a_shielded_fork_server_can_be_terminated(folder):
+def test_other_children_of_a_protected_fork_server_can_be_terminated(folder):
     subprocess.run([sys.executable, "-c", OTHER_CHILDREN, folder], check=True, timeout=120)

@@ -12,8 +12,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from reprieve import Preempted
 from reprieve_torch import guard
 
+NEVER = 10**6  # No run here reaches this step.
+
 
 def noisy(index):
+    """Return a sample that holds its index and a draw from each global generator."""
     return float(index), torch.rand(1).item(), random.random(), np.random.normal()
 
 
@@ -29,12 +32,12 @@ class Items(data.Dataset):
         return noisy(index)
 
 
-class InBulk(Items):
+class BatchedItems(Items):
     def __getitems__(self, indices):
         return [noisy(-index) for index in indices]
 
 
-class Counting(Items):
+class CountingItems(Items):
     def __getitem__(self, index):
         self.reads += 1
         return float(index), float(self.reads)
@@ -46,26 +49,30 @@ class Counting(Items):
         self.reads = state["reads"]
 
 
-def share(size):
-    """Unequal shares, so that one worker ends before the other."""
+def worker_share(size):
+    """Return this worker's indices. The shares are unequal, so that one worker ends first."""
     info = get_worker_info()
-    return range(size) if info is None else range(7) if info.id == 0 else range(7, size)
+    if info is None:
+        return range(size)
+    return range(7) if info.id == 0 else range(7, size)
 
 
 class Stream(data.IterableDataset):
+    """A stream with no state, which a resume has to replay."""
+
     def __iter__(self):
-        indices = list(share(10))
+        indices = list(worker_share(10))
         random.shuffle(indices)
         return map(noisy, indices)
 
 
 class Rewinding(data.IterableDataset):
-    """Its state is back at the start once it has ended. It also counts its passes."""
+    """A stream whose position is back at 0 once it has ended. It also counts its passes."""
 
     position = passes = 0
 
     def __iter__(self):
-        indices = share(10)
+        indices = worker_share(10)
         while self.position < len(indices):
             self.position += 1
             yield noisy(indices[self.position - 1] + 100 * self.passes)
@@ -78,17 +85,20 @@ class Rewinding(data.IterableDataset):
         self.position, self.passes = state["position"], state["passes"]
 
 
-class Bookmarked(data.IterableDataset):
-    """Starts over on each iter(), unless a state was just loaded. Its state stays at the end."""
+class Restarting(data.IterableDataset):
+    """A stream that starts over on each iter(), unless a state was just loaded.
 
-    position = bookmark = epoch = 0
+    Its position stays at the end once it has ended.
+    """
+
+    position = resume_at = epoch = 0
 
     def set_epoch(self, epoch):
         self.epoch = epoch
 
     def __iter__(self):
-        self.position, self.bookmark = self.bookmark, 0
-        for index in share(10)[self.position :]:
+        self.position, self.resume_at = self.resume_at, 0
+        for index in worker_share(10)[self.position :]:
             self.position += 1
             yield noisy(index + 100 * self.epoch)
 
@@ -96,12 +106,12 @@ class Bookmarked(data.IterableDataset):
         return {"position": self.position}
 
     def load_state_dict(self, state):
-        self.bookmark = self.position = state["position"]
+        self.resume_at = self.position = state["position"]
 
 
-class Cursor:
+class StatefulIterator:
     def __init__(self):
-        self.left = list(share(10))
+        self.left = list(worker_share(10))
 
     def __next__(self):
         if not self.left:
@@ -115,13 +125,13 @@ class Cursor:
         self.left = state["left"]
 
 
-class WithCursor(data.IterableDataset):
+class WithStatefulIterator(data.IterableDataset):
     def __iter__(self):
-        return Cursor()
+        return StatefulIterator()
 
 
 class Buckets:
-    """Shuffles one list in place, so each pass depends on all those before."""
+    """A batch sampler that shuffles one list in place, so each pass depends on the earlier ones."""
 
     def __init__(self):
         self.batches = [[0, 1], [2, 3, 4], [5], [6, 7, 8, 9]]
@@ -131,7 +141,7 @@ class Buckets:
         return iter(self.batches)
 
 
-class OwnGenerator:
+class SamplerWithGenerator:
     def __init__(self, seed=3):
         self.generator = np.random.default_rng(seed)
 
@@ -139,12 +149,12 @@ class OwnGenerator:
         return (int(self.generator.integers(10)) for _ in range(10))
 
 
-class Lazy:
+class LazySampler:
     def __iter__(self):
         return (int(torch.randint(10, ())) for _ in range(10))
 
 
-class OwnIteration(DataLoader):
+class CustomIterLoader(DataLoader):
     def __iter__(self):
         return (batch[::-1] for batch in super().__iter__())
 
@@ -153,49 +163,57 @@ def jitter(items):
     return [items, random.random()]
 
 
-TWO = {"num_workers": 2}
-KEPT = {"num_workers": 2, "persistent_workers": True}
+WORKERS = {"num_workers": 2}
+PERSISTENT_WORKERS = {"num_workers": 2, "persistent_workers": True}
 LOADERS = {
     "sequential": lambda: DataLoader(Items(), 3),
     "shuffled": lambda: DataLoader(Items(), 3, shuffle=True, drop_last=True),
     "own generator": lambda: DataLoader(Items(), 3, True, generator=torch.Generator()),
-    "unbatched": lambda: DataLoader(Items(4), None, shuffle=True, **TWO),
-    "in bulk": lambda: DataLoader(InBulk(), 3, shuffle=True, collate_fn=jitter, **KEPT),
+    "unbatched": lambda: DataLoader(Items(4), None, shuffle=True, **WORKERS),
+    "in bulk": lambda: DataLoader(
+        BatchedItems(), 3, shuffle=True, collate_fn=jitter, **PERSISTENT_WORKERS
+    ),
     "weighted": lambda: DataLoader(Items(), 3, sampler=data.WeightedRandomSampler([1] * 10, 10)),
     "subset": lambda: DataLoader(Items(), 2, sampler=data.SubsetRandomSampler(range(7))),
     "distributed": lambda: DataLoader(Items(), 2, sampler=data.DistributedSampler(Items(), 2, 1)),
     "buckets": lambda: DataLoader(Items(), batch_sampler=Buckets()),
-    "buckets, workers": lambda: DataLoader(Items(), batch_sampler=Buckets(), **TWO),
-    "seeded sampler": lambda: DataLoader(Items(), 3, sampler=OwnGenerator()),
-    "lazy sampler": lambda: DataLoader(Items(), 3, sampler=Lazy()),
-    "stateful items": lambda: DataLoader(Counting(), 3, shuffle=True),
-    "subclass": lambda: OwnIteration(Items(), 3, shuffle=True),
+    "buckets, workers": lambda: DataLoader(Items(), batch_sampler=Buckets(), **WORKERS),
+    "seeded sampler": lambda: DataLoader(Items(), 3, sampler=SamplerWithGenerator()),
+    "lazy sampler": lambda: DataLoader(Items(), 3, sampler=LazySampler()),
+    "stateful items": lambda: DataLoader(CountingItems(), 3, shuffle=True),
+    "subclass": lambda: CustomIterLoader(Items(), 3, shuffle=True),
     "torchdata": lambda: StatefulDataLoader(Items(), 3, shuffle=True),
-    "torchdata, workers": lambda: StatefulDataLoader(Items(), 3, shuffle=True, **TWO),
-    "torchdata, stream": lambda: StatefulDataLoader(Rewinding(), 3, **TWO),
-    "torchdata, stateful items": lambda: StatefulDataLoader(Counting(), 3, **TWO),
+    "torchdata, workers": lambda: StatefulDataLoader(Items(), 3, shuffle=True, **WORKERS),
+    "torchdata, stream": lambda: StatefulDataLoader(Rewinding(), 3, **WORKERS),
+    "torchdata, stateful items": lambda: StatefulDataLoader(CountingItems(), 3, **WORKERS),
     "stream, whole batches": lambda: DataLoader(Rewinding(), 5),
-    "stream, drop last": lambda: DataLoader(Bookmarked(), 2, drop_last=True, **TWO),
+    "stream, drop last": lambda: DataLoader(Restarting(), 2, drop_last=True, **WORKERS),
     "list": lambda: [10, 20, 30],
     "iterable": Stream,
     "stateful iterable": Rewinding,
     "generator": lambda: (noisy(index) for index in range(5)),
     **{
-        f"{kind.__name__}, {name}": lambda kind=kind, how=how: DataLoader(kind(), 2, **how)
-        for kind in (Stream, Rewinding, Bookmarked, WithCursor)
-        for name, how in {"main": {}, "workers": TWO, "persistent": KEPT}.items()
+        f"{kind.__name__}, {name}": lambda kind=kind, options=options: DataLoader(
+            kind(), 2, **options
+        )
+        for kind in (Stream, Rewinding, Restarting, WithStatefulIterator)
+        for name, options in {
+            "main": {},
+            "workers": WORKERS,
+            "persistent": PERSISTENT_WORKERS,
+        }.items()
     },
 }
 
 
-def plain(batch):
+def as_lists(batch):
     if isinstance(batch, (list, tuple)):
-        return [plain(item) for item in batch]
+        return [as_lists(item) for item in batch]
     return batch.tolist() if isinstance(batch, torch.Tensor) else batch
 
 
 def attempt(directory, make, body, **settings):
-    """One attempt, from fresh objects. Returns what `body` recorded."""
+    """Run one attempt with fresh objects, and return what `body(run, make, seen)` recorded."""
     torch.manual_seed(0)
     seen = []
     try:
@@ -207,23 +225,28 @@ def attempt(directory, make, body, **settings):
 
 
 def three_epochs(run, make, seen, limit=None, stop_after=None):
+    """Leave each epoch after `limit` batches, and send a notice after the epoch `stop_after`."""
     loader = run.loader(make())
     for epoch in run.epochs(3):
         for index, batch in loader.enumerate():
             if index == limit:
                 break
-            seen.append((epoch, index, plain(batch), torch.rand(1).item()))
+            seen.append((epoch, index, as_lists(batch), torch.rand(1).item()))
             run.step()
         if epoch == stop_after:
             signal.raise_signal(signal.SIGTERM)
 
 
 def check_every_stop(tmp_path, make, body):
-    """Stops at each step in one run, and at every third in another."""
+    """Check that a run stopped at every step, or at every third, sees what an undisturbed one sees.
+
+    Return what the undisturbed run recorded.
+    """
     expected = attempt(tmp_path / "alone", make, body)
     for stride in (1, 3):
         seen = []
-        for step in [*range(stride, len(expected) + 1, stride), 10**6, 10**6]:
+        # One more attempt finishes the run, and the last one must find nothing left to do.
+        for step in [*range(stride, len(expected) + 1, stride), NEVER, NEVER]:
             seen += attempt(tmp_path / f"by-{stride}", make, body, simulate=f"TERM@{step}")
         assert seen == expected, stride
     return expected

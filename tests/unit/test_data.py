@@ -5,29 +5,30 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
-from harness import events, rank, slow
+from harness import events, rank, slow, wait_for
 from loaders import (
     LOADERS,
-    TWO,
+    WORKERS,
     Items,
-    OwnGenerator,
+    SamplerWithGenerator,
     Stream,
+    as_lists,
     attempt,
     check_every_stop,
-    plain,
     three_epochs,
 )
 from reprieve import ReprieveError
 from reprieve.pytorch.data import seeding
+from reprieve.pytorch.data.passes import PassTracker, RunContext
 from reprieve.util import progress_log
-from reprieve_torch import guard
+from reprieve_torch import Loader, guard
 
-LONGEST = "torchdata, stateful items"
+SLOWEST = "torchdata, stateful items"
 
 
-@pytest.mark.parametrize("name", [*(name for name in LOADERS if name != LONGEST), *slow(LONGEST)])
+@pytest.mark.parametrize("name", [*(name for name in LOADERS if name != SLOWEST), *slow(SLOWEST)])
 def test_a_stop_at_every_batch_and_epoch_end(tmp_path, name):
     expected = check_every_stop(tmp_path, LOADERS[name], three_epochs)
     assert len(expected) >= 5
@@ -67,8 +68,8 @@ def test_epochs_that_are_cut_short_by_a_break(tmp_path, name):
         "distributed",
         "Rewinding, workers",
         "Rewinding, persistent",
-        "Bookmarked, main",
-        "WithCursor, workers",
+        "Restarting, main",
+        "WithStatefulIterator, workers",
         "stream, drop last",
     ],
 )
@@ -109,8 +110,8 @@ def test_a_resume_reads_no_skipped_sample(tmp_path):
 @pytest.mark.parametrize(
     "name", ["shuffled", "in bulk", "lazy sampler", "Stream, main", "subclass"]
 )
-@pytest.mark.parametrize("spare", [False, True])
-def test_the_global_random_state_is_left_alone(tmp_path, name, spare):
+@pytest.mark.parametrize("has_cached_normal", [False, True])
+def test_the_global_random_state_is_left_alone(tmp_path, name, has_cached_normal):
     def states():
         numpy = np.random.get_state()
         return random.getstate(), torch.get_rng_state().tolist(), numpy[1].tolist(), numpy[2:]
@@ -119,7 +120,7 @@ def test_the_global_random_state_is_left_alone(tmp_path, name, spare):
         loader = run.loader(LOADERS[name]())
         np.random.seed(0)
         random.seed(0)
-        if spare:
+        if has_cached_normal:
             random.gauss(0, 1), np.random.normal()
         before = states()
         assert list(loader)
@@ -128,29 +129,25 @@ def test_the_global_random_state_is_left_alone(tmp_path, name, spare):
 
 def test_numpy_with_another_bit_generator_is_left_alone_too():
     earlier = np.random.get_bit_generator()
-    assert seeding._numpy_words(earlier), "NumPy's layout has changed, so each batch is slower"
+    assert seeding._twister_memory(earlier), "NumPy's layout has changed, so each batch is slower"
     np.random.set_bit_generator(np.random.PCG64(1))
     try:
         before = np.random.get_state(legacy=False)
-        assert seeding.seeded(5, np.random.normal) == seeding.seeded(5, np.random.normal)
+        assert seeding.call_seeded(5, np.random.normal) == seeding.call_seeded(5, np.random.normal)
         assert np.random.get_state(legacy=False) == before
     finally:
         np.random.set_bit_generator(earlier)
 
 
-def test_python_with_an_unknown_layout_is_left_alone_too(monkeypatch):
-    assert seeding._python_words(), "Python's layout has changed, so each batch is slower"
-    monkeypatch.setattr(seeding, "_python_words", lambda: None)
+def test_a_seeded_call_leaves_no_cached_normal_in_pythons_generator():
     before = random.getstate()
-    assert seeding.seeded(5, random.gauss, 0, 1) == seeding.seeded(5, random.gauss, 0, 1)
+    assert seeding.call_seeded(5, random.gauss, 0, 1) == seeding.call_seeded(5, random.gauss, 0, 1)
     assert random.getstate() == before
 
 
 def test_a_replay_warns_and_shows_progress(tmp_path, caplog, monkeypatch):
     class Slow(Stream):
         def __iter__(self):
-            from harness import wait_for
-
             wait_for(lambda: "replaying the loader: 0%" in caplog.text)
             return super().__iter__()
 
@@ -161,17 +158,20 @@ def test_a_replay_warns_and_shows_progress(tmp_path, caplog, monkeypatch):
 
 
 def test_a_stream_keeps_its_worker_count_to_the_end_of_the_pass(tmp_path, caplog):
-    seen = attempt(tmp_path, LOADERS["Bookmarked, workers"], three_epochs, simulate="TERM@1")
-    seen += attempt(tmp_path, LOADERS["Bookmarked, main"], three_epochs)
+    seen = attempt(tmp_path, LOADERS["Restarting, workers"], three_epochs, simulate="TERM@1")
+    seen += attempt(tmp_path, LOADERS["Restarting, main"], three_epochs)
     assert sorted(i % 100 for row in seen for i in row[2][0]) == sorted([*range(10)] * 3)
     assert "was saved with 2 workers" in caplog.text
 
 
 @pytest.mark.parametrize(
     "changed",
-    [lambda: DataLoader(Items(), 3, sampler=OwnGenerator(4)), lambda: DataLoader(Items(), 2)],
+    [
+        lambda: DataLoader(Items(), 3, sampler=SamplerWithGenerator(4)),
+        lambda: DataLoader(Items(), 2),
+    ],
 )
-def test_an_order_that_is_not_repeated_is_said_to_be_inexact(tmp_path, caplog, changed):
+def test_an_order_that_is_not_repeated_is_reported_as_inexact(tmp_path, caplog, changed):
     attempt(tmp_path, LOADERS["seeded sampler"], three_epochs, simulate="TERM@2")
     attempt(tmp_path, changed, three_epochs)
     assert "this resume is not exact" in caplog.text
@@ -186,22 +186,28 @@ def test_the_seed_is_fixed_by_the_first_attempt(tmp_path, caplog):
     assert "seed=2 is ignored" in caplog.text
 
 
-def mark_dataset(worker):
+def set_size_in_worker(worker):
     get_worker_info().dataset.size = 1000 + worker
 
 
-class Marked(Items):
+class ReturnsItsSize(Items):
     def __getitem__(self, index):
         return self.size
 
 
-def test_it_still_looks_like_the_users_loader(tmp_path):
-    own = DataLoader(Marked(), 3, worker_init_fn=mark_dataset, **TWO)
+def test_a_wrapped_loader_still_looks_like_the_users_loader(tmp_path):
+    original = DataLoader(ReturnsItsSize(), 3, worker_init_fn=set_size_in_worker, **WORKERS)
     with guard(tmp_path, {}) as run:
-        loader = run.loader(own)
-        assert (len(loader), loader.batch_size, loader.dataset) == (4, 3, own.dataset)
+        loader = run.loader(original)
+        assert (len(loader), loader.batch_size, loader.dataset) == (4, 3, original.dataset)
         assert [batch[0].item() for batch in loader] == [1000, 1001, 1000, 1001]
         assert next(loader.enumerate(1))[0] == 1
+
+
+def nest_two_loops(run):
+    loader = run.loader([1, 2])
+    for _ in loader:
+        list(loader)
 
 
 @pytest.mark.parametrize(
@@ -213,10 +219,7 @@ def test_it_still_looks_like_the_users_loader(tmp_path):
         (lambda run: run.loader(5), "something to iterate"),
         (lambda run: list(run.loader([]).cycle(3)), "yields no batches"),
         (lambda run: run.epochs(-1), "epochs=-1"),
-        (
-            lambda run: [list(it) for it in [run.loader([1, 2])] for _ in it],
-            "inside a loop over it",
-        ),
+        (nest_two_loops, "inside a loop over it"),
     ],
 )
 def test_misuse_is_named(tmp_path, misuse, message):
@@ -232,9 +235,9 @@ def test_a_step_after_the_block_is_refused(tmp_path):
 
 
 def first_batch(directory, apart):
-    torch.manual_seed(rank() * apart)
+    torch.manual_seed(rank() if apart else 0)
     with guard(directory, {}) as run:
-        return plain(next(iter(run.loader(DataLoader(Items(100), 10, shuffle=True)))))
+        return as_lists(next(iter(run.loader(DataLoader(Items(100), 10, shuffle=True)))))
 
 
 @pytest.mark.parametrize("apart", [False, True])
@@ -242,3 +245,46 @@ def test_ranks_shuffle_alike_only_if_they_were_seeded_alike(launch, folder, apar
     first, second = launch(first_batch, folder, apart, ranks=2).values
     assert (first[0] != second[0]) == apart
     assert first[1] != second[1]
+
+
+def test_a_loader_hides_no_more_attributes_than_it_documents(tmp_path):
+    with guard(tmp_path, {}) as run:
+        names = {*vars(Loader), *vars(run.loader([1]))}
+    assert {name for name in names if not name.startswith("_")} == {"enumerate", "cycle"}
+
+
+def test_a_resharded_pass_is_stored_as_released():
+    """No run folder among the fixtures was saved after a change of world size."""
+
+    def state_after_one_batch(ranks, saved):
+        sampler = DistributedSampler(range(24), ranks, 0, shuffle=False)
+        context = RunContext(
+            seed=0,
+            rank=0,
+            seeded_apart=False,
+            may_restart_streams=False,
+            on_training_batch=lambda: None,
+            observe_draw=None,
+        )
+        loader = DataLoader(range(24), 2, sampler=sampler)
+        tracker = PassTracker(loader, None, context, saved=saved, first_pass=0)
+        tracker.draw()
+        return tracker.state_dict()
+
+    split = {"ranks": 2, "rank": 0, "batch": 2, "size": 24, "in_blocks": False, "shuffle": "none"}
+    assert state_after_one_batch(3, saved=state_after_one_batch(2, saved=None)) == {
+        "kind": "IndexedSource",
+        "salt": 0,
+        "pass": 0,
+        "position": 1,
+        "open": True,
+        "cycled_to": 0,
+        "done": 0,
+        "source": {
+            "mark": seeding.derive([4, 7]),
+            "rest": {"pass": 0, "position": 0, "seen": 4, "deal": split},
+            "cut": {},
+            "dataset": None,
+        },
+        "spread": {"length": 4, "deal": split | {"ranks": 3}},
+    }

@@ -1,4 +1,4 @@
-"""Loops of the shapes that people write find their place again."""
+"""Training loops of every common shape continue from the right place after a resume."""
 
 import itertools
 import signal
@@ -6,12 +6,7 @@ import signal
 import pytest
 import torch
 
-from loaders import (
-    LOADERS,
-    attempt,
-    check_every_stop,
-    plain,
-)
+from loaders import LOADERS, as_lists, attempt, check_every_stop
 from reprieve_torch import guard
 
 
@@ -19,16 +14,16 @@ def two_loaders(run, make, seen):
     first, second = run.loader(make()), run.loader(make(), name="second")
     for _ in run.epochs(2):
         for batch in itertools.chain(first, second):
-            seen.append(plain(batch))
+            seen.append(as_lists(batch))
             run.step()
 
 
 def with_set_up_code(run, make, seen):
     loader = run.loader(make())
-    sample = plain(next(iter(loader))), torch.rand(1).item()
+    sample = as_lists(next(iter(loader))), torch.rand(1).item()
     for _ in run.epochs(2):
         for batch in loader:
-            seen.append((sample, plain(batch), torch.rand(1).item()))
+            seen.append((sample, as_lists(batch), torch.rand(1).item()))
             run.step()
 
 
@@ -36,13 +31,13 @@ def while_loop(run, make, seen):
     loader = run.loader(make())
     while run.steps < 12:
         for batch in loader:
-            seen.append(plain(batch))
+            seen.append(as_lists(batch))
             run.step()
 
 
 def one_pass(run, make, seen):
     for batch in run.loader(make()):
-        seen.append(plain(batch))
+        seen.append(as_lists(batch))
         run.step()
 
 
@@ -50,7 +45,7 @@ def cycles_in_epochs(run, make, seen):
     loader = run.loader(make())
     for epoch in run.epochs(3):
         for batch in loader.cycle(steps=2 * (epoch + 1)):
-            seen.append((epoch, plain(batch)))
+            seen.append((epoch, as_lists(batch)))
             run.step()
 
 
@@ -64,7 +59,7 @@ def flush_after_the_loop(run, make, seen):
     loader = run.loader(make())
     for epoch in run.epochs(2):
         for batch in loader:
-            seen.append(plain(batch))
+            seen.append(as_lists(batch))
             run.step()
         seen.append(epoch)
         run.step()
@@ -76,8 +71,9 @@ def side_loader(run, make, seen):
     for _ in run.epochs(2):
         for batch in loader:
             if (item := next(extra, None)) is None:
-                item = next(extra := iter(side))
-            seen.append((plain(batch), item))
+                extra = iter(side)
+                item = next(extra)
+            seen.append((as_lists(batch), item))
             run.step()
 
 
@@ -85,7 +81,7 @@ def early_stopping(run, make, seen):
     loader = run.loader(make())
     for epoch in run.epochs(9):
         for batch in loader:
-            seen.append(plain(batch))
+            seen.append(as_lists(batch))
             run.step()
         if epoch == 1:
             break
@@ -95,7 +91,7 @@ def validation_before_the_step(run, make, seen):
     loader, validation = run.loader(make()), run.loader(make(), name="validation")
     for batch in loader.cycle(steps=7):
         with torch.no_grad():
-            seen.append((plain(batch), plain(list(validation)) if run.steps % 2 else None))
+            seen.append((as_lists(batch), as_lists(list(validation)) if run.steps % 2 else None))
         run.step()
 
 
@@ -119,7 +115,7 @@ def test_other_shapes_of_loop(tmp_path, body, name):
     assert len(check_every_stop(tmp_path, LOADERS[name], body)) >= 3
 
 
-def test_a_run_that_broke_off_goes_on_only_when_n_has_grown(tmp_path):
+def test_a_run_that_ended_by_a_break_continues_only_when_n_has_grown(tmp_path):
     def epochs(n):
         with guard(tmp_path, {}) as run:
             return run.resumed, run.finished, list(itertools.islice(run.epochs(n), 2))
@@ -129,7 +125,7 @@ def test_a_run_that_broke_off_goes_on_only_when_n_has_grown(tmp_path):
     assert epochs(6) == (True, True, [2, 3])
 
 
-def test_an_epoch_end_is_passed_over_while_gradients_may_be_pending(tmp_path):
+def test_an_epoch_end_is_no_safe_point_while_gradients_may_be_pending(tmp_path):
     def body(run, make, seen):
         loader = run.loader(make())
         for epoch in run.epochs(2):

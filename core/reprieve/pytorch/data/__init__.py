@@ -1,1 +1,15 @@
-"""Resumable data loaders and epochs."""
+"""Resumable data loaders and epochs.
+
+A *pass* is one iteration over a loader, and its *position* is the number of batches that it has
+delivered. From the top down:
+
+    progress.py   `Progress` knows the run's epoch, and holds all of its loaders.
+    loader.py     `Loader` is what `run.loader` returns. It ties the script's loops to passes.
+    passes.py     `PassTracker` counts the passes and the position of one loader, and saves them.
+    source.py     A `Source` yields any pass from any position. `dispatch.py` picks one of the four
+                  kinds: `map_style.py`, `iterable.py`, `accelerate.py` and `fabric.py`.
+
+Two things in this package are part of the checkpoint format, and are marked where they occur: the
+keys of every saved dict, and the arguments of every call of `seeding.derive`. Changing an argument
+raises no error. It gives other batches to a run that an earlier release began.
+"""

@@ -1,9 +1,14 @@
-"""Loaders from Accelerate's `prepare`. All use of the inside of those is here.
+"""The source for a loader from Accelerate's `prepare`. Every use of its internals is here.
 
-Accelerate's own iteration has to run: it places batches, deals them out to the ranks, and sets
-`end_of_dataloader`, on which the sync of a short last window and `gather_for_metrics` depend. So
-only the loader under it is replaced. It reads ahead of what it delivers, so the state that is saved
-is the one that was marked when the last delivered batch was read.
+Accelerate's own iteration has to run. It moves batches to the device, distributes them over the
+ranks, and sets `end_of_dataloader`, on which `gather_for_metrics` and the gradient sync of a short
+last accumulation window depend. So only the DataLoader underneath it is replaced.
+
+Accelerate reads ahead of what it delivers. The inner source's state is therefore remembered after
+each read, and a save gets the state that belongs to the last batch that was delivered.
+
+A *dispatcher* is the kind of prepared loader that reads on rank 0 alone, and sends each rank its
+part of the batch.
 """
 
 from __future__ import annotations
@@ -17,30 +22,33 @@ from typing import Any
 import attrs
 
 from reprieve.pytorch import rng
-from reprieve.pytorch.data.source import Bookmark, Layer, Move, Source
-
-
-def _is(value: object, name: str) -> bool:
-    # Not isinstance: these claim the class of the loader inside them.
-    kinds = type(value).__mro__
-    return any(
-        (kind.__module__, kind.__name__) == ("accelerate.data_loader", name) for kind in kinds
-    )
+from reprieve.pytorch.data.source import LazyState, SavedPosition, Source, WrapperSource
 
 
 def is_prepared(loader: object) -> bool:
-    return _is(loader, "DataLoaderAdapter")
+    return _inherits_from(loader, "DataLoaderAdapter")
 
 
 def slices_one_stream(loader: object) -> bool:
-    return _is(getattr(loader, "dataset", None), "IterableDatasetShard")
+    """Whether every rank reads the same stream, and keeps its slice of each global batch."""
+    return _inherits_from(getattr(loader, "dataset", None), "IterableDatasetShard")
 
 
-class _StandIn:
-    """Looks like the loader that it replaces, and yields our batches."""
+def _inherits_from(value: object, class_name: str) -> bool:
+    # Names are compared so that Accelerate need not be imported. `type` is used because the
+    # `__class__` of a prepared loader claims to be that of the loader inside it.
+    return any(
+        base.__module__ == "accelerate.data_loader" and base.__name__ == class_name
+        for base in type(value).__mro__
+    )
+
+
+class _BaseLoaderProxy:
+    """Has the attributes of the DataLoader that it replaces, and yields the given batches."""
 
     def __init__(self, original: Any, batches: Iterator[Any]) -> None:
-        self._original, self._batches = original, batches
+        self._original = original
+        self._batches = batches
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches
@@ -49,119 +57,152 @@ class _StandIn:
         return len(self._original)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "state_dict":  # Accelerate would ask for it on every batch
+        if name == "state_dict":  # Accelerate would call it for every batch.
             raise AttributeError(name)
         return getattr(self._original, name)
 
 
-class PreparedSource(Layer):
-    KIND = "PreparedSource"
+class AccelerateSource(WrapperSource):
+    KIND = "PreparedSource"  # Checkpoints store this name.
 
     def __init__(self, loader: Any, inner: Source) -> None:
         super().__init__(inner)
         self._loader = loader
-        dispatches = _is(loader, "DataLoaderDispatcher")
-        self._dispatches = dispatches
-        self._ranks: int = loader.state.num_processes if dispatches else 1
-        # How many batches are read for each one that is delivered.
-        self._group = 1 if not dispatches or loader.split_batches else self._ranks
-        # A dispatcher pads a short last batch with the first rows of the pass.
-        self._pads = self._ranks > 1 and not loader._drop_last
+        self._is_dispatcher = _inherits_from(loader, "DataLoaderDispatcher")
+        # The number of ranks that this process reads for.
+        self._ranks: int = loader.state.num_processes if self._is_dispatcher else 1
+        # The number of batches that are read for each batch that is delivered.
+        self._group_size = self._ranks if self._is_dispatcher and not loader.split_batches else 1
+        # A dispatcher pads a short last batch with the first rows of the pass. A resume does not
+        # read those rows again, so they are saved.
+        self._pads_last_batch = self._ranks > 1 and not loader._drop_last
         self._first_rows: list[Any] = []
-        self._delivered: Bookmark | None = None
-        self._ended = False
-        # After a change of world size: a pass, and the batches read beyond its whole groups.
-        self._beyond = [0, 0]
+        self._delivered_state: LazyState | None = None
+        self._delivered_last_batch = False
+        # After a change of world size, the batches that a pass has read may not make up whole
+        # groups. This holds the number of that pass, and how many batches are left over.
+        self._extra_reads = [0, 0]
 
-    @staticmethod
-    def _batches_read(number: int, delivered: int, group: int, beyond: list[int]) -> int:
-        return delivered * group + (beyond[1] if beyond[0] == number else 0)
-
-    def batches(self, number: int, start: int) -> Generator[Any]:
-        start = self._batches_read(number, start, self._group, self._beyond)
-        if start and self._ended:
+    def batches(self, pass_number: int, start: int) -> Generator[Any]:
+        inner_start = _batches_read(pass_number, start, self._group_size, self._extra_reads)
+        is_resumed = inner_start > 0
+        if is_resumed and self._delivered_last_batch:
             return
         loader, original = self._loader, self._loader.base_dataloader
-        marks: collections.deque[Bookmark] = collections.deque()
-        reading = self._read(number, start, marks.append)
-        loader.base_dataloader = _StandIn(original, reading)
-        loader.iteration = number
+        undelivered_states: collections.deque[LazyState] = collections.deque()
+        reading = self._read(pass_number, inner_start, undelivered_states.append)
+        loader.base_dataloader = _BaseLoaderProxy(original, reading)
+        loader.iteration = pass_number
         delivering = iter(loader)
         try:
-            # It may copy rank 0's random state to the others as it starts. That has been done.
-            with rng.kept() if start else contextlib.nullcontext():
-                first = list(
-                    itertools.islice(delivering, *((1, 2) if start and self._pads else (1,)))
-                )
+            if is_resumed:
+                # As it starts a pass, Accelerate may copy rank 0's random state to the other ranks.
+                # The restored random state is from after that copy.
+                with rng.kept():
+                    dummies = 1 if self._pads_last_batch else 0  # See `_read`.
+                    first = list(itertools.islice(delivering, dummies, dummies + 1))
+            else:
+                first = []
             for batch in itertools.chain(first, delivering):
-                for _ in range(min(self._group, len(marks))):
-                    self._delivered = marks.popleft()
-                self._ended = loader.end_of_dataloader
+                for _ in range(min(self._group_size, len(undelivered_states))):
+                    self._delivered_state = undelivered_states.popleft()
+                self._delivered_last_batch = loader.end_of_dataloader
                 yield batch
         finally:
-            self._delivered = None
+            self._delivered_state = None
             delivering.close()
             reading.close()
-            loader.end()  # it does so itself only when it is read to its end
+            loader.end()  # Accelerate calls this itself only if the pass is read to its end.
             loader.base_dataloader = original
 
-    def _read(self, number: int, start: int, mark: Callable[[Bookmark], None]) -> Generator[Any]:
+    def _read(
+        self, pass_number: int, start: int, remember: Callable[[LazyState], None]
+    ) -> Generator[Any]:
+        """Yield the inner source's batches to Accelerate, and `remember` the state after each."""
         first_group: list[Any] = []
-        with contextlib.closing(self.inner.batches(number, start)) as batches:
+        with contextlib.closing(self.inner.batches(pass_number, start)) as batches:
             for index, batch in enumerate(batches):
-                mark(self.inner.bookmark())
-                if self._pads and start and not index:
-                    if not self._first_rows:  # the world size has changed
-                        self._note_first_rows([batch] * self._group)
-                    # A batch to be thrown away, so that the dispatcher sees those rows first.
-                    yield from [self._like(batch)] * self._group
-                if self._pads and not start and index < self._group:
+                remember(self.inner.lazy_state())
+                if self._pads_last_batch and start and index == 0:
+                    if not self._first_rows:  # A change of world size has dropped the saved rows.
+                        self._save_first_rows([batch] * self._group_size)
+                    # The dispatcher pads with the first rows that it sees. So it first gets a dummy
+                    # batch made of the saved rows, which `batches` throws away.
+                    yield from [self._first_rows_shaped_like(batch)] * self._group_size
+                if self._pads_last_batch and not start and index < self._group_size:
                     first_group.append(batch)
-                    if len(first_group) == self._group:
-                        self._note_first_rows(first_group)
+                    if len(first_group) == self._group_size:
+                        self._save_first_rows(first_group)
                 yield batch
 
-    def _note_first_rows(self, group: list[Any]) -> None:
+    def _save_first_rows(self, group: list[Any]) -> None:
+        """Keep one row for each rank, of each tensor in the global batch that `group` makes up."""
         from accelerate.utils import concatenate, recursively_apply, slice_tensors
 
-        self._first_rows = rows = []
-        first = slice_tensors(
-            concatenate([slice_tensors(b, slice(self._ranks)) for b in group]), slice(self._ranks)
+        head = slice(self._ranks)
+        global_batch = concatenate([slice_tensors(batch, head) for batch in group])
+        rows: list[Any] = []
+        recursively_apply(
+            lambda tensor: rows.append(tensor.clone()), slice_tensors(global_batch, head)
         )
-        recursively_apply(lambda tensor: rows.append(tensor.clone()), first)
+        self._first_rows = rows
 
-    def _like(self, batch: Any) -> Any:
+    def _first_rows_shaped_like(self, batch: Any) -> Any:
         from accelerate.utils import recursively_apply
 
         rows = iter(self._first_rows)
         return recursively_apply(lambda _: next(rows), batch)
 
-    def spread(self, number: int) -> dict[str, Any]:
-        # A dispatcher reads on rank 0 alone, so that rank's place is the whole job's.
-        return self.inner.spread(number) | {"group": self._group, "whole": self._dispatches}
+    def split_info(self, pass_number: int) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change. "whole" says that the position of
+        # rank 0 is that of the whole job.
+        info = {"group": self._group_size, "whole": self._is_dispatcher}
+        return self.inner.split_info(pass_number) | info
 
-    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
-        saved, group = move.state, move.spread.get("group", 1)
-        read = self._batches_read(move.number, move.position, group, saved.get("beyond", [0, 0]))
-        alike = move.alike or self._dispatches
-        inner, read = self.inner.move(
-            attrs.evolve(move, state=saved["inner"], position=read, alike=alike)
+    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+        old_group_size = saved.split_info.get("group", 1)
+        old_extra_reads = saved.state.get("beyond", [0, 0])
+        inner_saved = attrs.evolve(
+            saved,
+            state=saved.state["inner"],
+            position=_batches_read(
+                saved.pass_number, saved.position, old_group_size, old_extra_reads
+            ),
+            same_on_all_ranks=saved.same_on_all_ranks or self._is_dispatcher,
         )
-        position, beyond = divmod(read, self._group)
-        return {
-            **saved,
-            "inner": inner,
+        inner_state, inner_position = self.inner.reshard(inner_saved)
+        position, extra_reads = divmod(inner_position, self._group_size)
+        state = {
+            **saved.state,
+            "inner": inner_state,
             "first_rows": [],
-            "beyond": [move.number, beyond],
-        }, position
+            "beyond": [saved.pass_number, extra_reads],
+        }
+        return state, position
 
     def state_dict(self) -> dict[str, Any]:
-        ahead = None if self._ended else self._delivered
-        inner = ahead() if ahead else self.inner.state_dict()
-        own = {"ended": self._ended, "first_rows": self._first_rows, "beyond": self._beyond}
-        return {"inner": inner, **own}
+        if self._delivered_state is None or self._delivered_last_batch:
+            inner_state = self.inner.state_dict()
+        else:
+            inner_state = self._delivered_state()
+        # Checkpoints store these keys, so they must never change.
+        return {
+            "inner": inner_state,
+            "ended": self._delivered_last_batch,
+            "first_rows": self._first_rows,
+            "beyond": self._extra_reads,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ended, self._first_rows = state["ended"], state["first_rows"]
-        self._beyond = state.get("beyond", [0, 0])
+        self._delivered_last_batch = state["ended"]
+        self._first_rows = state["first_rows"]
+        self._extra_reads = state.get("beyond", [0, 0])
         self.inner.load_state_dict(state["inner"])
+
+
+def _batches_read(pass_number: int, delivered: int, group_size: int, extra_reads: list[int]) -> int:
+    """Convert a position of the prepared loader into a position of the inner source."""
+    resharded_pass, extra = extra_reads
+    if pass_number == resharded_pass:
+        return delivered * group_size + extra
+    return delivered * group_size

@@ -1,7 +1,8 @@
-"""Loaders from Lightning Fabric's `setup_dataloaders`. All use of its private API is here.
+"""The source for a loader from Lightning Fabric. Every use of Fabric's private API is here.
 
-Fabric's wrapper counts its own passes to set the sampler's epoch, and that count starts again in
-every attempt. So the loader inside it is read, and only the move to the device is kept.
+The wrapper that `setup_dataloaders` returns counts its passes to set the sampler's epoch, and that
+count starts again in every attempt. So the loader inside the wrapper is read directly, and only the
+wrapper's move to the device is kept.
 """
 
 from __future__ import annotations
@@ -11,26 +12,27 @@ import sys
 from collections.abc import Generator
 from typing import Any
 
-from reprieve.pytorch.data.source import Layer, Source
+from reprieve.pytorch.data.source import Source, WrapperSource
 
 
-def is_set_up(loader: object) -> bool:
+def is_fabric_loader(loader: object) -> bool:
     return type(loader).__name__ == "_FabricDataLoader"
 
 
-def inner(loader: Any) -> Any:
+def unwrap(loader: Any) -> Any:
     return loader._dataloader
 
 
-class FabricSource(Layer):
-    KIND = "FabricSource"
+class FabricSource(WrapperSource):
+    KIND = "FabricSource"  # Checkpoints store this name.
 
     def __init__(self, loader: Any, inner: Source) -> None:
         super().__init__(inner)
         self._device = loader.device
-        self._move = sys.modules[type(loader).__module__].move_data_to_device
+        # Fabric is installed under two package names, so the loader's own module is asked.
+        self._move_to_device = sys.modules[type(loader).__module__].move_data_to_device
 
-    def batches(self, number: int, start: int) -> Generator[Any]:
-        with contextlib.closing(self.inner.batches(number, start)) as batches:
+    def batches(self, pass_number: int, start: int) -> Generator[Any]:
+        with contextlib.closing(self.inner.batches(pass_number, start)) as batches:
             for batch in batches:
-                yield batch if self._device is None else self._move(batch, self._device)
+                yield batch if self._device is None else self._move_to_device(batch, self._device)

@@ -1,17 +1,25 @@
-"""Streams of Hugging Face's `datasets`. All use of the inside of those is here."""
+"""Streams of Hugging Face's `datasets`. Every use of that library's private API is here."""
 
 from __future__ import annotations
 
 from typing import Any
 
 
-def drops_a_buffer(stream: object) -> bool:
-    """Whether its `state_dict` leaves a shuffle buffer out, and so would skip those samples."""
-    ours = any(kind.__module__.startswith("datasets.") for kind in type(stream).__mro__)
-    stages: list[Any] = [getattr(stream, "_ex_iterable", None)] if ours else []
-    for stage in stages:
+def has_shuffle_buffer(stream: object) -> bool:
+    """Whether this is a stream of `datasets` that has been through `shuffle()`.
+
+    The `state_dict` of such a stream leaves the buffer out, so a resume from that state would skip
+    the samples that were in the buffer.
+    """
+    if not any(base.__module__.startswith("datasets.") for base in type(stream).__mro__):
+        return False
+    # The stream is a tree of stages, each of which reads from one other stage or from several.
+    stages: list[Any] = [getattr(stream, "_ex_iterable", None)]
+    while stages:
+        stage = stages.pop()
         if type(stage).__name__ == "BufferShuffledExamplesIterable":
             return True
-        stages += filter(None, [getattr(stage, "ex_iterable", None)])
-        stages += getattr(stage, "ex_iterables", ())
+        if upstream := getattr(stage, "ex_iterable", None):
+            stages.append(upstream)
+        stages.extend(getattr(stage, "ex_iterables", ()))
     return False

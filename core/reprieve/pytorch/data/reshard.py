@@ -1,122 +1,187 @@
-"""The rest of a pass, dealt out to another number of ranks.
+"""Splits the rest of a pass over another number of ranks.
 
-DistributedSampler and Accelerate both split one order that does not depend on the number of ranks,
-and each step uses up the next stretch of it. So what is left is that order's tail.
+DistributedSampler and Accelerate both split one *global order*, which does not depend on the number
+of ranks, and each step uses up the next stretch of that order. So the samples that a pass has left
+are the tail of the global order.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import attrs
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from reprieve.pytorch.data.sampler import Order
+from reprieve.pytorch.data.sampler import SamplerOrder
 from reprieve.pytorch.data.seeding import derive
+
+_NOT_SHUFFLED = "none"  # Checkpoints store this value.
+
+
+class SavedSplit(TypedDict):
+    """A `SamplerSplit` in one pass, as checkpoints store it. These keys must never change."""
+
+    ranks: int
+    rank: int
+    batch: int  # The batch size of one rank.
+    size: int  # The number of samples in the global order.
+    in_blocks: bool
+    # The seed of the pass's permutation, or `_NOT_SHUFFLED`, or None if only the sampler knows.
+    shuffle: int | str | None
 
 
 @attrs.frozen(kw_only=True)
-class Deal:
-    """How a batch sampler splits one order over the ranks."""
+class SamplerSplit:
+    """How a batch sampler splits the global order over the ranks."""
 
-    sampler: Any  # yields the whole order, but for `ranks` and `rank` if it has them
+    sampler: Any  # Yields the global order, or one rank's share if it is a DistributedSampler.
     ranks: int
     rank: int
-    batch: int  # of one rank
+    batch_size: int  # The batch size of one rank.
     drop_last: bool
-    in_blocks: bool  # a rank takes a whole batch at a time, and not every n-th sample
+    in_blocks: bool  # Whether a rank takes a run of samples at a time, and not every n-th sample.
 
     @classmethod
-    def of(cls, batches: Any) -> Deal | None:
-        """None for a sampler that splits the data in a way of its own."""
-        shard = batches if type(batches).__name__ == "BatchSamplerShard" else None
-        batches = batches if shard is None else shard.batch_sampler
-        if type(batches) is not BatchSampler or not hasattr(batches.sampler, "__len__"):
+    def of(cls, batch_sampler: Any) -> SamplerSplit | None:
+        """Return the split of a batch sampler, or None if it splits the data in an unknown way."""
+        accelerate_shard = None
+        if type(batch_sampler).__name__ == "BatchSamplerShard":
+            accelerate_shard, batch_sampler = batch_sampler, batch_sampler.batch_sampler
+        if type(batch_sampler) is not BatchSampler or not hasattr(batch_sampler.sampler, "__len__"):
             return None
-        inner, ranks, rank, batch = batches.sampler, 1, 0, batches.batch_size
-        if shard is None and isinstance(inner, DistributedSampler):
-            ranks, rank = inner.num_replicas, inner.rank
-        elif hasattr(inner, "rank"):
+        sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
+        if accelerate_shard is None and isinstance(sampler, DistributedSampler):
+            ranks, rank = sampler.num_replicas, sampler.rank
+        elif hasattr(sampler, "rank"):
             return None
-        elif shard is not None:
-            ranks, rank = shard.num_processes, shard.process_index
-            batch //= ranks if shard.split_batches else 1
+        elif accelerate_shard is not None:
+            ranks, rank = accelerate_shard.num_processes, accelerate_shard.process_index
+            if accelerate_shard.split_batches:
+                batch_size //= ranks
+        else:
+            ranks, rank = 1, 0
         return cls(
-            sampler=inner,
+            sampler=sampler,
             ranks=ranks,
             rank=rank,
-            batch=batch,
-            drop_last=batches.drop_last,
-            in_blocks=shard is not None,
+            batch_size=batch_size,
+            drop_last=batch_sampler.drop_last,
+            in_blocks=accelerate_shard is not None,
         )
 
     @property
-    def size(self) -> int:
-        sampler = self.sampler
-        return len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler)  # type: ignore[arg-type]
+    def sample_count(self) -> int:
+        """The length of the global order."""
+        if isinstance(self.sampler, DistributedSampler):
+            return len(self.sampler.dataset)  # type: ignore[arg-type]
+        return len(self.sampler)
 
-    def describe(self, seed: int, number: int) -> dict[str, Any]:
-        about = {"ranks": self.ranks, "rank": self.rank, "batch": self.batch, "size": self.size}
-        return about | {"in_blocks": self.in_blocks, "shuffle": self._shuffle(seed, number)}
+    def describe(self, seed: int, pass_number: int) -> SavedSplit:
+        return {
+            "ranks": self.ranks,
+            "rank": self.rank,
+            "batch": self.batch_size,
+            "size": self.sample_count,
+            "in_blocks": self.in_blocks,
+            "shuffle": self._shuffle(seed, pass_number),
+        }
 
-    def _shuffle(self, seed: int, number: int) -> int | str | None:
-        """The seed of the pass's permutation, or "none". None: only the sampler can tell.
+    def _shuffle(self, seed: int, pass_number: int) -> int | str | None:
+        """Return the "shuffle" of a `SavedSplit`.
 
-        Scripts and frameworks swap these samplers for one another as the world size changes.
+        Scripts and frameworks swap these samplers for one another when the world size changes, so
+        the next attempt must be able to rebuild the order without the sampler that made it.
         """
         sampler = self.sampler
         kind = type(sampler)
         if kind is DistributedSampler:
-            return int(sampler.seed + number) if sampler.shuffle else "none"
+            return int(sampler.seed + pass_number) if sampler.shuffle else _NOT_SHUFFLED
         if kind is SequentialSampler:
-            return "none"
-        if isinstance(sampler, RandomSampler) and not sampler.replacement:
-            if len(sampler) != len(sampler.data_source):
-                return None
-            if kind.__name__ == "SeedableRandomSampler":
-                return int(sampler.initial_seed + number)  # type: ignore[attr-defined]
-            return derive(seed, number) if kind is RandomSampler else None
+            return _NOT_SHUFFLED
+        is_permutation = (
+            isinstance(sampler, RandomSampler)
+            and not sampler.replacement
+            and len(sampler) == len(sampler.data_source)
+        )
+        if is_permutation and kind.__name__ == "SeedableRandomSampler":  # This is Accelerate's.
+            return int(sampler.initial_seed + pass_number)
+        if is_permutation and kind is RandomSampler:
+            return derive(seed, pass_number)  # `SamplerOrder` gives this seed to its generator.
         return None
 
-    def count(self, seen: int) -> int:
-        """The batches that each rank has left."""
-        left, stride = max(0, self.size - seen), self.ranks * self.batch
-        return left // stride if self.drop_last else -(-left // stride)
-
-    def rest(self, order: Sequence[Any], seen: int) -> list[list[Any]]:
-        """This rank's batches. The end is padded from the start, as DistributedSampler does."""
-        keys = list(order[seen:])
-        keys += [order[index % len(order)] for index in range(-len(keys) % self.ranks)]
-        own = keys[self.rank :: self.ranks]
-        return [
-            own[at : at + self.batch] for at in range(0, self.count(seen) * self.batch, self.batch)
-        ]
-
-    def order(self, first: Mapping[str, Any], seed: int, number: int, label: str) -> Sequence[Any]:
-        """The whole order of the pass. `first` describes the deal under which it began."""
-        shuffle = first["shuffle"]
+    def global_order(
+        self, first_split: SavedSplit, seed: int, pass_number: int, label: str
+    ) -> Sequence[Any]:
+        """Return the keys of all ranks in a pass that began under `first_split`."""
+        shuffle = first_split["shuffle"]
         if isinstance(shuffle, int):
             generator = torch.Generator().manual_seed(shuffle)
-            return torch.randperm(self.size, generator=generator, device="cpu").tolist()
+            return torch.randperm(self.sample_count, generator=generator, device="cpu").tolist()
         if shuffle is not None:
-            return range(self.size)
-        whole = self.sampler
-        if isinstance(whole, DistributedSampler):
-            whole = copy.copy(whole)
-            whole.num_replicas, whole.rank = 1, 0
-            whole.num_samples = whole.total_size = self.size
-        # In batches, since that is how what a sampler draws is seeded.
-        batches = Order(BatchSampler(whole, first["batch"], False), seed, label).keys(number)
+            return range(self.sample_count)
+        sampler = self.sampler
+        if isinstance(sampler, DistributedSampler):
+            sampler = copy.copy(sampler)
+            sampler.num_replicas, sampler.rank = 1, 0
+            sampler.num_samples = sampler.total_size = self.sample_count
+        # What a custom sampler draws is seeded batch by batch, so the old batch size is needed.
+        batch_sampler = BatchSampler(sampler, first_split["batch"], drop_last=False)
+        batches = SamplerOrder(batch_sampler, seed, label).keys(pass_number)
         return [key for batch in batches for key in batch]
 
+    def batches_left(self, samples_seen: int) -> int:
+        """Return how many batches each rank has left once all ranks have seen so many samples."""
+        samples_left = max(0, self.sample_count - samples_seen)
+        full_batches, leftover = divmod(samples_left, self.ranks * self.batch_size)
+        return full_batches + 1 if leftover and not self.drop_last else full_batches
 
-def batch_of(deal: Mapping[str, Any], order: Sequence[Any], index: int) -> list[Any]:
-    """The batch that the described rank got, if its sampler splits `order` as it is taken to."""
-    stride = deal["ranks"] * deal["batch"]
-    step = list(order[index * stride : (index + 1) * stride])
-    if deal["in_blocks"]:
-        return step[deal["rank"] * deal["batch"] :][: deal["batch"]]
-    return step[deal["rank"] :: deal["ranks"]]
+    def remaining_batches(self, order: Sequence[Any], samples_seen: int) -> list[list[Any]]:
+        """Return the keys of each batch that this rank has left of the global order."""
+        keys = list(order[samples_seen:])
+        # Like DistributedSampler, pad from the start until all ranks get equally many.
+        padding = -len(keys) % self.ranks
+        keys += [order[index % len(order)] for index in range(padding)]
+        share, size = keys[self.rank :: self.ranks], self.batch_size
+        count = self.batches_left(samples_seen)
+        return [share[index * size : (index + 1) * size] for index in range(count)]
+
+
+@attrs.frozen(kw_only=True)
+class ReshardedPass:
+    """A pass in the middle of which the world size has changed, once or more."""
+
+    pass_number: int
+    first_split: SavedSplit  # The split under which the pass began.
+    samples_seen: int  # By all ranks together, before the latest change.
+    position: int  # The position that the pass was given at the latest change.
+
+    def to_state(self) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change.
+        return {
+            "pass": self.pass_number,
+            "position": self.position,
+            "seen": self.samples_seen,
+            "deal": self.first_split,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> ReshardedPass:
+        return cls(
+            pass_number=state["pass"],
+            position=state["position"],
+            samples_seen=state["seen"],
+            first_split=state["deal"],
+        )
+
+
+def expected_batch(split: SavedSplit, order: Sequence[Any], index: int) -> list[Any]:
+    """Return the keys of batch `index` of the rank that saved `split`, if it followed `order`."""
+    global_batch_size = split["ranks"] * split["batch"]
+    global_batch = list(order[index * global_batch_size : (index + 1) * global_batch_size])
+    if split["in_blocks"]:
+        start = split["rank"] * split["batch"]
+        return global_batch[start : start + split["batch"]]
+    return global_batch[split["rank"] :: split["ranks"]]

@@ -1,4 +1,4 @@
-"""A sampler's order as a function of the seed and the pass."""
+"""Makes a sampler's order a function of the seed and the number of the pass."""
 
 from __future__ import annotations
 
@@ -12,109 +12,129 @@ import torch
 import xxhash
 from torch.utils.data import Dataset
 
-from reprieve.pytorch.data.seeding import derive, seeded
+from reprieve.pytorch.data.seeding import call_seeded, derive
 from reprieve.pytorch.data.source import set_epoch
 from reprieve.util.progress_log import log_progress
 
+# Samplers are followed this far into one another, so that a cycle among them does no harm.
+MAX_NESTING = 8
+
 _END = object()
-_STOCK = ("torch.utils.data.", "torchdata.stateful_", "accelerate.data_loader")
-_INNER = ("batch_sampler", "sampler")
+_LIBRARY_MODULES = ("torch.utils.data.", "torchdata.stateful_", "accelerate.data_loader")
+_NESTED_SAMPLERS = ("batch_sampler", "sampler")
 
 
-def _is_stock(sampler: Any) -> bool:
-    """A library's own, whose only randomness is its `generator` or its epoch."""
+class SamplerOrder:
+    """Yields the dataset keys of each batch of a pass, for any sampler.
+
+    A library's sampler only has to be seeded. A custom sampler may carry something from pass to
+    pass, such as a generator, a counter, or a list that it shuffles in place. So after a resume it
+    is first run through the earlier passes, unless one of them turns out to leave it unchanged. No
+    sample is read for that.
+    """
+
+    def __init__(self, sampler: Any, seed: int, label: str) -> None:
+        self._sampler = sampler
+        self._seed = seed
+        self._label = label
+        self._is_from_library = _is_from_library(sampler)
+        self._next_pass = 0  # The pass that a custom sampler is ready for.
+        # For each pass that was not read to its end, the number of batches that it drew.
+        self.partial_passes: dict[int, int] = {}
+
+    def reset(self, partial_passes: Mapping[int, int]) -> None:
+        """Take the sampler to be before its first pass, and set what a replay is to draw."""
+        self._next_pass = 0
+        self.partial_passes = dict(partial_passes)
+
+    def keys(self, pass_number: int) -> Iterator[Any]:
+        if self._is_from_library:
+            set_epoch(pass_number, self._sampler)
+            yield from _with_seeded_generator(self._sampler, derive(self._seed, pass_number))
+            return
+        if self._next_pass < pass_number:
+            self._replay(range(self._next_pass, pass_number))
+        self._next_pass = pass_number + 1
+        for count, keys in enumerate(self._custom_keys(pass_number), start=1):
+            self.partial_passes[pass_number] = count
+            yield keys
+        self.partial_passes.pop(pass_number, None)
+
+    def _custom_keys(self, pass_number: int) -> Iterator[Any]:
+        """Run a custom sampler. It may draw from the global generators in any call of `next`."""
+        set_epoch(pass_number, self._sampler)
+        iterator = call_seeded(derive(self._seed, pass_number), iter, self._sampler)
+        for index in itertools.count():
+            keys = call_seeded(derive(self._seed, pass_number, index), next, iterator, _END)
+            if keys is _END:
+                return
+            # Some batch samplers refill the same list for every batch.
+            yield list(keys) if type(keys) is list else keys
+
+    def _replay(self, pass_numbers: Sequence[int]) -> None:
+        title = f"replaying the sampler of {self._label}"
+        with log_progress(title, len(pass_numbers)) as advance:
+            for pass_number in pass_numbers:
+                set_epoch(pass_number, self._sampler)
+                hash_before = _hash_attributes(self._sampler)
+                limit = self.partial_passes.get(pass_number)
+                for _ in itertools.islice(self._custom_keys(pass_number), limit):
+                    pass
+                is_conclusive = limit is None and hash_before is not None
+                if is_conclusive and hash_before == _hash_attributes(self._sampler):
+                    return  # The sampler carries nothing from one pass to the next.
+                advance(1)
+
+
+def _is_from_library(sampler: Any) -> bool:
+    """Whether the sampler's order is known to depend only on its `generator` and its epoch."""
     if isinstance(sampler, (list, tuple, range)):
         return True
-    if not type(sampler).__module__.startswith(_STOCK):
+    if not type(sampler).__module__.startswith(_LIBRARY_MODULES):
         return False
-    return all(_is_stock(getattr(sampler, name)) for name in _INNER if hasattr(sampler, name))
+    nested = (getattr(sampler, name) for name in _NESTED_SAMPLERS if hasattr(sampler, name))
+    return all(map(_is_from_library, nested))
 
 
-def _with_generator(sampler: Any, seed: int) -> Any:
-    """A shallow copy, since the user's generator may be shared with the training."""
-    if inner := next((name for name in _INNER if hasattr(sampler, name)), None):
-        sampler = copy.copy(sampler)
-        setattr(sampler, inner, _with_generator(getattr(sampler, inner), seed))
-    elif hasattr(sampler, "generator"):
+def _with_seeded_generator(sampler: Any, seed: int) -> Any:
+    """Return a shallow copy of the sampler, with a new generator in its innermost sampler.
+
+    The user's generator is not reseeded, because the training may draw from it too.
+    """
+    for name in _NESTED_SAMPLERS:
+        if hasattr(sampler, name):
+            sampler = copy.copy(sampler)
+            setattr(sampler, name, _with_seeded_generator(getattr(sampler, name), seed))
+            return sampler
+    if hasattr(sampler, "generator"):
         sampler = copy.copy(sampler)
         sampler.generator = torch.Generator().manual_seed(seed)
     return sampler
 
 
-def _contents(sampler: Any, depth: int = 0) -> int | None:
-    """A hash of what the sampler holds, less its dataset. None if that cannot be told."""
+def _hash_attributes(sampler: Any, depth: int = 0) -> int | None:
+    """Return a hash of all that the sampler holds but its dataset, or None if there is none."""
     if type(sampler).__name__ == "DistributedSamplerWrapper":
-        return None  # Lightning's keeps the real sampler inside its dataset
+        return None  # This class of Lightning's keeps the real sampler inside its dataset.
     try:
-        fields = [
-            _contents(value, depth + 1) if name.endswith("sampler") and depth < 8 else _plain(value)
-            for name, value in vars(sampler).items()
-            if not isinstance(value, Dataset)
-        ]
-        unknown = any(field is None for field in fields)
-        return None if unknown else xxhash.xxh3_64_intdigest(pickle.dumps(fields))
+        parts = []
+        for name, value in vars(sampler).items():
+            if isinstance(value, Dataset):
+                continue
+            if name.endswith("sampler") and depth < MAX_NESTING:
+                nested_hash = _hash_attributes(value, depth + 1)
+                if nested_hash is None:
+                    return None
+                parts.append(nested_hash)
+            else:
+                parts.append(_by_value(value))
+        return xxhash.xxh3_64_intdigest(pickle.dumps(parts))
     except Exception:
         return None
 
 
-def _plain(value: Any) -> Any:
-    # A pickled tensor includes its address.
+def _by_value(value: Any) -> Any:
+    """Turn a tensor or a generator into a list, since a pickled tensor includes its address."""
     if isinstance(value, torch.Generator):
         value = value.get_state()
-    return (value.tolist() if isinstance(value, torch.Tensor) else value,)
-
-
-class Order:
-    """The keys of each batch of a pass, for any sampler.
-
-    A sampler of the user's own may carry something from pass to pass: a generator, a counter, a
-    list that it shuffles in place. So after a resume it is run through the earlier passes first,
-    unless one pass shows that they leave it unchanged. No sample is read for that.
-    """
-
-    def __init__(self, sampler: Any, seed: int, label: str) -> None:
-        self._sampler, self._seed, self._label = sampler, seed, label
-        self._stock = _is_stock(sampler)
-        self._next = 0  # the pass that the sampler is ready for
-        self.cut: dict[int, int] = {}  # passes that were left early, and how much they drew
-
-    def start_over(self, cut: Mapping[int, int]) -> None:
-        self._next, self.cut = 0, dict(cut)
-
-    def keys(self, number: int) -> Iterator[Any]:
-        if self._stock:
-            set_epoch(number, self._sampler)
-            yield from _with_generator(self._sampler, derive(self._seed, number))
-            return
-        if self._next < number:
-            self._catch_up(range(self._next, number))
-        self._next = number + 1
-        for count, keys in enumerate(self._own_keys(number), start=1):
-            self.cut[number] = count
-            yield keys
-        self.cut.pop(number, None)
-
-    def _own_keys(self, number: int) -> Iterator[Any]:
-        set_epoch(number, self._sampler)
-        iterator = seeded(derive(self._seed, number), iter, self._sampler)
-        for index in itertools.count():
-            keys = seeded(derive(self._seed, number, index), next, iterator, _END)
-            if keys is _END:
-                return
-            # Some batch samplers fill one list again and again.
-            yield list(keys) if type(keys) is list else keys
-
-    def _catch_up(self, numbers: Sequence[int]) -> None:
-        with log_progress(f"replaying the sampler of {self._label}", len(numbers)) as advance:
-            for number in numbers:
-                set_epoch(number, self._sampler)
-                before = _contents(self._sampler)
-                for _ in itertools.islice(self._own_keys(number), self.cut.get(number)):
-                    pass
-                if (
-                    number not in self.cut
-                    and before is not None
-                    and before == _contents(self._sampler)
-                ):
-                    return
-                advance(1)
+    return value.tolist() if isinstance(value, torch.Tensor) else value

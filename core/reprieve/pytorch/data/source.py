@@ -1,83 +1,70 @@
-"""What a resumable loader draws from, and what its two kinds share."""
+"""The interface that a resumable loader draws its batches from, and what all sources share."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import multiprocessing
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, Protocol
 
 import attrs
-import torch
-from torch.utils.data import DataLoader, get_worker_info
 
-from reprieve.pytorch import private_api
-from reprieve.pytorch.data import worker_signals
 from reprieve.util.log import log
+
+# Returns the state that a source had at an earlier moment. It is called only if a save needs it.
+LazyState = Callable[[], dict[str, Any]]
 
 
 @attrs.frozen(kw_only=True)
 class Seeds:
-    """`order` decides what comes when, and `noise` what the dataset draws while it builds it."""
-
-    order: int
-    noise: int
-
-
-# A source's state at some moment, worked out only if a save asks for it.
-Bookmark = Callable[[], dict[str, Any]]
+    order: int  # Decides in which order the samples come.
+    noise: int  # Decides what the dataset and the collate function draw, as for augmentation.
 
 
 @attrs.frozen(kw_only=True)
-class Move:
-    """Rank 0's place in a pass, as a job of another world size saved it."""
+class SavedPosition:
+    """Where rank 0 was in a pass, in a job that split the data over another number of ranks."""
 
-    state: Mapping[str, Any]  # the source's
-    spread: Mapping[str, Any]  # what `Source.spread` said then
-    number: int
+    state: Mapping[str, Any]  # What `Source.state_dict` returned in that job.
+    split_info: Mapping[str, Any]  # What `Source.split_info` returned. Format 1 did not save it.
+    pass_number: int
     position: int
-    is_open: bool
-    alike: bool  # every rank's source had this state
-    may_restart: bool
-
-
-def scaled(move: Move, length: int | None, label: str, *, sure: bool = True) -> int:
-    """The same share of the pass, for a loader that is split in a way that is not known."""
-    old = move.spread.get("length")
-    if old is None or old != length or not sure:
-        log.warning(
-            "%s is split over the ranks in a way of its own, so it goes on from the same share of "
-            "its pass; in this pass, samples may be skipped or seen twice",
-            label,
-        )
-    return move.position * length // old if old and length else move.position
+    is_open: bool  # Whether the pass had begun and not yet ended.
+    same_on_all_ranks: bool  # Whether the source of every rank had this `state`.
+    may_restart: bool  # Whether the user allows a stream to start its pass again.
 
 
 class Source(Protocol):
+    """Yields the batches of a user's loader, so that any pass can be repeated or continued."""
+
     # Checkpoints store this name, so it must never change, whatever the class is called.
     KIND: str
 
-    def batches(self, number: int, start: int) -> Generator[Any]:
-        """Pass `number`, from batch `start` on. Above 0, `start` is where the state was taken."""
+    def batches(self, pass_number: int, start: int) -> Generator[Any]:
+        """Yield a pass from batch `start` on.
 
-    def state_dict(self) -> dict[str, Any]: ...
+        If `start` is above 0, the state that was taken at that position has been loaded.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state after the last batch that was delivered. Its keys are stored."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
-    def spread(self, number: int) -> dict[str, Any]:
-        """How pass `number` is split over the ranks."""
+    def lazy_state(self) -> LazyState:
+        """Remember the present `state_dict` as cheaply as possible."""
 
-    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
-        """The state and the position from which this rank goes on."""
+    def split_info(self, pass_number: int) -> dict[str, Any]:
+        """Describe how a pass is split over the ranks, for `reshard`. The keys are stored."""
 
-    def bookmark(self) -> Bookmark: ...
+    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+        """Return the state and the position from which this rank continues the saved pass."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release any persistent workers."""
 
 
-class Layer:
-    """A source that a framework's loader adds to another."""
+class WrapperSource:
+    """The base of a source for a framework's loader. `inner` reads the loader that it wraps."""
 
     def __init__(self, inner: Source) -> None:
         self.inner = inner
@@ -88,91 +75,65 @@ class Layer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.inner.load_state_dict(state)
 
-    def spread(self, number: int) -> dict[str, Any]:
-        return self.inner.spread(number)
+    def lazy_state(self) -> LazyState:
+        return copy_now(self.state_dict())
 
-    def move(self, move: Move) -> tuple[Mapping[str, Any], int]:
-        return self.inner.move(move)
+    def split_info(self, pass_number: int) -> dict[str, Any]:
+        return self.inner.split_info(pass_number)
 
-    def bookmark(self) -> Bookmark:
-        return copied(self.state_dict())
+    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+        return self.inner.reshard(saved)
 
     def close(self) -> None:
         self.inner.close()
 
 
+def copy_now(state: dict[str, Any]) -> LazyState:
+    """Return a `LazyState` for a state that the next batch may change in place."""
+    state = copy.deepcopy(state)
+    return lambda: state
+
+
+def proportional_position(
+    saved: SavedPosition, length: int | None, label: str, *, order_differs: bool = False
+) -> int:
+    """Return the position that is as far into a pass of `length` batches as the saved one was.
+
+    This is the fallback for a loader whose split over the ranks is unknown. If the length has not
+    changed, the loader is taken not to be split at all, and there is no warning unless the caller
+    has seen that the `order_differs`.
+    """
+    old_length: int | None = saved.split_info.get("length")
+    if old_length is None or old_length != length or order_differs:
+        log.warning(
+            "%s is split over the ranks in an unknown way, so it continues from the same fraction "
+            "of its pass; in this pass, samples may be skipped or seen twice",
+            label,
+        )
+    if old_length and length:
+        return saved.position * length // old_length
+    return saved.position
+
+
 def length_of(batches: Any) -> int | None:
+    """Return the length of a loader or a sampler, or None if it has none."""
     try:
         return len(batches)
     except (TypeError, NotImplementedError):
         return None
 
 
-def copied(state: dict[str, Any]) -> Bookmark:
-    state = copy.deepcopy(state)
-    return lambda: state
-
-
-def set_epoch(number: int, *holders: Any) -> None:
-    """On each holder, and on every sampler inside it, that has the method."""
-    seen: set[int] = set()
-    waiting = list(holders)
-    while waiting:
-        holder = waiting.pop()
-        if holder is None or id(holder) in seen:
+def set_epoch(pass_number: int, target: Any) -> None:
+    """Call `set_epoch` on a sampler or a dataset, or else on the samplers nested in it."""
+    visited: set[int] = set()
+    pending = [target]
+    while pending:
+        candidate = pending.pop()
+        if candidate is None or id(candidate) in visited:
             continue
-        seen.add(id(holder))
-        if callable(getattr(holder, "set_epoch", None)):
-            holder.set_epoch(number)
+        visited.add(id(candidate))
+        if callable(getattr(candidate, "set_epoch", None)):
+            candidate.set_epoch(pass_number)
         else:
-            waiting += (getattr(holder, name, None) for name in ("sampler", "batch_sampler"))
-
-
-def pins(loader: DataLoader[Any]) -> bool:
-    """transformers asks for pinning by default, also where there is no device to pin for."""
-    return bool(loader.pin_memory) and torch.accelerator.is_available()
-
-
-def rebuild(like: DataLoader[Any], dataset: Any, *, seed: int, **options: Any) -> DataLoader[Any]:
-    """A loader with the workers and the pinning of `like`, for a dataset that yields whole batches.
-
-    A DataLoader's sampler and dataset cannot be changed once it is built. `dataset.inner` is the
-    user's dataset.
-    """
-    options = {
-        "num_workers": like.num_workers,
-        "persistent_workers": like.persistent_workers,
-    } | options
-    if options["num_workers"]:
-        context: Any = like.multiprocessing_context or multiprocessing
-        if context.get_start_method() != "fork":
-            worker_signals.start_tracker()
-        options |= {
-            "prefetch_factor": like.prefetch_factor,
-            "multiprocessing_context": like.multiprocessing_context,
-            "timeout": like.timeout,
-            "worker_init_fn": functools.partial(_init_worker, like.worker_init_fn),
-        }
-    else:
-        options["persistent_workers"] = False
-    return DataLoader(
-        dataset,
-        batch_size=None,
-        collate_fn=_unchanged,
-        pin_memory=pins(like),
-        pin_memory_device=like.pin_memory_device,
-        # With no generator of its own, iter() draws from the global one.
-        generator=torch.Generator().manual_seed(seed),
-        **options,
-    )
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _init_worker(own: Callable[[int], None] | None, worker: int) -> None:
-    info: Any = get_worker_info()
-    private_api.show_worker_dataset(info.dataset.inner)
-    if own is not None:
-        own(worker)
+            pending.append(getattr(candidate, "sampler", None))
+            pending.append(getattr(candidate, "batch_sampler", None))

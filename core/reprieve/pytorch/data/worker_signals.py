@@ -3,10 +3,11 @@
 A worker that dies makes torch raise in the middle of a step, where nothing can be saved. Ignoring
 the signals in the worker fails in three ways: torch installs handlers of its own afterwards, a
 spawned worker is exposed while it imports, and `terminate()` then hangs the exit. So workers start
-with the signals blocked, which fork and exec both keep, and `terminate()` sends another signal.
+with the signals blocked, since both fork and exec keep the signal mask, and `terminate()` is made
+to send another signal.
 
-This is the only module that uses private parts of `multiprocessing`; `tests/test_workers.py` fails
-if they change.
+This is the only module that uses private parts of `multiprocessing`.
+`tests/integration/test_workers.py` fails if they change.
 """
 
 from __future__ import annotations
@@ -25,80 +26,92 @@ from typing import Any
 from reprieve.pytorch import private_api
 from reprieve.util import threads
 
-_DISMISS: int = getattr(signal, "SIGVTALRM", 0)
+# A protected worker gets this signal from `terminate()`, in place of SIGTERM. Windows lacks it.
+_EXIT_SIGNAL: int = getattr(signal, "SIGVTALRM", 0)
 
-_plain_start = BaseProcess.start
-_shielded: set[int] = set()
-# Blocked in a fork server that was started for a worker, and so in all that it ever forks.
-_blocked_in_server: set[int] = set()
+_original_start = BaseProcess.start
+_blocked_in_workers: set[int] = set()
+# A fork server that is started for a worker inherits the blocked signals. It passes them on to
+# every process that it ever forks, even after the guard has ended.
+_blocked_in_fork_server: set[int] = set()
 
 
 @contextlib.contextmanager
-def raised(numbers: Iterable[int]) -> Iterator[None]:
-    """Shield the loader workers that start inside the block."""
-    global _plain_start
+def blocked(signals: Iterable[int]) -> Iterator[None]:
+    """Block `signals` in every loader worker that starts inside the `with` block."""
+    global _original_start
     if BaseProcess.start is not _start:
-        _plain_start = BaseProcess.start
+        _original_start = BaseProcess.start
         BaseProcess.start = _start  # type: ignore[method-assign, assignment]
-    added = set(numbers) - _shielded
-    _shielded.update(added)
+    added = set(signals) - _blocked_in_workers
+    _blocked_in_workers.update(added)
     try:
         yield
     finally:
-        _shielded.difference_update(added)
-        if BaseProcess.start is _start and not _shielded and not _blocked_in_server:
-            BaseProcess.start = _plain_start  # type: ignore[method-assign]
+        _blocked_in_workers.difference_update(added)
+        is_still_needed = _blocked_in_workers or _blocked_in_fork_server
+        if BaseProcess.start is _start and not is_still_needed:
+            BaseProcess.start = _original_start  # type: ignore[method-assign]
 
 
-def start_tracker() -> None:
-    """Start multiprocessing's resource tracker shielded, before a queue starts it exposed."""
-    if _shielded:
-        with threads.blocking(_shielded):
+def start_resource_tracker() -> None:
+    """Start multiprocessing's tracker with the signals blocked, before a queue starts it."""
+    if _blocked_in_workers:
+        with threads.blocking(_blocked_in_workers):
             resource_tracker.ensure_running()
 
 
 def _start(process: Any) -> None:
-    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-    target: Any = getattr(process, "_target", None)
-    if _shielded and private_api.is_worker_loop(target):
-        process._target = functools.partial(_work, target, frozenset(_shielded))
-        if method != "fork":
-            start_tracker()  # starting it unblocks SIGTERM, so that must not happen below
-        if method == "forkserver":
-            _blocked_in_server.update({*_shielded, _DISMISS})
-        with threads.blocking({*_shielded, _DISMISS}):
-            _plain_start(process)
-        # On the handle and not the process: multiprocessing's exit handler goes straight to it.
-        process._popen.terminate = functools.partial(_dismiss, weakref.ref(process._popen))
-    elif method == "forkserver" and _blocked_in_server:
-        process._unblock = _Unblock(frozenset(_blocked_in_server))
-        _plain_start(process)
-    else:
-        _plain_start(process)
+    """The replacement for `BaseProcess.start`."""
+    start_method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+    if _blocked_in_workers and private_api.is_worker_loop(getattr(process, "_target", None)):
+        _start_worker(process, start_method)
+        return
+    if start_method == "forkserver" and _blocked_in_fork_server:
+        process._unblock = _UnblockOnUnpickling(frozenset(_blocked_in_fork_server))
+    _original_start(process)
 
 
-class _Unblock:
+def _start_worker(process: Any, start_method: str | None) -> None:
+    signals = frozenset({*_blocked_in_workers, _EXIT_SIGNAL})
+    process._target = functools.partial(_run_worker, process._target, signals)
+    if start_method != "fork":
+        # Starting the tracker unblocks SIGTERM, so that must not happen in the block below.
+        start_resource_tracker()
+    if start_method == "forkserver":
+        _blocked_in_fork_server.update(signals)
+    with threads.blocking(signals):
+        _original_start(process)
+    # multiprocessing's exit handler bypasses `process.terminate`, so the handle is patched.
+    process._popen.terminate = functools.partial(_send_exit_signal, weakref.ref(process._popen))
+
+
+class _UnblockOnUnpickling:
     """Unblocks signals in the process that unpickles it, whatever that process goes on to run."""
 
-    def __init__(self, numbers: frozenset[int]) -> None:
-        self._numbers = numbers
+    def __init__(self, signals: frozenset[int]) -> None:
+        self._signals = signals
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, self._numbers)
+        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, self._signals)
 
 
-def _dismiss(handle: Callable[[], Any]) -> None:
-    handle()._send_signal(_DISMISS)
+def _send_exit_signal(popen_reference: Callable[[], Any]) -> None:
+    popen_reference()._send_signal(_EXIT_SIGNAL)
 
 
-def _work(loop: Callable[..., None], numbers: frozenset[int], *args: Any, **kwargs: Any) -> None:
-    def exit_after(event: Callable[[], object]) -> None:
-        event()
-        os._exit(0)  # any other status makes torch raise in the parent
+def _run_worker(
+    worker_loop: Callable[..., None], signals: frozenset[int], *args: Any, **kwargs: Any
+) -> None:
+    """Run torch's worker loop, and exit on `_EXIT_SIGNAL` or when the parent dies."""
 
-    # A fork server that was running before the guard did not pass the blocked signals on.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {_DISMISS, *numbers})
-    threads.start("dismissal", lambda: exit_after(lambda: signal.sigwait({_DISMISS})))
+    def exit_after(wait: Callable[[], object]) -> None:
+        wait()
+        os._exit(0)  # Any other status makes torch raise in the parent.
+
+    # A fork server that was already running before the guard has not passed the mask on.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    threads.start("exit-signal", lambda: exit_after(lambda: signal.sigwait({_EXIT_SIGNAL})))
     if parent := multiprocessing.parent_process():
-        threads.start("orphan", lambda: exit_after(parent.join))
-    loop(*args, **kwargs)
+        threads.start("parent-exit", lambda: exit_after(parent.join))
+    worker_loop(*args, **kwargs)

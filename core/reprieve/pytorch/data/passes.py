@@ -1,0 +1,209 @@
+"""The pass and the position of one loader, which survive a restart."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+import attrs
+import torch
+
+from reprieve.errors import ReprieveError
+from reprieve.pytorch.data import dispatch
+from reprieve.pytorch.data.seeding import derive
+from reprieve.pytorch.data.source import SavedPosition, Seeds
+
+T = TypeVar("T")
+
+# Is given a tracker and the function that draws its next batch, and returns that function's result.
+DrawObserver = Callable[["PassTracker[Any]", Callable[[], Any]], Any]
+
+
+@attrs.frozen(kw_only=True)
+class RunContext:
+    """What a `PassTracker` needs from its run."""
+
+    seed: int
+    rank: int
+    seeded_apart: bool  # Whether the script gave the ranks different seeds.
+    may_restart_streams: bool  # Whether a stream may start its pass again on another world size.
+    on_training_batch: Callable[[], None]  # Called for each batch drawn with gradients enabled.
+    observe_draw: DrawObserver | None
+
+
+class PassTracker(Generic[T]):
+    """Draws the batches of one loader, and knows which pass and which batch come next.
+
+    This is the inside of a `Loader`. It is a separate object because `Loader` is public and
+    forwards unknown attributes, so it cannot have plain names for the rest of Reprieve to use.
+
+    `saved` is the `state_dict` from the checkpoint, if the checkpoint knows this loader.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[T],
+        name: str | None,
+        run: RunContext,
+        *,
+        saved: Mapping[str, Any] | None,
+        first_pass: int,
+    ) -> None:
+        self.loader = loader
+        self.name = name or ""
+        self.label = "the loader" if name is None else f"the loader {name!r}"
+        self._run = run
+        # A generator has only one pass, and continues from where a `break` left it.
+        self.is_one_shot = isinstance(loader, Iterator) and not inspect.isfunction(
+            type(loader).__iter__
+        )
+
+        if saved and "moved" not in saved:
+            self._order_salt = saved["salt"]
+        else:
+            self._order_salt = dispatch.order_salt(loader, run.rank if run.seeded_apart else 0)
+        # These arguments must never change. That includes the labels, and a `name` of None.
+        seeds = Seeds(
+            order=derive(run.seed, name, "order", self._order_salt),
+            noise=derive(run.seed, name, "noise", dispatch.data_parallel_rank(loader, run.rank)),
+        )
+        self._source = dispatch.source_for(loader, seeds, self.label)
+        self._batches: Generator[T] | None = None
+
+        self.pass_number = first_pass - 1  # The pass that is open, or else the last one.
+        self.position = 0  # The batches that this pass has delivered.
+        self.is_open = False  # Whether this pass has begun and not yet ended.
+        self.has_drawn = False  # Whether this attempt has asked for a batch.
+        self.active_loop: object = None  # A token for the `for` loop that is drawing, if any.
+        self.cycle_limit: float = 0  # The highest `steps` that `Loader.cycle` has been given.
+        self.passes_done = 0  # The passes in this epoch whose batches went into steps.
+        self.passes_to_skip = 0  # How many of those passes a resumed loop will ask for again.
+
+        self._fresh_state = self.state_dict()
+        if saved and saved["kind"] == self._source.KIND and self._is_split_differently(saved):
+            saved = self._reshard(saved)
+        self._initial_state = saved or self._fresh_state
+        if saved:
+            self._load(saved)
+
+    def draw(self) -> tuple[T] | None:
+        """Return the next batch of the open pass, or the first batch of a new pass.
+
+        None means that the pass has ended. A batch may itself be None, so it comes in a tuple.
+        """
+        observe = self._run.observe_draw
+        return self._next_batch() if observe is None else observe(self, self._next_batch)
+
+    def _next_batch(self) -> tuple[T] | None:
+        if self._batches is None:
+            if not self.is_open:
+                if self.is_one_shot and self.position:
+                    return None
+                self.pass_number += 1
+                self.position = 0
+                self.is_open = True
+            self._batches = self._source.batches(self.pass_number, self.position)
+            self.has_drawn = True
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self.end_pass()
+            return None
+        self.position += 1
+        if torch.is_grad_enabled():
+            self._run.on_training_batch()
+        return (batch,)
+
+    def end_pass(self) -> None:
+        self.is_open = False
+        self._close_batches()
+
+    def _close_batches(self) -> None:
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            batches.close()
+
+    def rewind_to_start_of_run(self) -> None:
+        """Go back to before the first pass, so that set-up code draws what it first drew."""
+        self._load(self._fresh_state)
+
+    def rewind_to_start_of_attempt(self) -> None:
+        """Undo what set-up code has drawn, such as a look at the first batch."""
+        if self.has_drawn and not self.is_one_shot:
+            self.active_loop = None
+            self._close_batches()
+            self._load(self._initial_state)
+
+    def close(self) -> None:
+        self.active_loop = None
+        self._close_batches()
+        self._source.close()
+
+    def estimate_steps_left(self, passes: int) -> float:
+        """Estimate the steps in so many passes, of which the open one is the first.
+
+        Call this right after the attempt's first step, which shows how many batches a step takes.
+        """
+        try:
+            length = len(self.loader)  # type: ignore[arg-type]
+        except Exception:  # A stream may raise anything.
+            return math.inf
+        drawn = self.position
+        if self._initial_state["pass"] == self.pass_number:
+            drawn -= self._initial_state["position"]
+        batches_per_step = max(1, drawn)
+        in_open_pass = math.ceil((length - self.position) / batches_per_step)
+        return in_open_pass + (passes - 1) * math.ceil(length / batches_per_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change. `Progress.note_resize` adds the
+        # key "moved" to the state of a loader that was saved on another world size.
+        return {
+            "kind": self._source.KIND,
+            "salt": self._order_salt,
+            "pass": self.pass_number,
+            "position": self.position,
+            "open": self.is_open,
+            "cycled_to": self.cycle_limit,
+            "done": self.passes_done,
+            "source": self._source.state_dict(),
+            "spread": self._source.split_info(self.pass_number),
+        }
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        if state["kind"] != self._source.KIND:
+            raise ReprieveError(
+                f"{self.label} has changed its kind (map-style, stream, prepared) since it was "
+                "saved; give the new one a name of its own"
+            )
+        self.pass_number = state["pass"]
+        self.position = state["position"]
+        self.is_open = state["open"]
+        self.cycle_limit = state["cycled_to"]
+        self.passes_done = self.passes_to_skip = state["done"]
+        self._source.load_state_dict(state["source"])
+
+    def _is_split_differently(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the data was split over another number of ranks when it was saved."""
+        if "moved" in saved:
+            return True
+        # With tensor parallelism, that number can change while the world size stays the same.
+        old_split = saved.get("spread", {}).get("deal")
+        new_split = self._fresh_state["spread"].get("deal")
+        return bool(old_split and new_split and old_split["ranks"] != new_split["ranks"])
+
+    def _reshard(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        source_state, position = self._source.reshard(
+            SavedPosition(
+                state=saved["source"],
+                split_info=saved.get("spread", {}),
+                pass_number=saved["pass"],
+                position=saved["position"],
+                is_open=saved["open"],
+                same_on_all_ranks=saved.get("moved", {}).get("alike", False),
+                may_restart=self._run.may_restart_streams,
+            )
+        )
+        return {**saved, "source": source_state, "position": position}

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import drilling
 from harness import ROOT
 from reprieve.cli import main
-from reprieve.pytorch.data.hugging_face import drops_a_buffer
+from reprieve.pytorch.data.hugging_face import has_shuffle_buffer
 from reprieve_torch import guard
 from training import digest, note
 
@@ -57,8 +57,8 @@ def test_a_stream_resumes_exactly(same_as_alone, name, workers):
 
 
 @pytest.mark.parametrize("name", STREAMS)
-def test_a_buffer_is_recognised(name):
-    assert drops_a_buffer(STREAMS[name]()) == ("shuffled" in name)
+def test_a_shuffle_buffer_is_recognised(name):
+    assert has_shuffle_buffer(STREAMS[name]()) == ("shuffled" in name)
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +73,11 @@ def model(tmp_path_factory):
     return home
 
 
-def finetune(directory, *words):
+def finetune(directory, *arguments):
     os.chdir(directory.parent)
-    runpy.run_path(str(ROOT / "examples/finetune.py"))["main"]([directory.name, *map(str, words)])
+    runpy.run_path(str(ROOT / "examples/finetune.py"))["main"](
+        [directory.name, *map(str, arguments)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,25 +91,24 @@ def finetune(directory, *words):
 )
 def test_the_example_resumes_and_its_export_loads(launch, tmp_path, model, adapter, data):
     def weights(name):
-        launch(finetune, tmp_path / name, *words, ranks=2).expect(0)
+        launch(finetune, tmp_path / name, *arguments, ranks=2).expect(0)
         home = tmp_path / f"{name}-model"
-        key = ["--key=model/net"] * (adapter == "lightning")
+        key = ["--key=model/net"] if adapter == "lightning" else []
         export = ["export", str(tmp_path / name), f"{home}/model.safetensors"]
-        assert (
-            "no submodule 'nett'" in CliRunner().invoke(main, [*export, "--key=model/nett"]).output
-        )
+        misspelt = CliRunner().invoke(main, [*export, "--key=model/nett"])
+        assert "no submodule 'nett'" in misspelt.output
         result = CliRunner().invoke(main, export + key)
         assert result.exit_code == 0, result.output
         transformers.AutoConfig.from_pretrained(model).save_pretrained(home)
-        loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
             home, output_loading_info=True
         )
-        assert not any(notes.values()), notes
+        assert not any(loading_info.values()), loading_info
         return digest(loaded.state_dict())
 
-    words = f"--adapter={adapter}", f"--model={model}", "--steps=6", data
+    arguments = f"--adapter={adapter}", f"--model={model}", "--steps=6", data
     env = {"REPRIEVE_SIMULATE": "TERM@3:1"}
-    launch(finetune, tmp_path / "stopped", *words, ranks=2, env=env).expect(75)
+    launch(finetune, tmp_path / "stopped", *arguments, ranks=2, env=env).expect(75)
     untrained = digest(transformers.AutoModelForCausalLM.from_pretrained(model).state_dict())
     assert weights("stopped") == weights("alone") != untrained
 
@@ -117,4 +118,4 @@ def test_the_example_passes_the_drill(launch, tmp_path, model):
     job = launch(
         drilling.drill, tmp_path, "--json", "--steps=8", "--faults=one,kill", "--", *command
     )
-    assert [row["result"] for row in drilling.verdict(job, 0)["faults"]] == ["passed"] * 2
+    assert [row["result"] for row in drilling.json_output(job, 0)["faults"]] == ["passed"] * 2

@@ -1,4 +1,4 @@
-"""`reprieve drill`, on scripts that are right and on scripts that are not."""
+"""`reprieve drill`, on correct scripts and on scripts with a mistake."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import drilling
 import supervised
-from drilling import verdict
+from drilling import json_output
 from harness import ROOT, contents, is_gone, slow, wait_for
 from reprieve import dry_run
 from reprieve.cli import main
@@ -19,7 +19,7 @@ from reprieve.diagnostics.drill import faults
 from training import count
 
 MISTAKES = sorted(path for path in (ROOT / "examples/mistakes").glob("*_*.py"))
-NAMED = {
+EXPECTED_IN_PROBLEM = {
     "optimizer_left_out": "the optimizer `optimizer`",
     "scheduler_left_out": "the scheduler `scheduler`",
     "scaler_left_out": "the scaler `scaler`",
@@ -36,12 +36,12 @@ NAMED = {
 @pytest.fixture
 def drill(launch, tmp_path):
     env = {"PYTHONPATH": f"{ROOT}/examples/mistakes:{os.environ['PYTHONPATH']}"}
-    return lambda *words, **more: launch(drilling.drill, tmp_path, *words, env=env, **more)
+    return lambda *arguments, **more: launch(drilling.drill, tmp_path, *arguments, env=env, **more)
 
 
 @pytest.fixture
 def variant(script):
-    """A right script, with a line or two more."""
+    """Return a function that adds some lines to a correct script, and returns its command."""
     script((ROOT / "examples/mistakes/parts.py").read_text(), "parts.py")
 
     def variant(before="", step="pass", after="", settings=""):
@@ -71,24 +71,26 @@ with guard("runs/real", state, {settings}) as run:
 @pytest.mark.parametrize("path", MISTAKES, ids=lambda path: path.stem)
 def test_a_mistake_is_named_and_passes_once_mended(drill, script, path):
     code = path.read_text()
-    failure = verdict(drill("--json", "--", "python", path), 1)["failure"]
+    failure = json_output(drill("--json", "--", "python", path), 1)["failure"]
     assert failure["cause"] == re.search(r"The cause is `(.*?)`", code)[1], failure
-    assert NAMED.get(path.stem, "") in failure["problem"]
+    assert EXPECTED_IN_PROBLEM.get(path.stem, "") in failure["problem"]
 
     script((path.parent / "parts.py").read_text(), "parts.py")
     mended = script(re.sub(r"# mend: (.*\n).*\n", r"\1", code))
-    found = verdict(drill("--json", "--", "python", mended), 0)
-    assert ({row["result"] for row in found["faults"]}, found["notes"]) == ({"passed"}, [])
+    result = json_output(drill("--json", "--", "python", mended), 0)
+    assert ({row["result"] for row in result["faults"]}, result["notes"]) == ({"passed"}, [])
 
 
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("examples/train*.py")), ids=lambda path: path.stem
 )
 def test_an_example_passes(drill, path):
-    arguments = ["runs/example"] * (path.stem == "train")
-    found = verdict(drill("--json", "--", "python", path, *arguments), 0)
-    assert {row["fault"] for row in found["faults"] if row["result"] == "passed"} == {*faults.KINDS}
-    assert found["notes"] == []
+    arguments = ["runs/example"] if path.stem == "train" else []
+    result = json_output(drill("--json", "--", "python", path, *arguments), 0)
+    assert {row["fault"] for row in result["faults"] if row["result"] == "passed"} == {
+        *faults.KINDS
+    }
+    assert result["notes"] == []
 
 
 @pytest.mark.parametrize(
@@ -101,9 +103,9 @@ def test_an_example_passes(drill, path):
 )
 def test_through_a_launcher(drill, launcher, job, kinds):
     command = *launcher.split(), *supervised.job("real", job=job)
-    found = verdict(drill("--json", f"--faults={kinds}", "--", *command), 0)
-    assert {row["result"] for row in found["faults"]} == {"passed"}
-    assert found["ranks"] == (1 if "accelerate" in launcher else 2)
+    result = json_output(drill("--json", f"--faults={kinds}", "--", *command), 0)
+    assert {row["result"] for row in result["faults"]} == {"passed"}
+    assert result["ranks"] == (1 if "accelerate" in launcher else 2)
 
 
 RANKS = """
@@ -120,7 +122,7 @@ for rank in ranks:
 ended = multiprocessing.connection.wait([rank.sentinel for rank in ranks])
 next(rank for rank in ranks if rank.sentinel in ended).join()
 for rank in ranks:
-    if any(each.exitcode == -9 for each in ranks):  # as a launcher would
+    if any(each.exitcode == -9 for each in ranks):  # A launcher would do the same.
         rank.kill()
     rank.join()
 sys.exit(any(rank.exitcode for rank in ranks))
@@ -131,14 +133,14 @@ sys.exit(any(rank.exitcode for rank in ranks))
     "job", ["training", "with_lightning", "with_accelerate", "with_transformers"]
 )
 def test_each_adapter_on_three_ranks(drill, script, tmp_path, job):
-    found = verdict(drill("--json", "--", "python", script(RANKS), job), 0)
-    assert ({row["result"] for row in found["faults"]}, found["ranks"]) == ({"passed"}, 3)
+    result = json_output(drill("--json", "--", "python", script(RANKS), job), 0)
+    assert ({row["result"] for row in result["faults"]}, result["ranks"]) == ({"passed"}, 3)
     assert not [*tmp_path.rglob("*.ckpt")]
 
 
 def test_a_failure_says_where_and_how_to_repeat_it(drill, variant):
-    words = variant("calls = 0", "calls += 1; model[0].bias.data += calls")
-    first = drill("--seed=5", "--faults= KILL ;last", *words).expect(1).output
+    arguments = variant("calls = 0", "calls += 1; model[0].bias.data += calls")
+    first = drill("--seed=5", "--faults= KILL ;last", *arguments).expect(1).output
     assert first.count(" failed\n") == 1
     assert re.search(r"first differ at step \d+\n  model/state/0.bias differs by about", first)
     assert "likely cause: a resume resets calls" in first
@@ -148,30 +150,32 @@ def test_a_failure_says_where_and_how_to_repeat_it(drill, variant):
 
 
 def test_the_first_step_that_differs_is_found(drill, variant):
-    words = variant(step="if run.resumed and run.steps == 10: model[0].bias.data += 1")
-    found = verdict(drill("--json", "--faults=first", *words), 1)
-    [row], failure = found["faults"], found["failure"]
+    arguments = variant(step="if run.resumed and run.steps == 10: model[0].bias.data += 1")
+    result = json_output(drill("--json", "--faults=first", *arguments), 1)
+    [row], failure = result["faults"], result["failure"]
     assert (row["step"], row["resumed_from"], row["result"]) == (7, 7, "failed")
     assert (failure["step"], failure["cause"]) == (11, "unknown")
     assert [each["path"] for each in failure["differences"]] == ["model/state/0.bias"]
-    assert verdict(drill("--json", "--faults=first", "--steps=10", *words), 0)["steps"] == 10
+    assert (
+        json_output(drill("--json", "--faults=first", "--steps=10", *arguments), 0)["steps"] == 10
+    )
 
 
 def test_a_tolerance_serves_noisy_kernels_and_still_finds_a_mistake(drill, variant):
     noise = "model[0].weight.data *= 1 + random.SystemRandom().random() / 1e5"
-    failure = verdict(drill("--json", "--faults=all", *variant(step=noise)), 1)["failure"]
+    failure = json_output(drill("--json", "--faults=all", *variant(step=noise)), 1)["failure"]
     assert (failure["cause"], "--tolerance" in failure["remedy"]) == ("unrepeatable", True)
     drill("--faults=all", "--tolerance=1%", *variant(step=noise)).expect(0)
-    words = variant("del state['optimizer']", noise)
-    found = verdict(drill("--json", "--faults=all", "--tolerance=1e-2", *words), 1)
-    assert found["failure"]["cause"] == "missing"
+    arguments = variant("del state['optimizer']", noise)
+    result = json_output(drill("--json", "--faults=all", "--tolerance=1e-2", *arguments), 1)
+    assert result["failure"]["cause"] == "missing"
 
 
 def test_timings_are_left_out_and_so_is_what_is_ignored(drill, variant):
     step = "state['extra'].update(took=time.time(), resumed=run.resumed)"
-    found = verdict(drill("--json", "--faults=all", *variant(step=step)), 1)
-    assert [each["path"] for each in found["failure"]["differences"]] == ["extra/resumed"]
-    assert "extra/took differs even between" in found["notes"][0]
+    result = json_output(drill("--json", "--faults=all", *variant(step=step)), 1)
+    assert [each["path"] for each in result["failure"]["differences"]] == ["extra/resumed"]
+    assert "extra/took differs even between" in result["notes"][0]
     drill("--faults=all", "--ignore=ext*", *variant(step=step)).expect(0)
 
 
@@ -206,7 +210,9 @@ state["lossy"] = Lossy()
     ],
 )
 def test_other_failures(drill, variant, cause, options, parts):
-    failure = verdict(drill("--json", "--faults=all", *options, *variant(**parts)), 1)["failure"]
+    failure = json_output(drill("--json", "--faults=all", *options, *variant(**parts)), 1)[
+        "failure"
+    ]
     assert failure["cause"] == cause, failure
 
 
@@ -215,20 +221,21 @@ import multiprocessing, runpy, sys, time
 child = multiprocessing.Process(target=runpy.run_path, args=("script.py",))
 child.start()
 child.join()
-time.sleep(float(sys.argv[1]) * (child.exitcode == 75))
+if child.exitcode == 75:
+    time.sleep(float(sys.argv[1]))
 """
 
 
 def test_a_wrapper_that_hides_the_status_or_outlasts_the_grace(drill, variant, script):
     variant()
-    words = "--json", "--faults=all", "--steps=4", "--", "python", script(WRAPPER, "wrapper.py")
-    assert "exits with 0 after a notice" in verdict(drill(*words, "0"), 0)["notes"][0]
-    assert verdict(drill("--grace=8s", *words, "8"), 1)["failure"]["cause"] == "slow"
+    arguments = "--json", "--faults=all", "--steps=4", "--", "python", script(WRAPPER, "wrapper.py")
+    assert "exits with 0 after a notice" in json_output(drill(*arguments, "0"), 0)["notes"][0]
+    assert json_output(drill("--grace=8s", *arguments, "8"), 1)["failure"]["cause"] == "slow"
 
 
 def test_a_command_that_is_not_forked(drill, variant):
-    words = "--faults=group", "--steps=4", "--", sys.executable, variant()[-1]
-    assert "passed: the runs agree" in drill(*words, forked=False).expect(0).output
+    arguments = "--faults=group", "--steps=4", "--", sys.executable, variant()[-1]
+    assert "passed: the runs agree" in drill(*arguments, forked=False).expect(0).output
     assert "cannot be started" in drill("--", "pyton", forked=False).expect(1).output
 
 
@@ -242,13 +249,13 @@ assert os.environ["WANDB_MODE"] == "offline"
 """
 
 
-def test_it_leaves_everything_real_alone(drill, variant, launch, tmp_path):
+def test_a_drill_leaves_everything_real_alone(drill, variant, launch, tmp_path):
     launch(count, tmp_path / "runs/real", simulate="TERM@2").expect(75)
     [checkpoint] = tmp_path.glob("runs/real/step-*")
     real = contents(checkpoint), (tmp_path / "runs/real/journal.jsonl").read_bytes()
-    words = variant(REQUEUE, after="open('published', 'w')", settings="plugins=[Queue()]")
+    arguments = variant(REQUEUE, after="open('published', 'w')", settings="plugins=[Queue()]")
     before = {*tmp_path.rglob("*")}
-    assert "passed: the runs agree at each of 12 steps" in drill(*words).expect(0).output
+    assert "passed: the runs agree at each of 12 steps" in drill(*arguments).expect(0).output
     new = [path for path in {*tmp_path.rglob("*")} - before if not re.search("job-|pyc", str(path))]
     assert new == []
     assert (contents(checkpoint), (tmp_path / "runs/real/journal.jsonl").read_bytes()) == real
@@ -272,16 +279,18 @@ def test_what_the_command_leaves_behind_is_ended(drill, variant, tmp_path):
     wait_for(lambda: all(map(is_gone, pids)))
 
 
-def too_late(*words):
-    late = dry_run.Fault(name="kill", step=4, moment=dry_run.BEFORE, rank=0, kills=True)
+def drill_with_a_late_fault(*arguments):
+    late = dry_run.Fault(name="kill", step=4, moment=dry_run.BEFORE_SAFE_POINT, rank=0, kills=True)
     faults.place = lambda *_, **__: [late]
-    drilling.drill(*words)
+    drilling.drill(*arguments)
 
 
 def test_a_fault_with_no_resume_after_it_does_not_pass(launch, variant, tmp_path):
-    job = launch(too_late, tmp_path, "--json", "--faults=kill", "--steps=4", *variant())
-    found = verdict(job, 1)
-    assert (found["faults"][0]["result"], found["failure"]["cause"]) == ("not tried", "steps")
+    job = launch(
+        drill_with_a_late_fault, tmp_path, "--json", "--faults=kill", "--steps=4", *variant()
+    )
+    result = json_output(job, 1)
+    assert (result["faults"][0]["result"], result["failure"]["cause"]) == ("not tried", "steps")
 
 
 def test_a_seed_places_the_faults():
@@ -294,7 +303,7 @@ def test_a_seed_places_the_faults():
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("arguments", "message"),
     [
         ("python train.py", "give the command after --"),
         ("-- 'python train.py'", "without quotes"),
@@ -305,13 +314,15 @@ def test_a_seed_places_the_faults():
         ("--steps 2 -- true", "from 3 to"),
     ],
 )
-def test_bad_usage(words, said):
-    result = CliRunner().invoke(main, ["drill", *shlex.split(words)])
-    assert (result.exit_code, said in result.stderr) == (2, True), result.stderr
+def test_bad_usage(arguments, message):
+    result = CliRunner().invoke(main, ["drill", *shlex.split(arguments)])
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 
 
 def test_every_cause_and_fault_is_in_the_manual():
-    source = "".join(path.read_text() for path in (ROOT / "core/reprieve/drill").glob("*.py"))
-    named = {*re.findall(r'(?:Cause|fail)\(\s*"([\w-]+)"', source), "path", "range", "enumerate"}
+    modules = (ROOT / "core/reprieve/diagnostics/drill").glob("*.py")
+    source = "".join(path.read_text() for path in modules)
+    # The cause "path" is named in the scratch run, which the doctor shares.
+    named = {*re.findall(r'(?:Cause|failure|_findings)\(\s*"([\w-]+)"', source), "path"}
     listed = re.findall(r"^\| `(\w[\w-]*)` ", (ROOT / "docs/drill.md").read_text(), re.MULTILINE)
     assert set(listed) == named | set(faults.KINDS)

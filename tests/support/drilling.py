@@ -1,4 +1,4 @@
-"""Runs `reprieve drill` with commands that are forked, and so need not import torch each time."""
+"""Runs `reprieve drill` with forked commands, which need not import torch for each launch."""
 
 import json
 import multiprocessing
@@ -16,12 +16,14 @@ MODULES = {"torchrun": "torch.distributed.run", "accelerate": "accelerate.comman
 
 
 def _interpret(command, environ, output):
+    """Do in this forked process what `command` would do in a new one."""
     os.setsid()
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.environ.clear()
     os.environ.update(environ)
-    for seed in (torch.seed, random.seed, np.random.seed):  # as in a new process
+    # A new process would not inherit its parent's random state.
+    for seed in (torch.seed, random.seed, np.random.seed):
         seed()
     if command[0] == "python":
         sys.argv = list(command[1:])
@@ -33,6 +35,8 @@ def _interpret(command, environ, output):
 
 
 class Forked:
+    """Stands in for the `subprocess.Popen` of a scratch run."""
+
     def __init__(self, *arguments):
         self._process = multiprocessing.Process(target=_interpret, args=arguments)
         self._process.start()
@@ -44,16 +48,17 @@ class Forked:
     returncode = property(poll)
 
 
-def drill(directory, *words, forked=True):
-    """For `launch`."""
+def drill(directory, *arguments, forked=True):
+    """Run `reprieve drill` in `directory`. This is a job for the `launch` fixture."""
     from reprieve.cli import main
 
     os.chdir(directory)
     if forked:
         scratch_run.start = Forked
-    main(["drill", *map(str, words)])
+    main(["drill", *map(str, arguments)])
 
 
-def verdict(job, code):
+def json_output(job, code):
+    """Check the exit status of a drill, and return the JSON that follows its progress lines."""
     output = job.expect(code).output
     return json.loads(output[output.index("{\n") :])

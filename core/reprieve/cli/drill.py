@@ -1,4 +1,4 @@
-"""`reprieve drill`: its options, and its verdict as a table or as JSON."""
+"""`reprieve drill`: its options, and its results as text or as JSON."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,43 +16,54 @@ import attrs
 import click
 
 from reprieve.cli.common import Read, WithCommand, examples, explained, json_option, line
+from reprieve.diagnostics.drill.comparison import Comparison
 from reprieve.diagnostics.drill.faults import FEWEST_STEPS, KINDS
-from reprieve.diagnostics.drill.runner import Drill, Failed
-from reprieve.diagnostics.drill.traces import Comparison
+from reprieve.diagnostics.drill.results import DrillFailure, FaultResult, Results
+from reprieve.diagnostics.drill.runner import run_drill
+from reprieve.diagnostics.drill.traced_run import Command
 from reprieve.settings import suggest
 from reprieve.util import units
 from reprieve.util.units import show_seconds
 
 _EXAMPLE = "reprieve drill -- python train.py"
-_MOST_STEPS, _CHANGES_SHOWN, _CHANGES_IN_JSON = 100_000, 4, 100
+_MAX_STEPS = 100_000
+_DEFAULT_TIMEOUT = "10m"
+_MAX_CHANGES_IN_TEXT = 4
+_MAX_CHANGES_IN_JSON = 100
 
 
-def _kinds(text: str) -> list[str]:
+def _parse_faults(text: str) -> list[str]:
+    """Return the kinds of fault that `text` names, in the order of `KINDS`."""
     names = [name for name in re.split(r"[\s,;]+", units.tidy(text).lower()) if name]
-    for name in names or [""]:
+    if not names:
+        raise ValueError(f"there is no fault in this list; {suggest('', KINDS)}")
+    for name in names:
         if name not in KINDS:
             raise ValueError(f"{name!r} is no fault; {suggest(name, KINDS)}")
     return [name for name in KINDS if name in names]
 
 
-def _tolerance(text: str) -> float:
-    number = units.tidy(text).removesuffix("%")
-    known = re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE]-?\d+)? ?", number)
-    value = float(number) / (1 if number == units.tidy(text) else 100) if known else 1
-    if value >= 1:
-        raise ValueError("give a relative difference below 1, such as 1e-3 or 0.1%")
-    return value
+def _parse_tolerance(text: str) -> float:
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:[eE]-?\d+)?) ?(%?)", units.tidy(text))
+    if match:
+        number, percent_sign = match.groups()
+        tolerance = float(number) / 100 if percent_sign else float(number)
+        if tolerance < 1:
+            return tolerance
+    raise ValueError("give a relative difference below 1, such as 1e-3 or 0.1%")
 
 
-class _Drill(WithCommand):
+class _DrillCommand(WithCommand):
     def own_arguments(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not any(ctx.params["command"][:1]) and not {"-h", "--help"} & {*args}:
+        command = ctx.params["command"]
+        wants_help = "-h" in args or "--help" in args
+        if not (command and command[0]) and not wants_help:
             raise click.UsageError(f"give the command after --, as in: {_EXAMPLE}", ctx)
         return args
 
 
 @click.command(
-    cls=_Drill,
+    cls=_DrillCommand,
     options_metavar="[OPTIONS] -- COMMAND...",
     epilog=examples(
         _EXAMPLE,
@@ -61,7 +73,7 @@ class _Drill(WithCommand):
 )
 @click.option(
     "--steps",
-    type=Read("number", lambda text: units.whole(text, FEWEST_STEPS, _MOST_STEPS)),
+    type=Read("number", lambda text: units.whole(text, FEWEST_STEPS, _MAX_STEPS)),
     help="How many steps each run takes. [default: 30, or up to 200 to pass an epoch's end]",
 )
 @click.option(
@@ -72,14 +84,14 @@ class _Drill(WithCommand):
 )
 @click.option(
     "--faults",
-    type=Read("list", _kinds),
+    type=Read("list", _parse_faults),
     help="The faults to try, separated by commas: "
-    + ", ".join(f"{name} ({about})" for name, about in KINDS.items())
+    + ", ".join(f"{name} ({description})" for name, description in KINDS.items())
     + ". [default: every one]",
 )
 @click.option(
     "--tolerance",
-    type=Read("number", _tolerance),
+    type=Read("number", _parse_tolerance),
     default="0",
     help="A relative difference that passes, for non-deterministic kernels. [default: 0]",
 )
@@ -97,8 +109,9 @@ class _Drill(WithCommand):
 @click.option(
     "--timeout",
     type=Read("duration", units.seconds),
-    default="10m",
-    help="How long COMMAND may take no step before it counts as hung. [default: 10m]",
+    default=_DEFAULT_TIMEOUT,
+    help="How long COMMAND may take no step before it counts as hung. "
+    f"[default: {_DEFAULT_TIMEOUT}]",
 )
 @json_option
 def drill(
@@ -120,107 +133,137 @@ def drill(
     """
     if len(command) == 1 and " " in command[0] and not Path(command[0]).exists():
         raise click.UsageError(f"give the command without quotes around it: {_EXAMPLE}")
-    # So that the command is ended and the scratch folder removed, as after Ctrl-C.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-    patterns = [pattern.strip().strip("/") for pattern in ignore]
-    # In the working directory: /tmp may be too small, and the ranks may be on other nodes.
+    _exit_cleanly_on_signals()
+    ignored = [pattern.strip().strip("/") for pattern in ignore]
+    # The scratch folder is in the working directory, because /tmp may be too small and the ranks
+    # may be on other nodes.
     with (
         explained(),
         tempfile.TemporaryDirectory(
             prefix=".reprieve-drill-", dir=Path.cwd(), ignore_cleanup_errors=True
-        ) as name,
+        ) as folder,
     ):
-        exercise = Drill(
-            command=command,
-            folder=Path(name),
-            variables={} if grace is None else {"REPRIEVE_GRACE": f"{grace:f}"},
+        results = run_drill(
+            Command(
+                arguments=command,
+                variables={} if grace is None else {"REPRIEVE_GRACE": f"{grace:f}"},
+                folder=Path(folder),
+                timeout_s=timeout,
+                show_progress=lambda text: click.echo(line(text), err=True),
+            ),
             steps=steps,
             seed=seed,
-            wanted=faults or list(KINDS),
-            comparison=Comparison(tolerance=tolerance, patterns=patterns),
-            timeout=timeout,
-            say=lambda text: click.echo(line(text), err=True),
+            kinds=faults or list(KINDS),
+            comparison=Comparison(tolerance=tolerance, ignored=ignored),
         )
-        failure = None
-        try:
-            exercise.carry_out()
-        except Failed as error:
-            failure = error
-    given: dict[str, object] = {
+    is_usable_limit = results.step_limit is not None and results.step_limit >= FEWEST_STEPS
+    options = {
         "seed": seed,
-        "steps": exercise.steps,
-        "faults": faults and ",".join(faults),
+        "steps": results.step_limit if is_usable_limit else None,
+        "faults": ",".join(faults) if faults else None,
+        "tolerance": tolerance or None,
+        "grace": None if grace is None else f"{grace:g}s",
+        "timeout": None if timeout == units.seconds(_DEFAULT_TIMEOUT) else f"{timeout:g}s",
     }
-    given |= {"tolerance": tolerance or None, "grace": grace and f"{grace:g}s"}
-    given |= {"timeout": None if timeout == 600 else f"{timeout:g}s"}
-    if (exercise.steps or 0) < FEWEST_STEPS:
-        given["steps"] = None
-    flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    flags += [f"--ignore={pattern}" for pattern in patterns]
-    verdict = _verdict(exercise, failure, shlex.join(["reprieve", "drill", *flags, "--", *command]))
-    click.echo(json.dumps(verdict, indent=2) if as_json else "\n".join(map(line, _show(verdict))))
-    raise SystemExit(0 if failure is None else 1)
+    repeat = _command_line(options, ignored, command)
+    if as_json:
+        click.echo(json.dumps(_as_json(results, repeat), indent=2))
+    else:
+        click.echo("\n".join(map(line, _as_text(results, repeat))))
+    raise SystemExit(0 if results.failure is None else 1)
 
 
-def _verdict(exercise: Drill, failure: Failed | None, repeat: str) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "passed": failure is None,
-        "steps": exercise.compared,
-        "ranks": exercise.ranks,
-        "grace": exercise.grace,
-        "faults": [attrs.asdict(row) for row in exercise.rows],
-        "notes": exercise.notes,
-        "failure": None,
+def _exit_cleanly_on_signals() -> None:
+    """Have SIGTERM and SIGHUP end the command and remove the scratch folder, as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def _command_line(
+    options: Mapping[str, object], ignored: Sequence[str], command: Sequence[str]
+) -> str:
+    """Return the command line of a drill. Options whose value is None are left out."""
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += [f"--ignore={pattern}" for pattern in ignored]
+    return shlex.join(["reprieve", "drill", *flags, "--", *command])
+
+
+def _as_json(results: Results, repeat: str) -> dict[str, Any]:
+    # These keys, and those of the failure, are public.
+    return {
+        "passed": results.failure is None,
+        "steps": results.steps,
+        "ranks": results.ranks,
+        "grace": results.grace,
+        "faults": [attrs.asdict(row) for row in results.faults],
+        "notes": results.notes,
+        "failure": None if results.failure is None else _failure_as_json(results.failure, repeat),
     }
-    if failure is not None:
-        record = failure.difference.record if failure.difference else {}
-        changes = failure.difference.changes if failure.difference else []
-        found["failure"] = {
-            "cause": failure.cause.name,
-            "problem": failure.cause.problem,
-            "remedy": failure.cause.remedy,
-            "step": record.get("step"),
-            "rank": record.get("rank"),
-            "count": len(changes),
-            "differences": [
-                {"path": change.path, "size": change.size, "text": str(change)}
-                for change in changes[:_CHANGES_IN_JSON]
-            ],
-            "output": list(failure.output),
-            "repeat": repeat,
-        }
-    return found
 
 
-def _table(verdict: dict[str, Any]) -> list[str]:
-    rows = [["Fault", "Step", "Resumed from", "Notice to exit", "Result"]]
-    for row in verdict["faults"]:
-        where = f" (rank {row['rank']})" if row["rank"] is not None and verdict["ranks"] > 1 else ""
-        took = (
-            row["seconds"] and f"{show_seconds(row['seconds'])} of {show_seconds(verdict['grace'])}"
-        )
-        cells = [KINDS[row["fault"]] + where, row["step"], row["resumed_from"], took, row["result"]]
-        rows.append(["-" if cell is None else str(cell) for cell in cells])
+def _failure_as_json(failure: DrillFailure, repeat: str) -> dict[str, Any]:
+    record = failure.difference.record if failure.difference else {}
+    changes = failure.difference.changes if failure.difference else []
+    return {
+        "cause": failure.cause.name,
+        "problem": failure.cause.problem,
+        "remedy": failure.cause.remedy,
+        "step": record.get("step"),
+        "rank": record.get("rank"),
+        "count": len(changes),
+        "differences": [
+            {"path": change.path, "size": change.size, "text": str(change)}
+            for change in changes[:_MAX_CHANGES_IN_JSON]
+        ],
+        "output": list(failure.output),
+        "repeat": repeat,
+    }
+
+
+def _as_text(results: Results, repeat: str) -> list[str]:
+    lines = [""]
+    if results.faults:
+        header = ["Fault", "Step", "Resumed from", "Notice to exit", "Result"]
+        lines += _table([header, *(_cells(row, results) for row in results.faults)])
+        lines.append("")
+    lines += [f"note: {note}" for note in results.notes]
+    if results.failure is None:
+        ranks = f"{results.ranks} ranks" if results.ranks > 1 else "1 rank"
+        lines.append(f"passed: the runs agree at each of {results.steps} steps, on {ranks}")
+    else:
+        lines += _failure_as_text(results.failure, results.ranks)
+        lines.append(f"to repeat: {repeat}")
+    return lines
+
+
+def _cells(row: FaultResult, results: Results) -> list[str]:
+    fault = KINDS[row.fault]
+    if row.rank is not None and results.ranks > 1:
+        fault += f" (rank {row.rank})"
+    time_to_exit = None
+    if row.seconds is not None and results.grace is not None:
+        time_to_exit = f"{show_seconds(row.seconds)} of {show_seconds(results.grace)}"
+    cells = [fault, row.step, row.resumed_from, time_to_exit, row.result]
+    return ["-" if cell is None else str(cell) for cell in cells]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _show(verdict: dict[str, Any]) -> list[str]:
-    lines = ["", *_table(verdict), ""] if verdict["faults"] else [""]
-    lines += (f"note: {note}" for note in verdict["notes"])
-    if (failure := verdict["failure"]) is None:
-        ranks = f"{verdict['ranks']} rank" + "s" * (verdict["ranks"] > 1)
-        return [*lines, f"passed: the runs agree at each of {verdict['steps']} steps, on {ranks}"]
-    lines += (f"  | {text}" for text in failure["output"])
-    if failure["step"] is None:
-        lines.append(f"failed: {failure['problem']}")
+def _failure_as_text(failure: DrillFailure, ranks: int) -> list[str]:
+    lines = [f"  | {text}" for text in failure.output]
+    if failure.difference is None:
+        lines.append(f"failed: {failure.cause.problem}")
     else:
-        where = f", on rank {failure['rank']}" if verdict["ranks"] > 1 else ""
-        lines.append(f"failed: the runs first differ at step {failure['step']}{where}")
-        lines += (f"  {each['text']}" for each in failure["differences"][:_CHANGES_SHOWN])
-        if failure["count"] > _CHANGES_SHOWN:
-            lines.append(f"  and {failure['count'] - _CHANGES_SHOWN} more")
-        lines.append(f"likely cause: {failure['problem']}")
-    return [*lines, f"remedy: {failure['remedy']}", f"to repeat: {failure['repeat']}"]
+        record, changes = failure.difference.record, failure.difference.changes
+        where = f", on rank {record['rank']}" if ranks > 1 else ""
+        lines.append(f"failed: the runs first differ at step {record['step']}{where}")
+        lines += [f"  {change}" for change in changes[:_MAX_CHANGES_IN_TEXT]]
+        if len(changes) > _MAX_CHANGES_IN_TEXT:
+            lines.append(f"  and {len(changes) - _MAX_CHANGES_IN_TEXT} more")
+        lines.append(f"likely cause: {failure.cause.problem}")
+    lines.append(f"remedy: {failure.cause.remedy}")
+    return lines

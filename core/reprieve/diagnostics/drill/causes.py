@@ -1,4 +1,4 @@
-"""The likeliest reason why a run differs from the undisturbed one."""
+"""Names the likeliest reason why a run differs from the baseline."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from reprieve.diagnostics.drill.traces import Change, Comparison, Difference, Record, Trace
+from reprieve.diagnostics.drill.comparison import ENUMERATE, RANGE, Change, Comparison, Difference
+from reprieve.diagnostics.drill.traces import RANDOM_PREFIX, Record, Trace
 from reprieve.event import Event
 
-_NAMED = 3
+_MAX_NAMES = 3  # A message names this many variables at most.
+_KERNEL_NOISE = 1e-3  # A relative difference below this may be from non-deterministic kernels.
 
 
 @attrs.frozen
 class Cause:
-    """`name` is one of those in `docs/drill.md`."""
+    """Why a drill failed. `name` is public: it is in the JSON output, and the manual lists it."""
 
     name: str
     problem: str
@@ -23,163 +25,215 @@ class Cause:
 
 CYCLE = Cause(
     "cycle",
-    "itertools.cycle repeats the batches that it has seen, and a resume has seen others",
+    "itertools.cycle repeats the batches that it has seen, and after a resume it has seen "
+    "different ones",
     "use loader.cycle(steps=n) on the loader from run.loader",
 )
 
 
-def _names(changes: Sequence[Change]) -> str:
-    more = f" and {len(changes) - _NAMED} more" if len(changes) > _NAMED else ""
-    return ", ".join(change.path for change in changes[:_NAMED]) + more
-
-
-def _other_data(base: Trace, other: Trace, difference: Difference) -> bool:
-    one, two = (
-        {
-            place: digest
-            for record in trace.at("step", rank=difference.record["rank"])
-            for place, digest in record["batches"].items()
-            if record["step"] <= difference.record["step"]
-        }
-        for trace in (base, other)
+def explain_unrepeatable(
+    baseline: Trace, rerun: Trace, difference: Difference, comparison: Comparison
+) -> Cause:
+    """Return the reason for a `difference` between the baseline and a second undisturbed run."""
+    rank = difference.record["rank"]
+    start_changes = attrs.evolve(comparison, tolerance=0).changes(
+        _initial_state(baseline, rank), _initial_state(rerun, rank), shared_only=True
     )
-    return any(one[place] != two[place] for place in one.keys() & two.keys())
-
-
-def of_unrepeatable(base: Trace, again: Trace, difference: Difference, exact: Comparison) -> Cause:
-    """`again` is a second undisturbed run. `exact` has no tolerance."""
-    one, other = (trace.at("start", rank=difference.record["rank"])[0] for trace in (base, again))
-    at_start = exact.changes(one["state"], other["state"], common=True)
     sizes = [change.size for change in difference.changes]
-    if any(not change.path.startswith(".random/") for change in at_start):
-        how, remedy = "they begin with other values", "seed torch before the model is made"
-    elif _other_data(base, again, difference):
+    if any(not change.path.startswith(RANDOM_PREFIX) for change in start_changes):
+        how = "they begin with other values"
+        remedy = "seed torch before the model is made"
+    elif _batches_differ(baseline, rerun, difference):
         how = "their batches differ"
         remedy = "seed whatever makes or splits the data, and sort any set or listing of files"
-    elif all(size is not None and size < 1e-3 for size in sizes):
+    elif all(size is not None and size < _KERNEL_NOISE for size in sizes):
         how = "by as little as non-deterministic kernels would cause"
         remedy = "call torch.use_deterministic_algorithms(True), or give a --tolerance such as 1e-3"
     else:
-        unseeded = ", ".join(change.path.removeprefix(".random/") for change in at_start)
         how = "from the same values and batches"
-        remedy = f"seed the generators that are in use; these are not: {unseeded}"
-        remedy = remedy if unseeded else "seed every generator, and use deterministic kernels"
+        unseeded = ", ".join(change.path.removeprefix(RANDOM_PREFIX) for change in start_changes)
+        if unseeded:
+            remedy = f"seed the generators that are in use; these are not seeded: {unseeded}"
+        else:
+            remedy = "seed every generator, and use deterministic kernels"
     problem = f"two undisturbed runs differ too ({how}), so this says nothing of the resume"
     return Cause("unrepeatable", problem, remedy)
 
 
 @attrs.frozen(kw_only=True)
-class Inquiry:
-    base: Trace
-    other: Trace
+class Diagnosis:
+    """Explains the first `difference` of an interrupted run, whose journal has these `events`."""
+
+    baseline: Trace
+    interrupted: Trace
     difference: Difference
     comparison: Comparison
     events: Sequence[Event]
 
     def cause(self) -> Cause:
-        return next(self._suspects())
+        unknown = Cause(
+            "unknown",
+            "nothing that the drill can see was lost in the resume",
+            "look for what changes in training and is not in state",
+        )
+        return next(self._candidates(), unknown)
 
-    def _first(self, place: str) -> Record | None:
-        """In the attempt that differs."""
-        own = {key: self.difference.record[key] for key in ("rank", "attempt")}
-        return next(iter(self.other.at(place, **own)), None)
-
-    def _lost(self, record: Record | None, part: str) -> list[Change]:
-        twin = record and self.base.twin(record)
-        if not record or not twin or part not in twin:
-            return []
-        return self.comparison.changes(twin[part], record[part], common=True)
-
-    def _suspects(self) -> Iterator[Cause]:
-        """Those that would also explain the others come first."""
-        record = self.difference.record
-        twin, roles = self.base.twin(record), record["roles"]
-        yield from self._outside(record)
-        if record.get("cycle"):
+    def _candidates(self) -> Iterator[Cause]:
+        """Yield the causes that fit. A cause that would also explain later ones comes first."""
+        yield from self._unsaved_objects()
+        yield from self._findings("missing")
+        if self.difference.record.get("cycle"):
             yield CYCLE
-        drew = any(each["batches"] for each in self.base.at("step", rank=record["rank"]))
-        if not drew and (loaders := [name for name in roles if roles[name] in ("loader", "cycle")]):
-            problem = f"`{loaders[0]}` does not go through run.loader, so a resume starts it anew"
-            yield Cause("loader", problem, f"write `{loaders[0]} = run.loader({loaders[0]})`")
-        for event in self.events:
-            if event.kind == "finding" and event.details["check"] == "state":
-                yield Cause("state", event.details["problem"], event.details["remedy"])
-        for name, remedy in (
-            ("range", "use run.epochs(n), or `while run.steps < n`"),
-            ("enumerate", "use loader.enumerate()"),
-        ):
-            by = (name, "trange") if name == "range" else (name,)
-            known = twin and "counters" in twin
-            for change in self.comparison.counters(twin, record, *by) if twin and known else ():
-                problem = (
-                    f"the built-in {name} counts from the start again after a resume: {change}"
-                )
-                if name == "enumerate":  # it may serve only for logging
-                    yield from self._around_the_loop()
-                yield Cause(name, problem, remedy)
-        yield from self._around_the_loop()
-        yield from self._variables(roles)
-        if _other_data(self.base, self.other, self.difference):
-            problem = "the same place in the data gives another batch after a resume"
-            remedy = (
+        yield from self._unwrapped_loader()
+        yield from self._findings("state")
+        for problem in self._restarted_counters(RANGE):
+            yield Cause("range", problem, "use run.epochs(n), or `while run.steps < n`")
+        # This comes before `enumerate`, whose count may serve only for logging.
+        yield from self._code_around_the_batch_loop()
+        for problem in self._restarted_counters(ENUMERATE):
+            yield Cause("enumerate", problem, "use loader.enumerate()")
+        yield from self._unsaved_variables()
+        if _batches_differ(self.baseline, self.interrupted, self.difference):
+            yield Cause(
+                "data",
+                "the same place in the data gives another batch after a resume",
                 "have the dataset draw from the global generators, which are seeded for each "
-                "batch, and keep no count, cache or generator of its own"
+                "batch, and keep no count, cache or generator of its own",
             )
-            yield Cause("data", problem, remedy)
         for event in self.events:
             if event.kind == "inexact":
-                yield Cause(
-                    "inexact", event.details["reason"], "change that, or give a --tolerance"
-                )
-        problem = "nothing that the drill can see was lost in the resume"
-        yield Cause("unknown", problem, "look for what changes in training and is not in state")
+                remedy = "change that, or give a --tolerance"
+                yield Cause("inexact", event.details["reason"], remedy)
 
-    def _outside(self, record: Record) -> Iterator[Cause]:
-        roles = record["roles"]
-        lost = dict.fromkeys(c.path.partition("/")[0] for c in self._lost(record, "outside"))
-        # With one of the first kinds missing, the others differ as a result.
-        order = ("optimizer", "scheduler", "scaler")
-        found = sorted(lost.keys() & roles.keys(), key=lambda n: (roles[n] not in order, n))
-        if found:
-            named = " and ".join(f"the {roles[name]} `{name}`" for name in found[:_NAMED])
-            verb, them = ("are", "them") if len(found) > 1 else ("is", "it")
-            problem = f"{named} {verb} not in state, so a resume resets {them}"
-            yield Cause("missing", problem, f"add {them} to the guard's state")
+    def _findings(self, check: str) -> Iterator[Cause]:
+        """Yield what the guard itself has warned of. Such a cause is named after the check."""
         for event in self.events:
-            if event.kind == "finding" and event.details["check"] == "missing":
-                yield Cause("missing", event.details["problem"], event.details["remedy"])
+            if event.kind == "finding" and event.details["check"] == check:
+                yield Cause(check, event.details["problem"], event.details["remedy"])
 
-    def _around_the_loop(self) -> Iterator[Cause]:
-        """From the step that was saved to the next batch, a resume takes another way."""
-        start, draw = self._first("start"), self._first("draw")
-        saved = draw and self.base.get(draw["rank"], "step", draw["step"])
-        twin = draw and self.base.twin(draw)
-        if not (start and draw and saved and twin) or start["epoch"] != saved["epoch"]:
-            return
-        # A generator that has no seed differs between any two runs.
-        first = (
-            each.at("start", rank=draw["rank"])[0]["state"] for each in (self.base, self.other)
+    def _unsaved_objects(self) -> Iterator[Cause]:
+        record = self.difference.record
+        roles = record["roles"]
+        changed = {change.path.partition("/")[0] for change in self._changes_in(record, "unsaved")}
+        # These roles are named first, because other objects differ as a result of their loss.
+        first_roles = ("optimizer", "scheduler", "scaler")
+        names = sorted(
+            changed & roles.keys(), key=lambda name: (roles[name] not in first_roles, name)
         )
-        unseeded = {change.path for change in self.comparison.changes(*first)}
-        changes = self.comparison.changes(saved["state"] | twin["state"], draw["state"])
+        if names:
+            subject = " and ".join(f"the {roles[name]} `{name}`" for name in names[:_MAX_NAMES])
+            verb, pronoun = ("are", "them") if len(names) > 1 else ("is", "it")
+            problem = f"{subject} {verb} not in state, so a resume resets {pronoun}"
+            yield Cause("missing", problem, f"add {pronoun} to the guard's state")
+
+    def _unwrapped_loader(self) -> Iterator[Cause]:
+        record = self.difference.record
+        if any(step["batches"] for step in self.baseline.select("step", rank=record["rank"])):
+            return  # The training batches do come from run.loader.
+        for name, role in record["roles"].items():
+            if role in ("loader", "cycle"):
+                problem = f"`{name}` does not go through run.loader, so a resume starts it anew"
+                yield Cause("loader", problem, f"write `{name} = run.loader({name})`")
+
+    def _restarted_counters(self, functions: Sequence[str]) -> Iterator[str]:
+        """Describe each loop over one of these functions whose count differs."""
+        record = self.difference.record
+        expected = self.baseline.counterpart(record)
+        if expected is None or "counters" not in expected:
+            return
+        for change in self.comparison.counter_changes(expected, record, functions):
+            name = functions[0]
+            yield f"the built-in {name} counts from the start again after a resume: {change}"
+
+    def _code_around_the_batch_loop(self) -> Iterator[Cause]:
+        """Check the way from the saved step to the next batch, on which a resume runs other code.
+
+        The baseline runs the rest of the iteration after `run.step()`. A resume skips that, and
+        runs the code at the top of the epoch a second time instead.
+        """
+        start, draw = self._first_in_attempt("start"), self._first_in_attempt("draw")
+        if start is None or draw is None:
+            return
+        rank = draw["rank"]
+        saved_step = self.baseline.get(rank, "step", draw["step"])
+        baseline_draw = self.baseline.counterpart(draw)
+        if saved_step is None or baseline_draw is None or start["epoch"] != saved_step["epoch"]:
+            return
+        # A generator that has no seed differs between any two runs, from their very start.
+        start_changes = self.comparison.changes(
+            _initial_state(self.baseline, rank), _initial_state(self.interrupted, rank)
+        )
+        unseeded = {change.path for change in start_changes}
+        # The baseline's draw has only what changed after the step. The resumed draw has everything.
+        changed_after_step = baseline_draw["state"]
+        changes = self.comparison.changes(saved_step["state"] | changed_after_step, draw["state"])
         changes = [change for change in changes if change.path not in unseeded]
-        if skipped := [change for change in changes if change.path in twin["state"]]:
-            problem = f"a resume skips the code after run.step(), which changes {_names(skipped)}"
+        if skipped := [change for change in changes if change.path in changed_after_step]:
+            problem = f"a resume skips the code after run.step(), which changes {_paths(skipped)}"
             yield Cause("after-step", problem, "make run.step() the last statement of the step")
         if changes:
-            problem = f"the code before the batch loop ran twice, and changes {_names(changes)}"
+            problem = f"the code before the batch loop ran twice, and changes {_paths(changes)}"
             yield Cause("epoch-start", problem, "put it under `if not run.mid_epoch:`")
 
-    def _variables(self, roles: dict[str, str]) -> Iterator[Cause]:
-        # After a step, the loss and its like differ as a result. Counts seldom do.
-        late = self._lost(self._first("step"), "values")
-        late = [c for c in late if type(c.found) is int or roles.get(c.path) == "generator"]
-        lost = self._lost(self._first("draw"), "values") or late
+    def _unsaved_variables(self) -> Iterator[Cause]:
+        roles = self.difference.record["roles"]
+        generators = {name for name, role in roles.items() if role == "generator"}
+        lost = self._changes_in(self._first_in_attempt("draw"), "values")
+        if not lost:
+            # After a step, values such as the loss differ as a mere result of the real cause.
+            # Integers and generators seldom do.
+            lost = [
+                change
+                for change in self._changes_in(self._first_in_attempt("step"), "values")
+                if type(change.actual) is int or change.path in generators
+            ]
         for change in lost:
-            if roles.get(change.path) == "generator":
+            if change.path in generators:
                 problem = f"the generator `{change.path}` is not in state, so a resume resets it"
                 remedy = "add it to the guard's state; in a dataset, use the global generators"
                 yield Cause("missing", problem, remedy)
         if lost:
-            problem = f"a resume resets {_names(lost)}, which no checkpoint holds"
+            problem = f"a resume resets {_paths(lost)}, which no checkpoint holds"
             yield Cause("variable", problem, "keep what training depends on in a dict in state")
+
+    def _first_in_attempt(self, at: str) -> Record | None:
+        """Return the first such record of the rank and the attempt in which the runs differ."""
+        record = self.difference.record
+        records = self.interrupted.select(at, rank=record["rank"], attempt=record["attempt"])
+        return records[0] if records else None
+
+    def _changes_in(self, record: Record | None, field: str) -> list[Change]:
+        """Compare one field of a record with the baseline, if both runs have it."""
+        if record is None:
+            return []
+        expected = self.baseline.counterpart(record)
+        if expected is None or field not in expected:
+            return []
+        return self.comparison.changes(expected[field], record[field], shared_only=True)
+
+
+def _initial_state(trace: Trace, rank: int) -> Record:
+    state: Record = trace.select("start", rank=rank)[0]["state"]
+    return state
+
+
+def _paths(changes: Sequence[Change]) -> str:
+    shown = ", ".join(change.path for change in changes[:_MAX_NAMES])
+    if len(changes) > _MAX_NAMES:
+        return f"{shown} and {len(changes) - _MAX_NAMES} more"
+    return shown
+
+
+def _batches_differ(baseline: Trace, other: Trace, difference: Difference) -> bool:
+    """Whether some position of a loader gave different batches in two runs, up to `difference`."""
+    expected = _batch_hashes(baseline, difference.record)
+    actual = _batch_hashes(other, difference.record)
+    return any(expected[place] != actual[place] for place in expected.keys() & actual.keys())
+
+
+def _batch_hashes(trace: Trace, last: Record) -> dict[str, str]:
+    hashes: dict[str, str] = {}
+    for record in trace.select("step", rank=last["rank"]):
+        if record["step"] <= last["step"]:
+            hashes |= record["batches"]
+    return hashes

@@ -1,12 +1,21 @@
-"""The kinds of fault, and where a seed puts them."""
+"""The kinds of fault, and the steps and ranks at which a seed puts them."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Collection
 
-from reprieve.dry_run import AFTER, BEFORE, EVERY_RANK, GROUP, IN_SAVE, Fault
+from reprieve.dry_run import (
+    AFTER_SAFE_POINT,
+    BEFORE_SAFE_POINT,
+    EVERY_RANK,
+    IN_SAVE,
+    PROCESS_GROUP,
+    Fault,
+)
 
+# The keys are public, in `--faults` and in the JSON output. Their order decides where a seed puts
+# each fault.
 KINDS = {
     "one": "notice to one rank",
     "all": "notice to all ranks",
@@ -23,26 +32,44 @@ FEWEST_STEPS = 3
 def place(
     wanted: Collection[str], *, seed: int, steps: int, ranks: int, epoch_end: int | None
 ) -> list[Fault]:
-    """In the order of their steps. A kind's place does not depend on which others are wanted."""
-    chance = random.Random(seed)
-    edges = {} if epoch_end is None else {"last": epoch_end, "first": epoch_end + 1}
-    # Each leaves a step after its stop, in which a bad resume can show.
-    free = [step for step in range(2, steps - 1) if step not in edges.values()] or [1]
-    chance.shuffle(free)
-    found = []
-    for number, name in enumerate(KINDS):
-        step, rank = edges.get(name, free[number % len(free)]), chance.randrange(ranks)
-        if name not in wanted or (name in ("last", "first") and not edges) or step >= steps:
-            continue
-        if name in ("kill", "save"):
-            moment, saves_at = (BEFORE, max(1, step - 2)) if name == "kill" else (IN_SAVE, step)
-            more = {"kills": True, "saves_at": saves_at, "moment": moment, "rank": rank}
+    """Return the wanted faults that fit into a run of so many steps, in the order of their steps.
+
+    `epoch_end` is the last step of the first epoch, if the run gets past it. The step and the rank
+    of a kind do not depend on which other kinds are wanted.
+    """
+    generator = random.Random(seed)
+    fixed_steps = {} if epoch_end is None else {"last": epoch_end, "first": epoch_end + 1}
+    # Each of these leaves a step after the stop, in which a bad resume can show.
+    free_steps = [step for step in range(2, steps - 1) if step not in fixed_steps.values()] or [1]
+    generator.shuffle(free_steps)
+    faults = []
+    for index, kind in enumerate(KINDS):
+        rank = generator.randrange(ranks)
+        if kind in ("last", "first"):
+            step = fixed_steps.get(kind)
         else:
-            # A notice just after a step has the whole of the next one ahead of it.
-            early = name in ("one", "all", "group")
-            step, target = step - early, {"one": rank, "group": GROUP}.get(name, EVERY_RANK)
-            more = {"moment": AFTER if early else BEFORE, "rank": target}
-        found.append(Fault(name=name, step=step, **more))  # type: ignore[arg-type]
-        if name == "twice":
-            found.append(Fault(name=name, step=step, moment=AFTER, rank=EVERY_RANK))
-    return sorted(found, key=lambda fault: fault.step)
+            step = free_steps[index % len(free_steps)]
+        if kind in wanted and step is not None and step < steps:
+            faults += _faults_of(kind, step, rank)
+    return sorted(faults, key=lambda fault: fault.step)
+
+
+def _faults_of(kind: str, step: int, rank: int) -> list[Fault]:
+    """Return the faults of one kind that end an attempt at `step`."""
+    if kind == "kill":
+        saves_at = max(1, step - 2)
+        moment = BEFORE_SAFE_POINT
+        return [
+            Fault(name=kind, step=step, moment=moment, rank=rank, kills=True, saves_at=saves_at)
+        ]
+    if kind == "save":
+        return [Fault(name=kind, step=step, moment=IN_SAVE, rank=rank, kills=True, saves_at=step)]
+    if kind in ("one", "all", "group"):
+        target = {"one": rank, "all": EVERY_RANK, "group": PROCESS_GROUP}[kind]
+        # The notice comes just after the previous step, so that it has a whole step to wait for.
+        return [Fault(name=kind, step=step - 1, moment=AFTER_SAFE_POINT, rank=target)]
+    stop = Fault(name=kind, step=step, moment=BEFORE_SAFE_POINT, rank=EVERY_RANK)
+    if kind == "twice":
+        # The second stop comes as soon as the run has resumed from the first.
+        return [stop, Fault(name=kind, step=step, moment=AFTER_SAFE_POINT, rank=EVERY_RANK)]
+    return [stop]

@@ -1,166 +1,87 @@
-"""What the ranks have written down (see `backend/probe.py`), and where two runs first differ."""
+"""Reads the traces of a run's ranks. `pytorch/drill/probe.py` describes their records."""
 
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import json
-import math
-import re
 import socket
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 Record = dict[str, Any]
 
-_OF_THE_CLOCK = re.compile(r"(^|[_/.])(\w*time|seconds?|secs?|elapsed|duration|speed)(_[^/]*)?$")
+# The paths of the global random state begin with this, in the `state` of a record.
+RANDOM_PREFIX = ".random/"
 
 
 class Trace:
+    """The records of all ranks and all attempts of one run, as far as they have been polled."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._read: dict[Path, int] = {}
-        self._first: dict[tuple[int, str, int], Record] = {}
+        self._offsets: dict[Path, int] = {}
+        self._earliest: dict[tuple[int, str, int], Record] = {}
         self.records: list[Record] = []
 
     def poll(self) -> list[Record]:
-        """The new records. Each gets its `rank`."""
-        new = []
+        """Read and return the new records. Each one is given its `rank`."""
+        new_records = []
         for path in self._folder.glob("trace-*.jsonl"):
-            with path.open("rb") as file:
-                file.seek(self._read.get(path, 0))
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._read[path] = self._read.get(path, 0) + len(whole + newline)
-            for line in whole.splitlines():
+            rank = int(path.stem.removeprefix("trace-"))
+            for line in self._new_lines(path):
+                # A line may be empty, or cut short by a kill.
                 with contextlib.suppress(ValueError):
-                    new.append(json.loads(line) | {"rank": int(path.stem.partition("-")[2])})
-        for record in new:
-            self._first.setdefault((record["rank"], record["at"], record["step"]), record)
-        self.records += new
-        return new
+                    new_records.append(json.loads(line) | {"rank": rank})
+        for record in new_records:
+            self._earliest.setdefault((record["rank"], record["at"], record["step"]), record)
+        self.records += new_records
+        return new_records
 
-    def at(self, place: str, **facts: Any) -> list[Record]:
-        return [r for r in self.records if r["at"] == place and facts.items() <= r.items()]
+    def _new_lines(self, path: Path) -> list[bytes]:
+        """Return the complete lines that a file has gained. The last line may still be growing."""
+        offset = self._offsets.get(path, 0)
+        with path.open("rb") as file:
+            file.seek(offset)
+            complete, newline, _ = file.read().rpartition(b"\n")
+        self._offsets[path] = offset + len(complete) + len(newline)
+        return complete.splitlines()
 
-    def get(self, rank: int, place: str, step: int) -> Record | None:
-        return self._first.get((rank, place, step))
+    def select(self, at: str, **fields: Any) -> list[Record]:
+        """Return the records that were made `at` a place, and that have the given values."""
+        return [
+            record
+            for record in self.records
+            if record["at"] == at and fields.items() <= record.items()
+        ]
 
-    def twin(self, record: Record) -> Record | None:
-        """This run's record of the same rank, at the same place."""
+    def get(self, rank: int, at: str, step: int) -> Record | None:
+        """Return the earliest such record. A step that is repeated after a kill has several."""
+        return self._earliest.get((rank, at, step))
+
+    def counterpart(self, record: Record) -> Record | None:
+        """Return this run's record of the same rank, place and step as another run's record."""
         return self.get(record["rank"], record["at"], record["step"])
 
-    def processes(self, after: int) -> list[int]:
-        """On this machine, of the attempts after that one."""
-        starts = self.at("start", host=socket.gethostname())
-        return [record["pid"] for record in starts if record["attempt"] > after]
+    def local_pids(self, after_attempt: int) -> list[int]:
+        """Return the process ids of the ranks on this machine, in the later attempts."""
+        starts = self.select("start", host=socket.gethostname())
+        return [record["pid"] for record in starts if record["attempt"] > after_attempt]
 
     @property
     def steps(self) -> int:
-        return min((record["step"] for record in self.at("end")), default=0)
+        """The step at which the run ended, or 0 if it has not ended."""
+        return min((record["step"] for record in self.select("end")), default=0)
 
     @property
     def finished(self) -> bool:
-        return not self.at("end", finished=False)
+        """Whether a run that has ended did so by itself, before the drill stopped it."""
+        return not self.select("end", finished=False)
 
     @property
     def epoch_end(self) -> int | None:
-        steps = self.at("step", rank=0)
-        return next((r["step"] - 1 for r in steps if r["lap"] != steps[0]["lap"]), None)
-
-
-@attrs.frozen(kw_only=True)
-class Change:
-    path: str
-    undisturbed: Any
-    found: Any
-
-    @property
-    def size(self) -> float | None:
-        """Relative. For tensors it is an estimate, from their sums and norms."""
-        one, other = (
-            mark[1:] if isinstance(mark, list) else [mark] if isinstance(mark, float) else []
-            for mark in (self.undisturbed, self.found)
-        )
-        if not one or len(one) != len(other):
-            return None
-        gap = max(abs(a - b) for a, b in zip(one, other, strict=True))
-        size = gap / (max(map(abs, one + other)) or 1)
-        return size if math.isfinite(size) else None
-
-    @property
-    def is_of_numbers(self) -> bool:
-        return not (isinstance(self.undisturbed, list) or isinstance(self.found, list))
-
-    def __str__(self) -> str:
-        if self.undisturbed is None or self.found is None:
-            return f"{self.path} is there in only one of the runs"
-        if self.is_of_numbers:
-            return f"{self.path} is {self.found!r}, not {self.undisturbed!r}"
-        return f"{self.path} differs" + (f" by about {self.size:.1g}" if self.size else "")
-
-
-@attrs.frozen(kw_only=True)
-class Difference:
-    record: Record  # the first that differs
-    changes: Sequence[Change]
-
-
-@attrs.frozen(kw_only=True)
-class Comparison:
-    tolerance: float
-    patterns: Sequence[str]  # of paths to leave out
-    unsteady: frozenset[str] = frozenset()  # numbers that differ even between undisturbed runs
-
-    def _counts(self, change: Change) -> bool:
-        path, found = change.path, change.found
-        if path in self.unsteady or (isinstance(found, float) and _OF_THE_CLOCK.search(path)):
-            return False
-        if any(fnmatch.fnmatchcase(f"{path}/", f"{each}/*") for each in self.patterns):
-            return False
-        return not self.tolerance or change.size is None or change.size > self.tolerance
-
-    def changes(
-        self, base: Mapping[str, Any], other: Mapping[str, Any], *, common: bool = False
-    ) -> list[Change]:
-        """`common`: only in what both have."""
-        paths = [path for path in base if path in other] if common else {**base, **other}
-        found = (
-            Change(path=path, undisturbed=base.get(path), found=other.get(path))
-            for path in paths
-            # By their text, since NaN is not equal to itself.
-            if base.get(path) != other.get(path) and repr(base.get(path)) != repr(other.get(path))
-        )
-        return [change for change in found if self._counts(change)]
-
-    def counters(self, base: Record, record: Record, *by: str) -> list[Change]:
-        """Of the loops over these built-ins."""
-        one, other = (
-            {c["name"]: c["value"] for c in each["counters"].values() if c["by"] in by}
-            for each in (base, record)
-        )
-        return self.changes(one, other, common=True)
-
-    def _of(self, base: Record, record: Record) -> list[Change]:
-        # Random state that is never used does no harm, and any other shows in the weights.
-        state = self.changes(base["state"], record["state"])
-        return [
-            *(change for change in state if not change.path.startswith(".random/")),
-            *self.changes(base["outside"], record["outside"], common=True),
-            # Such a loop would go on for longer, which a few steps cannot show.
-            *self.counters(base, record, "range", "trange"),
-        ]
-
-    def differences(self, base: Trace, other: Trace) -> Iterator[Difference]:
-        marked = [r for r in other.records if r["at"] == "step" or r.get("finished")]
-        for record in sorted(marked, key=lambda r: (r["attempt"], r["step"], r["at"] == "end")):
-            twin = base.twin(record)
-            if twin is not None and "state" in twin:
-                if changes := self._of(twin, record):
-                    yield Difference(record=record, changes=changes)
-            elif record["step"] < base.steps or base.finished:
-                path = "the number of steps"
-                change = Change(path=path, undisturbed=base.steps, found=record["step"])
-                yield Difference(record=record, changes=[change])
+        """The last step of the first epoch or pass, if the run got past it."""
+        steps = self.select("step", rank=0)
+        for record in steps:
+            if record["epoch_and_passes"] != steps[0]["epoch_and_passes"]:
+                return int(record["step"]) - 1
+        return None

@@ -1,7 +1,8 @@
-"""Small stand-ins for values, by which a drill compares two runs.
+"""Digests, which are the small stand-ins for values by which a drill compares two runs.
 
-A number stands for itself. A tensor's mark is its hash, its sum and its norm: the last two say by
-about how much two tensors differ. Text has no mark, as it is mostly paths and dates.
+A number is its own digest. Any other digest is a list that begins with a hash. For a floating-point
+tensor, its sum and its norm follow, and show by about how much two tensors differ. Text gets no
+digest, because it is mostly paths and dates.
 """
 
 from __future__ import annotations
@@ -18,36 +19,48 @@ from reprieve.pytorch.io import buffers
 from reprieve.pytorch.state import objects
 from reprieve.pytorch.state.encode import Encoder
 
-_AT_ONCE = 1 << 22
+# A tensor is converted to float64 this many elements at a time, which bounds the extra memory.
+_CHUNK_ELEMENTS = 1 << 22
+# Nodes of these kinds are compared by a hash of their encoded form.
+_HASHED_KINDS = ("numpy", "float", "int", "deque")
 
 
 def of_tensor(tensor: torch.Tensor) -> list[Any]:
-    digest = checksum(buffers.Bounce().out_of(tensor))[:16]
+    content_hash = checksum(buffers.Bounce().out_of(tensor))[:16]
     if not tensor.is_floating_point():
-        return [digest]
-    total = squares = 0.0
-    for part in tensor.reshape(-1).split(_AT_ONCE):
-        wide = part.to("cpu" if part.is_mps else part.device).double()
-        total, squares = total + wide.sum().item(), squares + wide.dot(wide).item()
-    return [digest, total, squares**0.5]
+        return [content_hash]
+    total = sum_of_squares = 0.0
+    for chunk in tensor.reshape(-1).split(_CHUNK_ELEMENTS):
+        doubles = chunk.to("cpu" if chunk.is_mps else chunk.device).double()  # MPS has no float64.
+        total += doubles.sum().item()
+        sum_of_squares += doubles.dot(doubles).item()
+    return [content_hash, total, sum_of_squares**0.5]
 
 
 def of_trees(trees: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    own = {name: of_tensor(t) for name, t in tensors.items() if name.partition("/")[0] in trees}
-    found: dict[str, Any] = {}
+    """Return a digest for each path in the encoded trees. `tensors` may belong to other trees."""
+    tensor_digests = {
+        name: of_tensor(tensor)
+        for name, tensor in tensors.items()
+        if name.partition("/")[0] in trees
+    }
+    digests: dict[str, Any] = {}
     for key, root in trees.items():
         for path, node in tree.leaves(root, key):
+            kind = node.get("$") if isinstance(node, dict) else None
             if isinstance(node, (int, float)):
-                found[path] = node
-            elif isinstance(node, dict) and node.get("$") == "tensor" and node["name"] in own:
-                found[path] = own[node["name"]]  # one tensor in two places may come back as two
-            elif isinstance(node, dict) and node.get("$") in ("numpy", "float", "int", "deque"):
-                found[path] = [xxhash.xxh3_64_hexdigest(repr(node).encode())]
-    return found | own
+                digests[path] = node
+            elif kind == "tensor" and node["name"] in tensor_digests:
+                # A tensor that is in two places has one name, but may be two tensors after a
+                # resume. So each place gets a digest.
+                digests[path] = tensor_digests[node["name"]]
+            elif kind in _HASHED_KINDS:
+                digests[path] = [_hash_repr(node)]
+    return digests | tensor_digests
 
 
-def of(name: str, value: object) -> dict[str, Any]:
-    """Nothing, for what a checkpoint could not hold."""
+def of_value(name: str, value: object) -> dict[str, Any]:
+    """Return a digest for each path in a live value, or none if no checkpoint could hold it."""
     encoder = Encoder()
     try:
         root = encoder.encode(objects.capture(value, (name,), []), (name,))
@@ -56,8 +69,13 @@ def of(name: str, value: object) -> dict[str, Any]:
         return {}
 
 
-def digest(value: object) -> str:
-    """One mark for a batch, or for the state of a generator."""
-    plain = dict(value) if isinstance(value, Mapping) else value
-    found = [mark[0] if isinstance(mark, list) else mark for mark in of("value", plain).values()]
-    return xxhash.xxh3_64_hexdigest(repr(found).encode())
+def single_hash(value: object) -> str:
+    """Return one hash for all of a value, such as a batch or the state of a generator."""
+    if isinstance(value, Mapping):
+        value = dict(value)
+    digests = of_value("value", value).values()
+    return _hash_repr([digest[0] if isinstance(digest, list) else digest for digest in digests])
+
+
+def _hash_repr(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

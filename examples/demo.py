@@ -1,4 +1,7 @@
-"""Trains on two ranks, preempts one of them, resumes, and compares with a run left alone."""
+"""Trains on two ranks, sends SIGTERM to one of them, and resumes the run.
+
+The demo then checks that the result equals that of a run which was never interrupted.
+"""
 
 import os
 import signal
@@ -12,7 +15,7 @@ TRAIN = Path(__file__).with_name("train.py")
 
 
 def launch(title, directory, *, preempt=False):
-    """Run both ranks to their end. Returns their exit statuses, and rank 0's last line."""
+    """Run both ranks until they exit. Return their exit statuses, and rank 0's last line."""
     print(f"\n== {title}", flush=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -2,9 +2,10 @@
 
     pip install datasets
     reprieve submit --nodes 2 --time 1h -- python examples/finetune.py runs/gpt --adapter lightning
-    reprieve export runs/gpt tuned/model.safetensors --key model/net    # no --key for the others
+    reprieve export runs/gpt tuned/model.safetensors --key model/net
 
-With the model's config.json beside it, `AutoModelForCausalLM.from_pretrained("tuned")` loads that.
+Only the Lightning adapter needs `--key`. Put the model's config.json next to the exported file, and
+`AutoModelForCausalLM.from_pretrained("tuned")` loads the tuned model.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def text(options):
 
 
 def own_part(data):
-    """This rank's loader, where no framework makes one."""
+    """Return a loader for this rank's part of the data, where the framework does not split it."""
     if isinstance(data, datasets.IterableDataset):
         return DataLoader(split_dataset_by_node(data, RANK, RANKS), BATCH)
     return DataLoader(data, BATCH, sampler=DistributedSampler(data, RANKS, RANK))

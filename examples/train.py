@@ -4,7 +4,7 @@
     torchrun --standalone --nproc-per-node 2 examples/train.py runs/example-2
     sbatch examples/train.sbatch
 
-Stop it however you like, and run the same command again.
+Stop the script in any way, and run the same command again to resume it.
 """
 
 import argparse
@@ -23,7 +23,7 @@ CONTEXT, WIDTH = 48, 64
 
 
 class Windows(Dataset):
-    """Windows of text, each moved by a random offset."""
+    """Windows of the text. Each is shifted by a random offset, which a resume has to repeat."""
 
     def __init__(self, text):
         self.text = torch.tensor(list(text))
@@ -56,7 +56,8 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
 
-    job = reprieve.Job.current().export()  # the same under torchrun, srun and mpirun
+    # This sets the variables that init_process_group reads, under torchrun, srun and mpirun alike.
+    job = reprieve.Job.current().export()
     if options.device == "cuda":
         torch.cuda.set_device(job.local_rank)
     torch.manual_seed(job.rank)

@@ -6,8 +6,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# The warning comes at least 120 s before the limit, and a preemption may give less.
+# The warning comes at least 120 s before the time limit, but a preemption may leave less time.
 export REPRIEVE_GRACE=30s
 
-# Slurm signals job steps and not this shell, so Python must run under srun.
+# Slurm sends its signals to job steps and not to this shell, so Python must run under srun.
 srun python examples/train.py "runs/job-$SLURM_JOB_ID" "$@"

@@ -1,4 +1,7 @@
-"""Accelerate, with a guard. Run it, stop it however you like, and run it again."""
+"""Trains a small model with Accelerate, inside a guard.
+
+Stop the script in any way, and run it again to resume it.
+"""
 
 import torch
 from accelerate import Accelerator

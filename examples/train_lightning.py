@@ -1,4 +1,7 @@
-"""Lightning, with one line added. Run it, stop it however you like, and run it again."""
+"""Trains a small model with Lightning. The callback is all that Reprieve needs.
+
+Stop the script in any way, and run it again to resume it.
+"""
 
 import lightning as L
 import torch

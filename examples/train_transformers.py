@@ -1,4 +1,7 @@
-"""A tiny GPT-2 under the Trainer, with one line added. Stop it, and run it again."""
+"""Trains a tiny GPT-2 with the Trainer. The call to `attach` is all that Reprieve needs.
+
+Stop the script in any way, and run it again to resume it.
+"""
 
 import argparse
 from pathlib import Path

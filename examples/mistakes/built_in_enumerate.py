@@ -1,4 +1,7 @@
-"""The warm-up goes by an index that starts from zero again. The cause is `enumerate`."""
+"""The warm-up depends on a batch index that starts from zero again after a resume.
+
+The cause is `enumerate`.
+"""
 
 from parts import build, learn
 

@@ -1,4 +1,7 @@
-"""Each attempt trains for three more epochs. The cause is `range`."""
+"""Each attempt trains for three more epochs, because the epoch count starts from zero again.
+
+The cause is `range`.
+"""
 
 from parts import build, learn
 

@@ -1,4 +1,7 @@
-"""The count of samples, which sets the rate, is in a plain variable. The cause is `variable`."""
+"""The learning rate depends on a count of samples that no checkpoint holds.
+
+The cause is `variable`.
+"""
 
 from parts import build, learn
 

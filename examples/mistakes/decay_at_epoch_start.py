@@ -1,4 +1,7 @@
-"""The learning rate is halved again by each resume. The cause is `epoch-start`."""
+"""Each resume halves the learning rate once more, because it enters the epoch from the top.
+
+The cause is `epoch-start`.
+"""
 
 from parts import build, learn
 

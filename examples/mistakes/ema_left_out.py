@@ -1,4 +1,7 @@
-"""Training is unharmed, and the averaged weights are lost. The cause is `missing`."""
+"""The EMA model is not in the state, so a resume loses it, although training is not affected.
+
+The cause is `missing`.
+"""
 
 import torch
 from parts import build, learn

@@ -1,4 +1,7 @@
-"""The noise comes from a generator of the script's own. The cause is `missing`."""
+"""The noise comes from a generator that is not in the state, so a resume repeats the noise.
+
+The cause is `missing`.
+"""
 
 import torch
 from parts import build, learn

@@ -1,4 +1,7 @@
-"""After a resume, only the rest of one pass is repeated. The cause is `cycle`."""
+"""After a resume, `itertools.cycle` caches only the rest of one pass, and repeats that part.
+
+The cause is `cycle`.
+"""
 
 import itertools
 

@@ -1,4 +1,7 @@
-"""The wrapped loader is thrown away, so the epoch starts over. The cause is `loader`."""
+"""The script discards the wrapped loader, so a resume starts the epoch's data over.
+
+The cause is `loader`.
+"""
 
 from parts import build, learn
 

@@ -1,4 +1,7 @@
-"""After a stop at an epoch's last step, no batch is left to set `loss`. The cause is `crash`."""
+"""After a stop at an epoch's last step, the resumed loop has no batch left to set `loss`.
+
+The cause is `crash`.
+"""
 
 from parts import build, learn
 

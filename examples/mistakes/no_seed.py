@@ -1,4 +1,7 @@
-"""Each start has other weights, so no two runs can be compared. The cause is `unrepeatable`."""
+"""The script sets no seed, so each start has different weights, and no two runs can be compared.
+
+The cause is `unrepeatable`.
+"""
 
 from parts import build, learn
 

@@ -1,4 +1,7 @@
-"""Only the weights are saved, so Adam's moments start from zero. The cause is `missing`."""
+"""The optimizer is not in the state, so Adam's moments start from zero after a resume.
+
+The cause is `missing`.
+"""
 
 from parts import build, learn
 

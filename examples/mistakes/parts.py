@@ -1,8 +1,11 @@
-"""What the scripts beside this one share. Each has one mistake, which `reprieve drill` names:
+"""The model, the data and the training step that the other scripts in this folder share.
+
+Each of those scripts makes one mistake, and its docstring gives the cause that the drill reports:
 
     reprieve drill -- python examples/mistakes/scheduler_left_out.py
 
-A comment that starts with "mend:" gives the line that should stand in place of the next.
+To fix a script, find each comment that starts with "mend:", and use the code in that comment in
+place of the line below it.
 """
 
 import torch

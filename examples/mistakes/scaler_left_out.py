@@ -1,4 +1,7 @@
-"""The loss scale goes back to its first value. The cause is `missing`."""
+"""The scaler is not in the state, so a resume resets the loss scale to its initial value.
+
+The cause is `missing`.
+"""
 
 import torch
 from parts import build

@@ -1,4 +1,7 @@
-"""A stop skips a step of the scheduler. The cause is `after-step`."""
+"""The scheduler is stepped after `run.step()`, so each stop skips one of its steps.
+
+The cause is `after-step`.
+"""
 
 import torch
 from parts import build, learn

@@ -1,4 +1,7 @@
-"""The schedule starts over. The cause is `missing`."""
+"""The scheduler is not in the state, so the schedule starts over after a resume.
+
+The cause is `missing`.
+"""
 
 import torch
 from parts import build, learn

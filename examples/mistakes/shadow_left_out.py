@@ -1,4 +1,7 @@
-"""An average of the weights, kept by hand, is lost. The cause is `missing`."""
+"""A hand-written average of the weights is not in the state, so a resume loses it.
+
+The cause is `missing`.
+"""
 
 from parts import build, learn
 

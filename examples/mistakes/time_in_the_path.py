@@ -1,4 +1,7 @@
-"""Each attempt gets a folder of its own, and starts afresh. The cause is `path`."""
+"""The run folder is named after the time, so each attempt starts a new run in a new folder.
+
+The cause is `path`.
+"""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The exceptions that leave Reprieve."""
+"""The exceptions that Reprieve raises to its users, and helpers that describe any exception."""
 
 
 class ReprieveError(Exception):
@@ -10,30 +10,34 @@ class SettingError(ReprieveError, ValueError):
 
 
 class Preempted(SystemExit):
-    """The run stopped for a notice and can be resumed. `code` is the process's exit status.
+    """The run has stopped for a notice and can be resumed. `code` is the process's exit status.
 
-    It is a `SystemExit`, so `except Exception` lets it through, and the code after the guarded
+    This is a `SystemExit`, so `except Exception` lets it through, and the code after the guarded
     block does not run.
     """
 
 
 def describe(error: BaseException) -> str:
-    """One line about `error`, for a log or for another rank."""
-    text = str(error).strip()
+    """Return a short description of `error`, for a log or for another rank.
+
+    Reprieve's own messages are returned whole. Any other is cut to one line, after its class.
+    """
+    message = str(error).strip()
     if isinstance(error, ReprieveError):
-        return text
+        return message
     name = type(error).__name__
-    return f"{name}: {text.splitlines()[0][:500]}" if text else name
+    return f"{name}: {message.splitlines()[0][:500]}" if message else name
 
 
 def exit_status(error: BaseException) -> int:
-    """What the process exits with, if nothing catches `error`."""
+    """Return the status that the process exits with if nothing catches `error`."""
     if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
         return int(error.code or 0)
     return 1
 
 
 def missing_extra(extra: str) -> ImportError:
+    """Return the error for an adapter to raise when its framework is not installed."""
     return ImportError(
         f"reprieve_{extra} needs {extra}, which is not installed; install Reprieve with its "
         f"`{extra}` extra, as in: pip install '.[{extra}]'"

@@ -1,4 +1,4 @@
-"""Who this process is, in the scheduler's terms and in the launcher's."""
+"""The identity of this process: its scheduler's job, and its rank within that job."""
 
 from __future__ import annotations
 
@@ -11,25 +11,29 @@ import attrs
 class Job:
     """This process's place in its job. Outside a scheduler, `scheduler` and the ids are None."""
 
-    scheduler: str | None = None
+    scheduler: str | None = None  # The scheduler's name, such as "slurm".
     job_id: str | None = None
     array_job_id: str | None = None
     array_task_id: str | None = None
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
-    node: int = 0
+    node: int = 0  # The index of this process's node.
     hosts: tuple[str, ...] = ()
-    restart_count: int = 0
-    address: str = "127.0.0.1"  # where the ranks meet
-    port: int = 0  # 0: any, as a lone process needs no particular one
+    restart_count: int = 0  # How often the scheduler has started this job again.
+    # The ranks meet at this address and port. Port 0 means any free port, which will do for a
+    # process that is alone.
+    address: str = "127.0.0.1"
+    port: int = 0
 
     @classmethod
     def current(cls) -> Job:
-        """The job that this process's environment describes."""
+        """Return the job that this process's environment describes."""
+        # The import is here because `reprieve.cluster` itself imports this module.
         from reprieve.cluster.detect import detect
 
-        return detect()[0]
+        job, _ = detect()
+        return job
 
     def export(self) -> Job:
         """Set the variables that `init_process_group` reads, as torchrun would. Returns `self`."""

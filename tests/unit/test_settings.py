@@ -1,3 +1,5 @@
+"""Settings as people type them, in a script and in the environment."""
+
 import signal
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +14,7 @@ from reprieve.settings import resolve
 
 
 def read(field, value):
+    """Return what a setting holds when it is given `value`."""
     return getattr(Settings(**{"directory": "run", field: value}), field)
 
 
@@ -51,7 +54,8 @@ def test_signals(typed):
 def test_other_spellings():
     assert read("signals", "TERM, usr2;hup") == (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
     assert read("signals", []) == ()
-    assert [read("requeue", typed) for typed in ("true", "Yes", "0", " OFF")] == [1, 1, 0, 0]
+    switches = [read("requeue", typed) for typed in ("true", "Yes", "0", " OFF")]
+    assert switches == [True, True, False, False]
     assert list(map(str, read("simulate", "term @ 4, 9@6:1"))) == ["SIGTERM@4", "SIGKILL@6:1"]
     assert read("directory", "~/run") == Path.home() / "run"
     assert read("directory", "run").is_absolute()

@@ -12,15 +12,18 @@ NAME = "/metadata/instance/compute/name"
 EVENTS = "/metadata/scheduledevents"
 TOKEN = "/latest/api/token"
 
-SILENCE, GIBBERISH = object(), object()
+# These two can be given as replies. The first never answers, and the second is not HTTP.
+SILENCE = object()
+GIBBERISH = object()
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """`replies` maps a path to a body, a status, SILENCE, or GIBBERISH that is not HTTP."""
+    """`replies` maps a path to a body, an HTTP status, SILENCE or GIBBERISH."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler, bind_and_activate=False)
-        self.socket.bind(self.server_address)  # its own way looks the host's name up
+        # HTTPServer's server_bind would look up the name of the host.
+        self.socket.bind(self.server_address)
         self.server_activate()
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.token = "secret-1"
@@ -39,9 +42,8 @@ class Server(http.server.ThreadingHTTPServer):
 class Handler(http.server.BaseHTTPRequestHandler):
     def answer(self):
         server, path = self.server, self.path.partition("?")[0]
-        reply = self.refusal(path) or server.replies.get(
-            path, server.token if path == TOKEN else 404
-        )
+        default = server.token if path == TOKEN else 404
+        reply = self.refusal(path) or server.replies.get(path, default)
         server.requests.append((self.command, path))
         with contextlib.suppress(OSError):
             if reply is SILENCE:
@@ -57,6 +59,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_GET = do_PUT = do_POST = answer
 
     def refusal(self, path):
+        """Return the status with which the real service would refuse this request, if it would."""
         header = self.headers.get
         if path == TOKEN:
             ttl = int(header("X-aws-ec2-metadata-token-ttl-seconds", 0))

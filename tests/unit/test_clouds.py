@@ -26,6 +26,8 @@ def server():
 
 @pytest.fixture
 def watch(server):
+    """`watch(cloud, withdraw)` returns a source of notices that asks the test's server."""
+
     def watch(cloud, withdraw=lambda reason: None):
         settings = Settings(directory="x", cloud=cloud, metadata_url=server.url)
         return clouds.watch(settings, {}, withdraw)
@@ -34,11 +36,14 @@ def watch(server):
 
 
 def spot(seconds=120):
+    """Return AWS's reply for an interruption that is `seconds` away."""
     at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
     return json.dumps({"action": "terminate", "time": at})
 
 
 def scheduled(*events):
+    """Return Azure's reply. Each event is its kind, the seconds until it, and the VMs it names."""
+
     def event(kind, seconds, *names):
         at = "" if seconds is None else email.utils.formatdate(time.time() + seconds, usegmt=True)
         return {"EventType": kind, "NotBefore": at, "Resources": list(names or ["set_1"])}
@@ -46,6 +51,7 @@ def scheduled(*events):
     return json.dumps({"DocumentIncarnation": 1, "Events": [event(*each) for each in events]})
 
 
+# For each cloud, a function that returns the replies which announce the end of this machine.
 ENDINGS = {
     "aws": lambda: {served.SPOT: spot()},
     "gcp": lambda: {served.PREEMPTED: "TRUE"},
@@ -90,35 +96,35 @@ def test_off_a_cloud_nothing_is_contacted(launch, folder, server):
 
 def test_aws(server, watch):
     aws = watch("AWS ")
-    assert aws.look() is None
+    assert aws.refresh() is None
     server.replies[served.REBALANCE] = '{"noticeTime": "2020-10-27T08:22:00Z"}'
-    assert aws.look() == Notice("AWS rebalance recommendation", stop=False)
+    assert aws.refresh() == Notice("AWS rebalance recommendation", stop=False)
     server.replies[served.SPOT] = spot(100)
-    assert 60 < aws.look().grace <= 100
+    assert 60 < aws.refresh().grace <= 100
     server.replies[served.SPOT] = spot(-1000)
-    assert aws.look() == Notice("AWS spot interruption", grace=15)
+    assert aws.refresh() == Notice("AWS spot interruption", grace=15)
     server.replies[served.SPOT] = '{"action": "stop", "time": "soon"}'
-    assert aws.look().grace == 110
+    assert aws.refresh().grace == 110
     assert server.requests.count(("PUT", served.TOKEN)) == 1
 
 
-def test_an_expired_token_is_renewed_in_the_same_look(server, watch):
+def test_an_expired_token_is_renewed_in_the_same_request(server, watch):
     aws = watch("aws")
-    aws.look()
+    aws.refresh()
     server.token, server.replies[served.SPOT] = "secret-2", spot()
-    assert aws.look().stop
+    assert aws.refresh().stop
 
 
 def test_aws_is_asked_without_a_token_if_it_gives_none(server, watch):
     server.token = None
     server.replies |= {served.TOKEN: 403, served.SPOT: spot()}
-    assert watch("aws").look().stop
+    assert watch("aws").refresh().stop
 
 
 def test_a_token_never_reaches_the_log(server, watch, caplog):
     server.replies[served.TOKEN] = "secret\nwith a line break"
     aws = watch("aws")
-    assert [aws.look() for _ in range(3)] == [None] * 3
+    assert [aws.refresh() for _ in range(3)] == [None] * 3
     assert "no usable answer" in caplog.text
     assert "secret" not in caplog.text
 
@@ -148,7 +154,7 @@ def test_a_token_never_reaches_the_log(server, watch, caplog):
 )
 def test_gcp(server, watch, path, value, notice):
     server.replies[path] = value
-    assert watch("gcp").look() == notice
+    assert watch("gcp").refresh() == notice
 
 
 @pytest.mark.parametrize(
@@ -164,10 +170,14 @@ def test_gcp(server, watch, path, value, notice):
 )
 def test_azure(server, watch, listed, kind, grace):
     server.replies[served.EVENTS] = scheduled(*listed)
-    found = watch("azure").look()
-    assert (found and found.reason) == (kind and f"Azure {kind} event")
-    assert kind is None or grace - 60 < found.grace <= grace
-    assert {method for method, _ in server.requests} == {"GET"}  # a POST would start the event
+    notice = watch("azure").refresh()
+    if kind is None:
+        assert notice is None
+    else:
+        assert notice.reason == f"Azure {kind} event"
+        assert grace - 60 < notice.grace <= grace
+    # A POST would start the event.
+    assert {method for method, _ in server.requests} == {"GET"}
 
 
 FAULTS = [404, 500, 503, 302, "", "<html>", "[]", '{"Events": 7}', "[" * 10**5, "x" * 2**21]
@@ -186,31 +196,36 @@ def test_a_bad_reply_is_no_notice_and_the_next_good_one_counts(
                 patch.setattr(azure, "_FIRST_TIMEOUT_S", 0.1)
                 source = watch(cloud)
             server.replies |= dict.fromkeys(paths, fault)
-            assert source.look() is None
+            assert source.refresh() is None
     assert caplog.text.count("gives no usable answer") == 1
     assert ("GET", "/elsewhere") not in server.requests
     server.replies = good | ENDINGS[cloud]()
-    assert watch(cloud).look().stop
+    assert watch(cloud).refresh().stop
 
 
 def test_only_a_good_reply_calls_an_event_off(server, watch):
     withdrawn = []
     source, quiet = watch("azure", withdrawn.append), server.replies[served.EVENTS]
     server.replies[served.EVENTS] = scheduled(("Reboot", 900))
-    notice = source.look()
+    notice = source.refresh()
     server.replies[served.EVENTS] = 500
-    assert (source.look(), withdrawn) == (notice, [])
+    assert (source.refresh(), withdrawn) == (notice, [])
     server.replies[served.EVENTS] = scheduled(("Redeploy", 90_000))
-    later = source.look()
+    later = source.refresh()
     assert withdrawn == [notice.reason]
     server.replies[served.EVENTS] = quiet
-    assert (source.look(), withdrawn) == (None, [notice.reason, later.reason])
+    assert (source.refresh(), withdrawn) == (None, [notice.reason, later.reason])
 
 
 def on_two_nodes(directory, **settings):
     os.environ["GROUP_RANK"] = str(rank() // 2)
-    plain = clouds.watch
-    clouds.watch = lambda *arguments: print("watching") or plain(*arguments)
+    original = clouds.watch
+
+    def watch(*arguments):
+        print("watching")
+        return original(*arguments)
+
+    clouds.watch = watch
     count(directory, 10**9, each=unhurried, **settings)
 
 

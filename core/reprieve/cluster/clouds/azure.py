@@ -1,4 +1,7 @@
-"""Azure: Scheduled Events. None is ever acknowledged, as that would start it for every VM in it."""
+"""Azure: Scheduled Events.
+
+No event is ever acknowledged, because that would start it early for every VM that it names.
+"""
 
 from __future__ import annotations
 
@@ -6,52 +9,55 @@ import email.utils
 import time
 from typing import Any
 
-from reprieve.cluster.clouds.metadata import Metadata, Unanswered, as_object
+from reprieve.cluster.clouds.metadata import MetadataClient, NoUsableReply, json_object
 from reprieve.notice import Notice
 
 _HEADERS = {"Metadata": "true"}
-_NAME = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
-_EVENTS = "/metadata/scheduledevents?api-version=2020-07-01"
-# The first request turns the service on.
+_NAME_PATH = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+_EVENTS_PATH = "/metadata/scheduledevents?api-version=2020-07-01"
+# The first request for events turns the service on, which can take two minutes.
 _FIRST_TIMEOUT_S = 130.0
-# A Freeze is a short pause that keeps memory.
-_ENDINGS = ("preempt", "terminate", "redeploy", "reboot")
+# These kinds of event end the job. Freeze is left out, since it is a short pause that keeps memory.
+_FATAL_EVENTS = ("preempt", "terminate", "redeploy", "reboot")
 
 
 class Azure:
-    name, url, interval_s = "Azure", "http://169.254.169.254", 1.0
+    name = "Azure"
+    interval_s = 1.0
     advice = "allow this container or VM to reach it"
 
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
-        self._vm = ""
+    def __init__(self, client: MetadataClient) -> None:
+        self._client = client
+        self._vm_name = ""
         self._timeout: float | None = _FIRST_TIMEOUT_S
 
-    def look(self) -> Notice | None:
-        self._vm = self._vm or self._metadata.text(_NAME, _HEADERS).lower()
-        if not self._vm:
-            raise Unanswered("it does not give this VM's name")
-        text = self._metadata.text(_EVENTS, _HEADERS, timeout=self._timeout)
+    def most_urgent_event(self) -> Notice | None:
+        if not self._vm_name:
+            self._vm_name = self._client.request(_NAME_PATH, _HEADERS).lower()
+        if not self._vm_name:
+            raise NoUsableReply("it does not give this VM's name")
+        reply = self._client.request(_EVENTS_PATH, _HEADERS, timeout=self._timeout)
         self._timeout = None
-        events = as_object(text).get("Events")
+        events = json_object(reply).get("Events")
         if not isinstance(events, list):
-            raise Unanswered("the reply has no list of events")
-        ours = [(_left(event), event["EventType"]) for event in events if self._ends_us(event)]
-        if not ours:
+            raise NoUsableReply("the reply has no list of events")
+        fatal = [event for event in events if self._ends_this_vm(event)]
+        if not fatal:
             return None
-        left, kind = min(ours)
-        return Notice(f"Azure {kind.lower()} event", grace=left)
+        seconds, kind = min((_seconds_until(event), event["EventType"]) for event in fatal)
+        return Notice(f"Azure {kind.lower()} event", grace=seconds)
 
-    def _ends_us(self, event: Any) -> bool:
+    def _ends_this_vm(self, event: Any) -> bool:
+        """The list also has the events of the other VMs in the same set."""
         if not isinstance(event, dict) or not isinstance(event.get("Resources"), list):
             return False
         # An availability set has been known to put an underscore before the name.
         names = [str(name).lower().removeprefix("_") for name in event["Resources"]]
-        return self._vm in names and str(event.get("EventType")).lower() in _ENDINGS
+        return self._vm_name in names and str(event.get("EventType")).lower() in _FATAL_EVENTS
 
 
-def _left(event: dict[str, Any]) -> float:
+def _seconds_until(event: dict[str, Any]) -> float:
     try:
         return email.utils.parsedate_to_datetime(event["NotBefore"]).timestamp() - time.time()
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-        return 0.0  # it is empty once the event has started
+        return 0.0  # NotBefore is empty once the event has started.

@@ -9,24 +9,27 @@ from typing import Any
 
 from reprieve.errors import describe
 
+# All three clouds serve their metadata at this address. GCP's usual name for it is
+# metadata.google.internal, which a container's resolver may not know.
+DEFAULT_URL = "http://169.254.169.254"
 TIMEOUT_S = 2.0
 _MOST_BYTES = 1 << 20
 
 
-class Unanswered(Exception):
-    """There was no reply, or none that makes sense."""
+class NoUsableReply(Exception):
+    """The service gave no reply, or none that makes sense. `status` is the HTTP status, if any."""
 
-    def __init__(self, why: str, status: int | None = None) -> None:
-        super().__init__(why)
+    def __init__(self, reason: str, status: int | None = None) -> None:
+        super().__init__(reason)
         self.status = status
 
 
-class Metadata:
+class MetadataClient:
     def __init__(self, url: str) -> None:
         self.url = url
         self._host = url.removeprefix("http://")
 
-    def text(
+    def request(
         self,
         path: str,
         headers: Mapping[str, str],
@@ -34,30 +37,33 @@ class Metadata:
         method: str = "GET",
         timeout: float | None = None,
     ) -> str:
-        # urllib would read the proxy variables, and a proxy would describe its own machine.
-        link = http.client.HTTPConnection(self._host, timeout=timeout or TIMEOUT_S)
+        """Return the body of a reply with status 200, or raise `NoUsableReply`."""
+        # urllib would obey the proxy variables, and a proxy would get the metadata of its own host.
+        connection = http.client.HTTPConnection(self._host, timeout=timeout or TIMEOUT_S)
         try:
-            link.request(method, path, headers=dict(headers))
-            reply = link.getresponse()
+            connection.request(method, path, headers=dict(headers))
+            reply = connection.getresponse()
             body = reply.read(_MOST_BYTES + 1)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            # Not a ValueError's own words: they quote the header, which may be a token.
-            why = "a malformed exchange" if isinstance(error, ValueError) else describe(error)
-            raise Unanswered(f"{path}: {why}") from None
+        except ValueError:
+            # The error's own message quotes the bad header, which may hold a token.
+            raise NoUsableReply(f"{path}: a malformed exchange") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise NoUsableReply(f"{path}: {describe(error)}") from None
         finally:
-            link.close()
+            connection.close()
         if reply.status != 200:
-            raise Unanswered(f"{path}: status {reply.status}", reply.status)
+            raise NoUsableReply(f"{path}: status {reply.status}", reply.status)
         if len(body) > _MOST_BYTES:
-            raise Unanswered(f"{path}: the reply is longer than {_MOST_BYTES} bytes")
+            raise NoUsableReply(f"{path}: the reply is longer than {_MOST_BYTES} bytes")
         return body.decode("utf-8-sig", errors="replace").strip()
 
 
-def as_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
+    """Parse a reply that has to be a JSON object, or raise `NoUsableReply`."""
     try:
-        found = json.loads(text)
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, dict):
-        raise Unanswered("the reply is not a JSON object")
-    return found
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise NoUsableReply("the reply is not a JSON object")
+    return parsed

@@ -1,4 +1,4 @@
-"""The checks that are cheap enough for every start."""
+"""The checks of the machine that are cheap enough for every start of a guard."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from reprieve.settings import Settings
 
 
 def check_machine(settings: Settings, scheduler: BaseScheduler) -> list[Finding]:
-    found = signal_delivery.check_timer(settings.grace)
-    # On somebody's own machine nobody sends a notice, and /tmp is a fine place for a trial.
-    if scheduler.job.scheduler not in (None, "submitit") or clouds.which(settings.cloud):
-        found += signal_delivery.check_init()
+    """Check that a signal reaches this process in time, and that the run folder will last."""
+    findings = signal_delivery.check_timer(settings.grace)
+    # On a personal machine nobody sends a notice, and /tmp is a fine place for an experiment. The
+    # scheduler "submitit" is submitit's local executor, which runs on such machines.
+    is_on_cluster = scheduler.job.scheduler not in (None, "submitit")
+    if is_on_cluster or clouds.which(settings.cloud):
+        findings += signal_delivery.check_init()
         if isinstance(settings.directory, Path):
-            found += filesystem.check(settings.directory, os.environ)
-    return found
+            findings += filesystem.check(settings.directory, os.environ)
+    return findings

@@ -1,4 +1,4 @@
-"""Whether a step and a save fit between a notice and the kill."""
+"""Checks that a step and a save fit between a notice and the kill."""
 
 from __future__ import annotations
 
@@ -12,24 +12,30 @@ from reprieve.machine import exit_margin
 from reprieve.util.units import show_seconds
 
 
-def check(pace: Timings, grace: float, timers: Iterable[KillTimer | None] = ()) -> Finding | None:
-    save = pace.save_s if pace.has_timed_a_save else 0.0
-    given = KillTimer(launcher="", seconds=grace, remedy="")
-    shortest = min([given, *filter(None, timers)], key=lambda timer: timer.seconds)
-    if pace.step_s + save <= shortest.seconds - exit_margin(shortest.seconds):
-        return None
-    limit = f"{shortest.launcher} kills the job {show_seconds(shortest.seconds)} after SIGTERM"
-    remedy = shortest.remedy
-    if shortest is given:
+def check(
+    timings: Timings, grace: float, timers: Iterable[KillTimer | None] = ()
+) -> Finding | None:
+    """Compare the longest step and save with the shortest of `grace` and the kill timers."""
+    # A save's time that is only a guess is no ground for a warning.
+    save_s = timings.save_s if timings.has_timed_a_save else 0.0
+    shorter = [timer for timer in timers if timer is not None and timer.seconds < grace]
+    if shorter:
+        timer = min(shorter, key=lambda timer: timer.seconds)
+        allowed_s, remedy = timer.seconds, timer.remedy
+        limit = f"{timer.launcher} kills the job {show_seconds(allowed_s)} after SIGTERM"
+    else:
+        allowed_s = grace
         limit = f"grace is {show_seconds(grace)}"
         remedy = (
-            f"get {math.ceil(pace.margin_s)} s of notice from the platform and set grace to that"
+            f"get {math.ceil(timings.margin_s)} s of notice from the platform and set grace to that"
         )
-    if pace.step_s > save:
+    if timings.step_s + save_s <= allowed_s - exit_margin(allowed_s):
+        return None
+
+    if timings.step_s > save_s:
         remedy += ", or call run.step(save=True) before a long evaluation"
-    return Finding(
-        "fit",
-        f"a step takes up to {show_seconds(pace.step_s)} and a save {show_seconds(save)}, but "
-        f"{limit}, so a notice may cost the steps since the last checkpoint",
-        remedy,
+    problem = (
+        f"a step takes up to {show_seconds(timings.step_s)} and a save {show_seconds(save_s)}, but "
+        f"{limit}, so a notice may cost the steps since the last checkpoint"
     )
+    return Finding("fit", problem, remedy)

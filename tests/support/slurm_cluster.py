@@ -34,7 +34,7 @@ SlurmctldLogFile={home}/controller.log
 SlurmdLogFile={home}/%n.log
 MailProg=/bin/true
 MpiDefault=none
-# No cgroups, so that it runs in a container.
+# These two use no cgroups, so that the cluster runs in a container.
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
@@ -55,27 +55,33 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 
 
 def why_not():
+    """Return the reason why no cluster can be started here, or None if one can."""
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
-        return f"{', '.join(missing)} not found; install slurmctld, slurmd, slurm-client and munge"
+        return f"{', '.join(missing)} not ports; install slurmctld, slurmd, slurm-client and munge"
     return None if os.geteuid() == 0 else "Slurm's daemons need root"
 
 
 def free_ports(count):
-    """From below those that the kernel or a job would pick, and apart for each test process."""
+    """Return free ports, from below the ranges that the kernel and the jobs pick from.
+
+    Each pytest-xdist worker starts at another port, so that two clusters do not race for one.
+    """
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-    found = []
+    ports = []
     for port in range(12000 + worker * 50, 20000):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("", port))
-            found.append(port)
-        if len(found) == count:
-            return found
+            ports.append(port)
+        if len(ports) == count:
+            return ports
     raise AssertionError("no free ports")
 
 
 class Cluster:
+    """Runs its daemons during a `with` block. Slurm's commands must be given to `run`."""
+
     def __enter__(self):
-        # Not under pytest's folder: a socket's path has a short limit.
+        # pytest's folders will not do, because their paths are too long for a Unix socket.
         self.home = home = Path(tempfile.mkdtemp(prefix="slurm-"))
         *ports, rendezvous = free_ports(4)
         host = socket.gethostname().split(".")[0]
@@ -85,13 +91,19 @@ class Cluster:
         self.environ = os.environ | {
             "SLURM_CONF": str(home / "slurm.conf"),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "MASTER_ADDR": "127.0.0.1",  # the nodes' names do not resolve
+            "MASTER_ADDR": "127.0.0.1",  # The nodes' names do not resolve.
             "MASTER_PORT": str(rendezvous),
         }
         self._daemons = []
         try:
-            files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
-            self._start("munged", "-fF", *(f"--{k}={home}/munge.{v}" for k, v in files.items()))
+            self._start(
+                "munged",
+                "-fF",
+                f"--key-file={home}/munge.key",
+                f"--socket={home}/munge.socket",
+                f"--pid-file={home}/munge.pid",
+                f"--seed-file={home}/munge.seed",
+            )
             wait_for((home / "munge.socket").exists, "munged")
             self._start("slurmctld", "-Dc")
             for node in ("node1", "node2"):
@@ -122,10 +134,12 @@ class Cluster:
         for daemon in reversed(self._daemons):
             daemon.kill()
             daemon.wait()
-        print((self.home / "daemons.log").read_text()[-2000:])  # shown if the test has failed
+        # pytest shows this only if the test has failed.
+        print((self.home / "daemons.log").read_text()[-2000:])
         shutil.rmtree(self.home)
 
     def run(self, *command, check=True, cwd=None):
+        """Run a command with this cluster's configuration, and return its output."""
         result = subprocess.run(
             list(map(str, command)), env=self.environ, cwd=cwd, capture_output=True, text=True
         )
@@ -133,11 +147,13 @@ class Cluster:
         return result.stdout.strip()
 
     def submit(self, *arguments, cwd):
+        """Run sbatch, and return the job's id."""
         return self.run("sbatch", "--parsable", *arguments, cwd=cwd)
 
     def show(self, job):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job)))
 
     def end_of(self, job):
+        """Wait until the job has left the queue for good, and return its fields."""
         wait_for(lambda: not self.run("squeue", "-h", "-j", job), f"job {job} to end", 400, 0.25)
         return self.show(job)

@@ -1,4 +1,4 @@
-"""Against a real Slurm controller and two real nodes."""
+"""Runs jobs on a real Slurm controller with two nodes, which the `cluster` fixture starts."""
 
 import json
 import pickle
@@ -30,6 +30,7 @@ def submit(cluster, folder, *options, suffix=""):
 
 
 def comes_back(cluster, job, folder, launch, ranks=2, train=training.train):
+    """Check that the job is requeued once, and ends with the results of an undisturbed run."""
     wait_for(lambda: cluster.show(job)["Restarts"] == "1", "the requeue")
     wait_for(lambda: cluster.show(job)["JobState"] != "COMPLETING", "the first attempt to end")
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
@@ -131,11 +132,11 @@ def test_the_example_batch_script(cluster, tmp_path):
         < output.index("resumed from")
         < output.index("weights:")
     )
-    assert findings(tmp_path / f"runs/job-{job}").keys() == {"storage"}  # as it is under /tmp
+    assert findings(tmp_path / f"runs/job-{job}").keys() == {"storage"}  # The folder is under /tmp.
 
 
 def test_one_minute_jobs_finish_over_several_attempts(cluster, tmp_path, launch):
-    """By sbatch, `reprieve submit` and submitit, side by side as each takes minutes."""
+    """The jobs of sbatch, `reprieve submit` and submitit run together, as each takes minutes."""
     del cluster.environ["MASTER_ADDR"], cluster.environ["MASTER_PORT"]
     command = [sys.executable, ROOT / "tests/support/timing.py"]
     plain = shlex.join(map(str, ["srun", *command, "plain"]))
@@ -161,6 +162,7 @@ def test_one_minute_jobs_finish_over_several_attempts(cluster, tmp_path, launch)
 
 
 def submitit(cluster, place, function, arguments, timeouts=3, **parameters):
+    """Submit a function with submitit, and return the job's id."""
     code = f"""if True:
         import submitit, {function.partition(".")[0]}
         executor = submitit.AutoExecutor("logs", "slurm", slurm_max_num_timeout={timeouts})
@@ -171,6 +173,7 @@ def submitit(cluster, place, function, arguments, timeouts=3, **parameters):
 
 
 def countdown(place, job):
+    """Return the number of time-outs that submitit still allows the job."""
     return pickle.loads((place / f"logs/{job}_submitted.pkl").read_bytes())._timeout_countdown
 
 
@@ -191,8 +194,8 @@ def test_submitits_signal_is_a_preemption_or_a_timeout_as_slurm_says(cluster, tm
     assert "raise max_num_timeout" in events(folder, "requeue")[1].details["reason"]
     assert "raise max_num_timeout" in findings(folder)["requeue"]
     for rank in (0, 1):
-        outcome, said = pickle.loads((tmp_path / f"logs/{job}_{rank}_result.pkl").read_bytes())
-        assert (outcome, "not requeued" in said) == ("error", True)
+        outcome, message = pickle.loads((tmp_path / f"logs/{job}_{rank}_result.pkl").read_bytes())
+        assert (outcome, "not requeued" in message) == ("error", True)
 
 
 def test_the_manuals_submitit_recipe(cluster, folder, tmp_path):
@@ -215,6 +218,13 @@ def test_a_submitted_job_is_retried_and_gets_its_arguments_unchanged(cluster, tm
     log = (tmp_path / f"slurm-{job}.out").read_text()
     assert log.count(json.dumps(["set-up", *AWKWARD])) == 2
     assert not list(tmp_path.glob(".reprieve-*"))
+
+
+def test_a_submitted_job_with_another_exit_code_is_not_retried_after_a_stop(cluster, tmp_path):
+    options = ["--parsable", "--export=ALL,REPRIEVE_EXIT_CODE=143"]
+    job = cluster.run("reprieve", "submit", *options, "--", "sh", "-c", "exit 143", cwd=tmp_path)
+    ended = cluster.end_of(job)
+    assert (ended["Restarts"], ended["ExitCode"]) == ("0", "143:0")
 
 
 def test_a_submitted_job_is_not_retried_after_a_stop(cluster, folder):
@@ -248,9 +258,8 @@ def test_two_launchers_meet_a_crash_a_hang_their_own_death_and_the_warning(
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2")
     assert [event.details["rank"] for event in events(folder, "hang")][-1] == 0
     assert results(folder, 2) == launch(training.train, tmp_path / "alone", ranks=2).values
-    assert not [
-        p for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or ())
-    ]
+    commands = [process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"])]
+    assert not [command for command in commands if str(folder) in command]
 
 
 def test_a_shell_in_the_warnings_way_is_named(cluster, tmp_path):
@@ -258,7 +267,7 @@ def test_a_shell_in_the_warnings_way_is_named(cluster, tmp_path):
     starts = {"child": "{}", "shell": "exec {}", "wrapped": 'srun sh -c "{}; true"'}
     for name, start in starts.items():
         (tmp_path / f"{name}.go").touch()
-        signal = f"--signal={'B:' * (name != 'wrapped')}USR1"
+        signal = "--signal=USR1" if name == "wrapped" else "--signal=B:USR1"
         lines = ["#!/bin/bash", f"#SBATCH -t60 {signal}", start.format(f"python {SCRIPT} {name}")]
         (tmp_path / f"{name}.sbatch").write_text("\n".join(lines))
         jobs[name] = cluster.submit(f"{name}.sbatch", cwd=tmp_path)

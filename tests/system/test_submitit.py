@@ -1,4 +1,4 @@
-"""Inside jobs of the real submitit, with its local executor. `test_slurm_real.py` has the rest."""
+"""Guards in jobs of submitit's local executor. `test_slurm_real.py` has submitit on Slurm."""
 
 import os
 import subprocess
@@ -15,6 +15,8 @@ from training import count, train
 
 
 class Training:
+    """A checkpointable submitit function. Each attempt simulates the next signal in `stops`."""
+
     def __init__(self, stops):
         self.stops = stops
 
@@ -34,6 +36,8 @@ def test_the_guard_takes_the_signal_and_checkpoint_is_called_after_the_commit(
     launch, folder, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "HUP")
+    # The job imports this module when it unpickles `Training`.
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     executor = submitit.LocalExecutor(tmp_path / "logs", max_num_timeout=1)
     executor.update_parameters(tasks_per_node=2, timeout_min=60)
     job = executor.submit(Training(["HUP@2:1", "HUP@5"]), str(folder))

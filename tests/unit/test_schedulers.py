@@ -1,5 +1,6 @@
-"""Kubernetes, LSF and PBS, whose variables and commands are stood in for, and a plugin's own."""
+"""Kubernetes, LSF and PBS, with stand-ins for their variables and commands, and plugins."""
 
+import functools
 import os
 import signal
 import time
@@ -11,6 +12,7 @@ import queue_scheduler
 import reprieve
 from harness import causes, checkpoints, events, findings, requeued
 from reprieve import Job
+from reprieve.cluster.commands import clock_seconds
 from reprieve.cluster.detect import detect
 from timing import unhurried
 from training import count
@@ -68,6 +70,7 @@ def test_a_lone_process_can_start_a_group_too(launch):
     [
         (INDEXED, 75, True),
         (INDEXED | {"REPRIEVE_MAX_PREEMPTIONS": "0"}, 76, False),
+        (INDEXED | {"REPRIEVE_EXIT_CODE": "143"}, 143, True),
         (OPERATOR | {"REPRIEVE_EXIT_CODE": "143"}, 143, True),
         (OPERATOR | {"REPRIEVE_EXIT_CODE": "143", "REPRIEVE_REQUEUE": "no"}, 76, False),
         (POD, 75, False),
@@ -81,20 +84,39 @@ def test_a_pod_asks_by_its_exit_status(launch, folder, env, code, done):
 
 
 @pytest.mark.parametrize(
-    ("env", "said"),
-    [(OPERATOR, "REPRIEVE_EXIT_CODE=143"), (POD | {"REPRIEVE_EXIT_CODE": "0"}, "a finished one")],
+    ("env", "message"),
+    [
+        (OPERATOR, "REPRIEVE_EXIT_CODE=143"),
+        (POD | {"REPRIEVE_EXIT_CODE": "0"}, "a finished one"),
+        (INDEXED | {"REPRIEVE_EXIT_CODE": "76"}, "cannot tell a preempted pod from a failed one"),
+    ],
 )
-def test_an_exit_status_that_ends_the_workload_is_named(launch, folder, env, said):
+def test_an_exit_status_that_ends_the_workload_is_named(launch, folder, env, message):
     launch(count, folder, env=env).expect(0)
-    assert said in findings(folder)["requeue"]
+    assert message in findings(folder)["requeue"]
+
+
+def test_an_exit_code_that_only_the_script_knows_is_named(launch, folder):
+    launch(count, folder, env=INDEXED, exit_code=143, simulate="TERM@2").expect(143)
+    assert "have the policy ignore 143" in findings(folder)["requeue"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("04:00:00", 14400), (" 120:01:02 ", 432_062), ("4:00", None), ("04::", None), ("", None)],
+)
+def test_times_as_lsf_and_pbs_print_them(text, seconds):
+    assert clock_seconds(text) == seconds
 
 
 @pytest.fixture
 def lsf(command):
+    """`lsf(left, **variables)` returns the environment of a job whose `bjobs` prints `left`."""
+
     def lsf(left="240.0/host 60 second(s)", **variables):
         command("bjobs", f'echo "$@" >asked; echo "{left}"')
-        found = command("brequeue", 'echo "$@" >>calls')
-        return found | {"LSB_JOBID": "9", "LSB_JOBINDEX": "2"} | variables
+        env = command("brequeue", 'echo "$@" >>calls')
+        return env | {"LSB_JOBID": "9", "LSB_JOBINDEX": "2"} | variables
 
     return lsf
 
@@ -107,6 +129,10 @@ def lsf(command):
         ("04:00:00 03:55:00", "USR1", "timeout"),
         ("240.0/host 60 second(s)", "INT", "cancellation"),
         ("240.0/host 60 second(s)", "TERM", "cancellation"),
+        # An answer that cannot be read neither costs a requeue nor undoes a bkill.
+        ("2.4.0/host 60 second(s)", "USR1", "preemption"),
+        ("04:00: 03:55:00", "USR1", "preemption"),
+        ("2.4.0/host 60 second(s)", "INT", "cancellation"),
     ],
 )
 def test_lsf_requeues_its_own_element_unless_it_is_killed(
@@ -117,6 +143,11 @@ def test_lsf_requeues_its_own_element_unless_it_is_killed(
     calls = (tmp_path / "calls").read_text() if (tmp_path / "calls").exists() else ""
     assert calls == ("" if cause == "cancellation" else "9[2]\n")
     assert (tmp_path / "asked").read_text() == "-noheader -o runtimelimit run_time 9[2]\n"
+
+
+def test_a_limit_that_cannot_be_read_is_named_at_the_start(launch, folder, lsf):
+    launch(count, folder, env=lsf("2.4.0/host 60 second(s)")).expect(0)
+    assert "bjobs gave the time '2.4.0'" in findings(folder)["requeue"]
 
 
 def test_a_bkill_that_comes_during_a_stop_is_not_undone(launch, folder, lsf):
@@ -136,6 +167,8 @@ def test_an_interactive_lsf_job_keeps_its_ctrl_c(launch, folder, lsf):
 
 @pytest.fixture
 def pbs(command, tmp_path):
+    """`pbs(used, arguments, **more)` returns a job's environment. `qstat` prints the file shown."""
+
     def pbs(
         used="00:10:00", arguments="-q gpu -W depend=afterok:3 -l sel\n\tect=2 job.pbs", **more
     ):
@@ -147,9 +180,9 @@ def pbs(command, tmp_path):
             f"    stime = {time.ctime(time.time() - 600)}\n"
         )
         command("qstat", "cat shown")
-        found = command("qsub", 'echo "$OLDPWD" "$@" $RANK $MASTER_ADDR >>calls')
+        env = command("qsub", 'echo "$OLDPWD" "$@" $RANK $MASTER_ADDR >>calls')
         ids = {"PBS_JOBID": "4711.head", "PBS_NODEFILE": str(tmp_path / "nodes")}
-        return found | ids | {"PBS_O_WORKDIR": str(tmp_path)} | more
+        return env | ids | {"PBS_O_WORKDIR": str(tmp_path)} | more
 
     return pbs
 
@@ -169,6 +202,19 @@ def test_pbs_takes_the_time_used_from_the_clock_when_its_own_count_lags(pbs, mon
     assert 14400 - 670 <= scheduler.time_left() <= 14400 - 600
 
 
+def overwrite(path, text, run):
+    path.write_text(text)
+
+
+@pytest.mark.parametrize("answer", ["", "    Resource_List.walltime = soon\n    stime = 7\n"])
+def test_a_bad_answer_from_qstat_at_the_end_costs_no_successor(
+    launch, folder, tmp_path, pbs, answer
+):
+    each = functools.partial(overwrite, tmp_path / "shown", answer)
+    launch(count, folder, each=each, env=pbs(), simulate="USR1@2").expect(75)
+    assert (tmp_path / "calls").read_text().endswith("-q gpu -l select=2 job.pbs\n")
+
+
 def test_qdel_gets_a_save_and_no_successor(launch, folder, tmp_path, pbs):
     launch(count, folder, env=pbs(), simulate="TERM@2").expect(75)
     assert (causes(folder), checkpoints(folder)) == (["cancellation"], ["step-00000002"])
@@ -176,26 +222,29 @@ def test_qdel_gets_a_save_and_no_successor(launch, folder, tmp_path, pbs):
 
 
 @pytest.mark.parametrize(
-    ("name", "setup", "said"),
+    ("name", "setup", "message"),
     [
         ("run-4711", {}, "give a fixed folder"),
         ("run", {"PBS_ARRAY_INDEX": "2"}, "part of an array"),
         ("run", {"PBS_ENVIRONMENT": "PBS_INTERACTIVE"}, "interactive"),
         ("run", {"arguments": "-q gpu"}, "cannot be repeated"),
         ("run", {"arguments": "-v NOTE=two words job.pbs"}, "cannot be repeated"),
+        ("run", {"arguments": "-q gpu " + "x" * 300}, "cannot be repeated"),
         ("run", {"PATH": "/nowhere"}, "qstat is not on PATH"),
     ],
 )
 def test_a_pbs_job_that_can_have_no_successor_is_told_at_the_start(
-    launch, tmp_path, pbs, name, setup, said
+    launch, tmp_path, pbs, name, setup, message
 ):
     launch(count, tmp_path / name, env=pbs(**setup), simulate="USR1@2").expect(75)
-    assert said in findings(tmp_path / name)["requeue"]
+    assert message in findings(tmp_path / name)["requeue"]
     assert requeued(tmp_path / name) == [False]
 
 
-class Own:
-    job = Job(scheduler="own", job_id="1", restart_count=0)
+class SiteScheduler:
+    """A plugin whose `cause` returns `answer`, or raises if that is None."""
+
+    job = Job(scheduler="site", job_id="1", restart_count=0)
 
     def __init__(self, answer):
         self.answer = answer
@@ -208,35 +257,42 @@ class Own:
         return None
 
     def cause(self, notice):
-        return self.answer or 1 / 0
+        if self.answer is None:
+            raise ZeroDivisionError
+        return self.answer
 
     @reprieve.hookimpl
     def reprieve_requeue(self, job):
-        return job.scheduler == "own"
+        return job.scheduler == "site"
 
 
 @pytest.mark.parametrize(
-    ("answer", "cause", "said"),
+    ("answer", "cause", "message"),
     [
         ("timeout", "timeout", "; requeued"),
         ("cancellation", "cancellation", "not requeued: the job was cancelled"),
-        ("Timed out", "preemption", "Own.cause returned 'Timed out'"),
-        (None, "preemption", "Own.cause raised ZeroDivisionError"),
+        ("Timed out", "preemption", "SiteScheduler.cause returned 'Timed out'"),
+        (None, "preemption", "SiteScheduler.cause raised ZeroDivisionError"),
     ],
 )
-def test_a_plugins_scheduler_wins_over_a_built_in(launch, folder, lsf, answer, cause, said):
-    job = launch(count, folder, env=lsf(), plugins=[Own(answer)], simulate="TERM@2").expect(75)
-    assert (causes(folder), said in job.output) == ([cause], True)
+def test_a_plugins_scheduler_wins_over_a_built_in(launch, folder, lsf, answer, cause, message):
+    job = launch(
+        count, folder, env=lsf(), plugins=[SiteScheduler(answer)], simulate="TERM@2"
+    ).expect(75)
+    assert (causes(folder), message in job.output) == ([cause], True)
 
 
-class Lacking:
+class IncompleteScheduler:
     @reprieve.hookimpl
     def reprieve_scheduler(self):
         return self
 
 
 def test_a_scheduler_that_lacks_a_member_is_refused(launch, folder):
-    assert "has no job or time_left" in launch(count, folder, plugins=[Lacking()]).expect(1).output
+    assert (
+        "has no job or time_left"
+        in launch(count, folder, plugins=[IncompleteScheduler()]).expect(1).output
+    )
 
 
 def killed_after_its_requeue(directory):

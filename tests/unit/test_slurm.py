@@ -15,6 +15,8 @@ from stopping import Recorder, SignalsWhile
 from timing import after_a_look, remember, unhurried
 from training import count, trace
 
+SUBMITIT = {"SUBMITIT_EXECUTOR": "slurm"}
+
 
 @pytest.mark.parametrize(
     ("hostlist", "hosts"),
@@ -36,9 +38,16 @@ def test_a_hostlist_that_is_wrong_or_absurd_is_refused(hostlist):
 
 
 def test_the_job_under_srun_and_under_srun_torchrun():
-    names = "JOB_ID ARRAY_JOB_ID ARRAY_TASK_ID PROCID LOCALID STEP_NUM_TASKS NODEID JOB_NODELIST"
-    values = "101 100 3 5 1 8 1 n[1-2]"
-    environ = {f"SLURM_{n}": v for n, v in zip(names.split(), values.split(), strict=True)}
+    environ = {
+        "SLURM_JOB_ID": "101",
+        "SLURM_ARRAY_JOB_ID": "100",
+        "SLURM_ARRAY_TASK_ID": "3",
+        "SLURM_PROCID": "5",
+        "SLURM_LOCALID": "1",
+        "SLURM_STEP_NUM_TASKS": "8",
+        "SLURM_NODEID": "1",
+        "SLURM_JOB_NODELIST": "n[1-2]",
+    }
     ids = {"job_id": "101", "array_job_id": "100", "array_task_id": "3", "hosts": ("n1", "n2")}
     job, _ = detect(environ)
     meeting = {"address": "n1", "port": job.port}
@@ -60,7 +69,7 @@ def test_the_ranks_of_one_step_meet_in_one_place_and_other_steps_elsewhere():
 
     assert place(SLURM_PROCID="0") == place(SLURM_PROCID="2", SLURM_NODEID="2")
     assert place()[0] == "10.0.0.1"
-    # srun itself is on a login node, or on a node that the step does not use.
+    # In these two cases srun itself is on a login node, or on a node that the step does not use.
     assert place(ENVIRONMENT="")[0] == "n1"
     assert place(SLURM_STEP_NODELIST="n[2-3]")[0] == "n2"
     others = ({}, {"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"}, {"SLURM_RESTART_COUNT": "1"})
@@ -70,7 +79,11 @@ def test_the_ranks_of_one_step_meet_in_one_place_and_other_steps_elsewhere():
 
 @pytest.fixture
 def slurm(tmp_path):
-    """The environment of an array task, with a `scontrol` that keeps its state in files."""
+    """`slurm(fields, requeue, **variables)` returns the environment of an array task.
+
+    Its `scontrol` shows `fields` before its usual ones, and runs the shell code `requeue` for a
+    requeue. The job's name looks like more fields, which must not be read as such.
+    """
 
     def slurm(fields="JobState=RUNNING", requeue="touch $home/requeued", **variables):
         (tmp_path / "bin").mkdir(exist_ok=True)
@@ -120,6 +133,32 @@ def test_no_requeue_always_has_a_reason(launch, folder, slurm, setup, at_start, 
     assert checkpoints(folder) == ["step-00000002"]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "JobState=RUNNING Restarts=many",
+        "JobState=RUNNING Restarts=",
+        "JobState=RUNNING Restarts=1.0 RunTime=INVALID TimeLimit=Partition_Limit",
+        "JobState=NEW_STATE RunTime=1:2:3:4 TimeLimit=04:00:00",
+    ],
+)
+def test_an_answer_that_cannot_be_read_costs_no_requeue(launch, folder, tmp_path, slurm, fields):
+    job = launch(count, folder, env=slurm(fields), simulate="USR1@2").expect(75)
+    assert (causes(folder), requeued(folder)) == (["preemption"], [True])
+    assert (tmp_path / "calls").read_text() == "requeue Incomplete 100_3\n"
+    assert "ValueError" not in job.output
+
+
+@pytest.mark.parametrize(
+    ("fields", "variables"),
+    [("JobState=COMPLETING Restarts=many", {}), ("JobState=COMPLETING", SUBMITIT)],
+    ids=["unreadable count", "under submitit"],
+)
+def test_a_cancelled_job_stays_cancelled(launch, folder, tmp_path, slurm, fields, variables):
+    launch(count, folder, env=slurm(fields, **variables), simulate="TERM@2").expect(75)
+    assert (causes(folder), (tmp_path / "calls").read_text()) == (["cancellation"], "")
+
+
 def test_a_plugin_does_not_requeue_a_cancelled_job_either(launch, folder, slurm):
     env = slurm("JobState=COMPLETING")
     launch(count, folder, env=env, simulate="TERM@2", plugins=[Recorder(folder)]).expect(75)
@@ -165,7 +204,7 @@ def test_a_restart_that_finds_its_folder_says_nothing(launch, folder, slurm):
         ("JobState=RUNNING RunTime=1-00:00:00 TimeLimit=UNLIMITED", None, "preemption"),
         ("JobState=RUNNING RunTime=03:58:00 TimeLimit=04:00:00 PreemptTime=x", None, "preemption"),
         ("JobState=COMPLETING Reason=TimeLimit", None, "timeout"),
-        # Where the lead is known, it says what is near.
+        # Where the lead of the warning is known, it decides how near the limit a warning can come.
         ("JobState=RUNNING RunTime=00:00:05 TimeLimit=00:10:00", "USR1@60", "preemption"),
         ("JobState=RUNNING RunTime=02:00:00 TimeLimit=04:00:00", "USR1@7200", "timeout"),
     ],
@@ -173,7 +212,7 @@ def test_a_restart_that_finds_its_folder_says_nothing(launch, folder, slurm):
 def test_a_timeout_is_told_from_a_preemption(
     launch, folder, tmp_path, slurm, fields, signal, cause
 ):
-    (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH --signal={signal}\n" * bool(signal))
+    (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH --signal={signal}\n" if signal else "")
     launch(count, folder, env=slurm(fields), simulate="USR1@2").expect(75)
     assert (causes(folder), requeued(folder)) == ([cause], [True])
 
@@ -197,7 +236,7 @@ def test_without_scontrol_the_limit_comes_from_the_environment(launch, folder, s
 
 
 @pytest.mark.parametrize(
-    ("signal", "variables", "tripped"),
+    ("signal", "variables", "expected"),
     [
         ("--signal=USR1@120", {}, None),
         ("--nodes=1", {}, "signal"),
@@ -211,16 +250,16 @@ def test_without_scontrol_the_limit_comes_from_the_environment(launch, folder, s
     ],
 )
 def test_a_starting_guard_reads_the_batch_script(
-    launch, folder, tmp_path, slurm, signal, variables, tripped
+    launch, folder, tmp_path, slurm, signal, variables, expected
 ):
     (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH {signal}\nsrun python train.py\n")
     fields = "JobState=RUNNING RunTime=00:00:01 TimeLimit=01:00:00"
     launch(count, folder, env=slurm(fields, **{"SLURM_STEP_ID": "0"} | variables)).expect(0)
-    assert findings(folder).keys() - {"storage"} == {tripped} - {None}
+    assert findings(folder).keys() - {"storage"} == {expected} - {None}
 
 
 @pytest.mark.parametrize(
-    ("kill_wait", "partition", "tripped"),
+    ("kill_wait", "partition", "expected"),
     [
         ("30", "GraceTime=0", True),
         ("300", "GraceTime=0", False),
@@ -229,9 +268,9 @@ def test_a_starting_guard_reads_the_batch_script(
     ],
 )
 def test_the_shortest_kill_timer_is_the_one_that_counts(
-    launch, folder, slurm, kill_wait, partition, tripped
+    launch, folder, slurm, kill_wait, partition, expected
 ):
     remember(folder, longest_step=40, seconds=5)
     env = slurm(KILL_WAIT=kill_wait, SLURM_JOB_PARTITION=partition)
     launch(count, folder, env=env, grace=120, each=after_a_look).expect(0)
-    assert ("Slurm kills the job 30 s after SIGTERM" in findings(folder).get("fit", "")) == tripped
+    assert ("Slurm kills the job 30 s after SIGTERM" in findings(folder).get("fit", "")) == expected

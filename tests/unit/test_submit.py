@@ -11,26 +11,29 @@ import kubernetes_validate
 import pytest
 import yaml
 from click.testing import CliRunner
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from harness import findings
 from reprieve.cli import main
 from reprieve.cluster import sbatch
 from reprieve.cluster.detect import detect
 from reprieve.cluster.submit.request import quoted
 from reprieve.diagnostics.doctor import script as checks
 from timing import remember
+from training import count
 from user_input import AWKWARD
 
-AWKWARD += ["--", "--time=1", "\n#SBATCH -N9", "é\t", "1e-3", "y", "{retries}"]
+HARD_TO_QUOTE = [*AWKWARD, "--", "--time=1", "\n#SBATCH -N9", "é\t", "1e-3", "y", "{retries}"]
 ECHO = ["env", sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
 KUBERNETES = "--scheduler kubernetes --image example/train:1 --volume runs:/runs"
 
 
-def submit(options, *command, code=0):
+def submit(options, *command, code=0, env=None):
+    """Run `reprieve submit --print`, and check its exit status."""
     words = shlex.split(options) if isinstance(options, str) else options
     command = command or ("python", "train.py")
-    result = CliRunner().invoke(main, ["submit", "--print", *words, "--", *command])
+    result = CliRunner(env=env).invoke(main, ["submit", "--print", *words, "--", *command])
     assert result.exit_code == code, result.output
     return result
 
@@ -72,8 +75,8 @@ def test_the_script_is_one_that_the_doctor_passes():
     ],
 )
 def test_options_as_people_type_them(options, expected):
-    found = directives(options)
-    assert {name: found.get(name, "absent") for name in expected} == expected
+    written = directives(options)
+    assert {name: written.get(name, "absent") for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,8 @@ def test_options_as_people_type_them(options, expected):
 def test_one_launcher_on_each_node_starts_a_rank_for_each_gpu(command, line, gpus):
     result = submit(f"-N2 {gpus}", *command.split())
     assert (sbatch.read(result.stdout).options["ntasks-per-node"], result.stderr) == ("1", "")
-    assert f"--kill-on-bad-exit={int('reprieve' not in line)} {line}\n" in result.stdout
+    kills = 0 if "reprieve" in line else 1
+    assert f"--kill-on-bad-exit={kills} {line}\n" in result.stdout
     assert "export PET_NPROC_PER_NODE=4\n" in result.stdout
 
 
@@ -107,7 +111,7 @@ def test_other_commands_run_once_for_each_gpu():
 
 
 @pytest.mark.parametrize(
-    ("options", "command", "said"),
+    ("options", "command", "message"),
     [
         ("", ["python train.py"], "without quotes"),
         ("", ["mpirun", "python", "t.py"], "leave mpirun out"),
@@ -115,8 +119,8 @@ def test_other_commands_run_once_for_each_gpu():
         (KUBERNETES, ["conda", "run", "torchrun", "t.py"], "put what comes before in --setup"),
     ],
 )
-def test_a_command_that_cannot_work_is_refused(options, command, said):
-    assert said in submit(options, *command, code=2).stderr
+def test_a_command_that_cannot_work_is_refused(options, command, message):
+    assert message in submit(options, *command, code=2).stderr
 
 
 def test_a_wrapper_shell_outlives_the_warning(attempt):
@@ -132,7 +136,7 @@ def test_the_lead_grows_with_the_runs_saves(folder):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ("python train.py", "put -- before the command"),
         ("--time 4:00", "could be minutes:seconds or hours:minutes"),
@@ -155,8 +159,8 @@ def test_the_lead_grows_with_the_runs_saves(folder):
         (f"{KUBERNETES} --volume /runs", "checkpoints:/runs"),
     ],
 )
-def test_bad_usage_names_the_remedy(options, said):
-    assert said in submit(options, code=2).stderr
+def test_bad_usage_names_the_remedy(options, message):
+    assert message in submit(options, code=2).stderr
 
 
 def test_a_lead_that_is_asked_for_and_too_long_draws_a_warning():
@@ -170,6 +174,7 @@ def test_without_sbatch_it_says_so(monkeypatch):
 
 
 @given(st.text(st.characters(exclude_categories=["C", "Z"], include_characters=" "), min_size=1))
+@example("""it's "quoted" \\""")
 def test_a_directive_reads_back_as_it_was_given(value):
     assert sbatch.read(sbatch.directive("comment", value)).options == {"comment": value}
 
@@ -182,16 +187,19 @@ def test_bash_reads_any_argument_back(words):
 
 @pytest.fixture
 def attempt(command, tmp_path):
-    """Runs a script once, as task 3 of an array. Returns the result, and the requeues so far."""
-    command("scontrol", 'echo "$@" >>calls')
+    """`attempt(text, **variables)` runs a batch script once, as task 3 of an array.
+
+    It returns the finished process, and the requeues that all attempts so far have asked for.
+    """
+    command("scontrol", 'if [ "$1" = requeue ]; then echo "$@" >>calls; fi')
     env = os.environ | command("srun", 'shift 2; exec "$@"')
     env |= {"SLURM_JOB_ID": "100", "SLURM_ARRAY_JOB_ID": "100", "SLURM_ARRAY_TASK_ID": "3"}
     (tmp_path / "calls").touch()
 
-    def attempt(text):
+    def attempt(text, **variables):
         (tmp_path / "job").write_text(text)
         done = subprocess.run(
-            ["bash", "job"], cwd=tmp_path, env=env, capture_output=True, text=True
+            ["bash", "job"], cwd=tmp_path, env=env | variables, capture_output=True, text=True
         )
         return done, (tmp_path / "calls").read_text().splitlines()
 
@@ -199,7 +207,7 @@ def attempt(command, tmp_path):
 
 
 def test_arguments_arrive_unchanged(attempt):
-    for words in (AWKWARD, [word for word in AWKWARD if word != ":"]):
+    for words in (HARD_TO_QUOTE, [word for word in HARD_TO_QUOTE if word != ":"]):
         done, calls = attempt(submit("", *ECHO, *words).stdout)
         assert (json.loads(done.stdout), done.returncode, calls) == (words, 0, [])
 
@@ -212,21 +220,94 @@ def test_a_failure_is_retried_twice(attempt):
 
 
 @pytest.mark.parametrize(
-    ("word", "status", "requeues"), [("stop", 1, 0), ("again", 1, 1), ("", 75, 0), ("", 130, 0)]
+    ("decision", "status", "requeues"), [("stop", 1, 0), ("again", 1, 1), ("", 75, 0), ("", 130, 0)]
 )
-def test_a_stop_is_no_failure(attempt, tmp_path, word, status, requeues):
-    text = submit("", "sh", "-c", f'printf "{word}" >$_REPRIEVE_VERDICT; exit {status}').stdout
+def test_a_stop_is_no_failure(attempt, tmp_path, decision, status, requeues):
+    text = submit("", "sh", "-c", f'printf "{decision}" >$_REPRIEVE_VERDICT; exit {status}').stdout
     assert len(attempt(text)[1]) == requeues
     assert not list(tmp_path.glob(".reprieve-*"))
 
 
-@pytest.mark.parametrize(("requeue", "word"), [(True, "again"), (False, "stop")])
-def test_a_guard_without_scontrol_leaves_word(launch, folder, tmp_path, requeue, word):
-    from training import count
-
-    env = {"SLURM_JOB_ID": "1", "PATH": "/nowhere", "_REPRIEVE_VERDICT": str(tmp_path / "word")}
+@pytest.mark.parametrize(("requeue", "decision"), [(True, "again"), (False, "stop")])
+def test_a_guard_without_scontrol_leaves_its_decision(launch, folder, tmp_path, requeue, decision):
+    file = tmp_path / "decision"
+    env = {"SLURM_JOB_ID": "1", "PATH": "/nowhere", "_REPRIEVE_VERDICT": str(file)}
     launch(count, folder, env=env, simulate="USR1@2", requeue=requeue).expect(75)
-    assert (tmp_path / "word").read_text() == word
+    assert file.read_text() == decision
+
+
+# Each case has the options, the start of the command and the environment that set exit_code to 143.
+WAYS_TO_SET_143 = pytest.mark.parametrize(
+    ("options", "prefix", "env"),
+    [
+        ("", [], {"REPRIEVE_EXIT_CODE": "143"}),
+        ("--setup 'set -u; export REPRIEVE_EXIT_CODE=143'", [], {}),
+        ("", ["REPRIEVE_EXIT_CODE=143"], {"REPRIEVE_EXIT_CODE": "99"}),
+    ],
+    ids=["environment", "setup", "command"],
+)
+
+
+@WAYS_TO_SET_143
+def test_the_batch_script_knows_another_status_of_a_stop(attempt, options, prefix, env):
+    def count_requeues(status):
+        done, calls = attempt(submit(options, *prefix, "sh", "-c", f"exit {status}").stdout, **env)
+        assert done.returncode == status
+        return len(calls)
+
+    assert [count_requeues(status) for status in (143, 75, 99)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("status", [1, 137])
+def test_a_status_that_failures_have_too_is_still_retried(attempt, status):
+    text = submit("", "sh", "-c", f"exit {status}").stdout
+    _, calls = attempt(text, REPRIEVE_EXIT_CODE=str(status))
+    assert len(calls) == 1
+
+
+def test_a_launcher_that_stops_outside_a_guard_is_not_retried(attempt, script):
+    text = submit("", sys.executable, script("raise SystemExit(75)")).stdout
+    done, calls = attempt(text, REPRIEVE_EXIT_CODE="143")
+    assert (done.returncode, calls) == (143, []), done.stderr
+
+
+def test_an_exit_code_in_the_script_is_kept_and_is_no_failure(attempt, script):
+    code = """
+        from training import count
+        count("run", exit_code=143, simulate="USR1@2", requeue=False)
+    """
+    done, calls = attempt(submit("", "env", sys.executable, script(code)).stdout)
+    assert (done.returncode, calls) == (143, []), done.stderr
+    assert "for a failure" not in done.stderr
+
+
+def variables_in(output):
+    """Parse the output of `env -0`."""
+    return dict(item.split("=", 1) for item in output.split("\0") if item)
+
+
+@pytest.mark.parametrize(
+    ("in_script", "in_job", "remedy"),
+    [
+        (75, {}, None),
+        (75, {"REPRIEVE_EXIT_CODE": "143"}, None),
+        (143, {}, "by mounting it, or submit the job again with REPRIEVE_EXIT_CODE=143 in"),
+        (75, {"REPRIEVE_EXIT_CODE": "1"}, "by mounting it\n"),
+        (75, {"TORCHELASTIC_RUN_ID": "x"}, "by mounting it\n"),
+    ],
+)
+def test_a_guard_that_cannot_leave_its_decision_warns_if_its_status_is_unknown(
+    attempt, launch, folder, tmp_path, in_script, in_job, remedy
+):
+    done, _ = attempt(submit("", "env", "-0").stdout, **in_job)
+    # A container that does not mount the job's working directory has no such folder.
+    env = variables_in(done.stdout) | {"_REPRIEVE_VERDICT": str(tmp_path / "unmounted/decision")}
+    launch(count, folder, env=env, exit_code=in_script).expect(0)
+    if remedy is None:
+        assert "requeue" not in findings(folder)
+    else:
+        assert "will take a stop for a failure" in findings(folder)["requeue"]
+        assert remedy in findings(folder)["requeue"]
 
 
 def test_a_set_up_line_that_fails_ends_the_job(attempt):
@@ -236,8 +317,9 @@ def test_a_set_up_line_that_fails_ends_the_job(attempt):
     assert (done.stdout, done.returncode, calls) == ("one\n", 4, [])
 
 
-def manifest(options="", *command):
-    service, job = yaml.safe_load_all(submit(f"{KUBERNETES} {options}", *command).stdout)
+def manifest(options="", *command, env=None):
+    """Return the Service, the Job's spec and the container, once they have passed the schemas."""
+    service, job = yaml.safe_load_all(submit(f"{KUBERNETES} {options}", *command, env=env).stdout)
     for document in (service, job):
         for version in ("1.31", kubernetes_validate.utils.latest_version()):
             kubernetes_validate.validate(document, version, strict=True)
@@ -258,13 +340,70 @@ def test_the_manifest_is_an_indexed_job_that_outlives_evictions():
     env = {each["name"]: each.get("value", "3") for each in container["env"]}
     assert (env["REPRIEVE_GRACE"], env["REPRIEVE_TIME_LIMIT"]) == ("120", "14400")
     given = {"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
-    found, _ = detect(env | given)
-    assert (found.node, env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == (3, "4", "8")
+    pod_job, _ = detect(env | given)
+    assert (pod_job.node, env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == (3, "4", "8")
     assert container["command"][:4] == ["python", "-m", "reprieve", "run"]
     assert container["resources"]["requests"] == {"memory": "32Gi", "cpu": "8"}
     assert (
-        found.address == f"train-0.{service['metadata']['name']}" == f"train-0.{pod['subdomain']}"
+        pod_job.address == f"train-0.{service['metadata']['name']}" == f"train-0.{pod['subdomain']}"
     )
+
+
+def pod_environment(container):
+    """Run a container whose command ends with `env -0`, and return the variables that it prints."""
+    env = os.environ | {each["name"]: each.get("value", "0") for each in container["env"]}
+    env |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "MASTER_ADDR": "127.0.0.1"}
+    env |= {"JOB_COMPLETION_INDEX": "0", "HOSTNAME": "train-0"}
+    words = [word.replace("$$", "$") for word in container["command"]]
+    return variables_in(subprocess.check_output(words, env=env, text=True))
+
+
+def action_for(job, status):
+    """Return what the Job does about a pod that exits with `status` and was not evicted itself."""
+    for rule in job["podFailurePolicy"]["rules"]:
+        if status in rule.get("onExitCodes", {}).get("values", []):
+            return rule["action"]
+    return "Count"
+
+
+@WAYS_TO_SET_143
+def test_the_job_ignores_another_status_of_a_stop(launch, folder, options, prefix, env):
+    _, job, container = manifest(options, *prefix, "env", "-0", env=env)
+    [status] = launch(count, folder, env=pod_environment(container), simulate="TERM@2").wait().codes
+    assert (status, action_for(job, status)) == (143, "Ignore")
+    assert [action_for(job, other) for other in (1, 75, 76)] == ["Count", "Ignore", "FailJob"]
+    assert "requeue" not in findings(folder)
+
+
+@pytest.mark.parametrize("exit_code", [143, 0, 1, 76])
+def test_the_manifest_overrides_an_exit_code_in_the_script(launch, folder, exit_code):
+    _, job, container = manifest("", "env", "-0")
+    env = pod_environment(container)
+    pod = launch(count, folder, env=env, exit_code=exit_code, simulate="TERM@2").wait()
+    assert action_for(job, *pod.codes) == "Ignore"
+    assert "REPRIEVE_EXIT_CODE=75 overrides exit_code" in pod.output
+    pod = launch(count, folder, env=env, exit_code=exit_code, simulate="TERM@4", requeue=False)
+    assert action_for(job, *pod.wait().codes) == "FailJob"
+
+
+@pytest.mark.parametrize("exit_code", ["0", "1", "76", "137"])
+def test_the_job_never_ignores_a_status_that_means_something_else(exit_code):
+    result = submit(KUBERNETES, env={"REPRIEVE_EXIT_CODE": exit_code})
+    assert "so the manifest uses 75" in result.stderr
+    assert result.stdout == submit(KUBERNETES).stdout
+
+
+def test_a_bad_exit_code_is_refused_by_name():
+    refused = submit(KUBERNETES, env={"REPRIEVE_EXIT_CODE": "soon"}, code=2)
+    assert "REPRIEVE_EXIT_CODE='soon'" in refused.stderr
+    assert "from 0 to 255" in submit("", "REPRIEVE_EXIT_CODE=300", "true", code=2).stderr
+
+
+def test_a_guard_warns_of_a_status_that_the_manifest_could_not_know(launch, folder):
+    _, job, container = manifest("--setup 'export REPRIEVE_EXIT_CODE=$((140 + 3))'", "env", "-0")
+    [status] = launch(count, folder, env=pod_environment(container), simulate="TERM@2").wait().codes
+    assert (status, action_for(job, status)) == (143, "Count")
+    assert "with REPRIEVE_EXIT_CODE=143 reprieve submit" in findings(folder)["requeue"]
 
 
 def test_the_schema_check_can_fail():
@@ -276,10 +415,10 @@ def test_the_schema_check_can_fail():
 
 @pytest.mark.parametrize("setup", ["", "--setup 'test $(echo 1) = 1'"])
 def test_a_pods_arguments_arrive_unchanged(setup):
-    *_, container = manifest(setup, *ECHO, *AWKWARD)
-    # As the kubelet reads them: $$ is $, and $(NAME) is a variable.
+    *_, container = manifest(setup, *ECHO, *HARD_TO_QUOTE)
+    # The kubelet reads $$ as $, and $(NAME) as a variable.
     words = [re.sub(r"\$(\$)|\$\(\w+\)", r"\1", word) for word in container["command"]]
-    assert json.loads(subprocess.check_output(words)) == AWKWARD
+    assert json.loads(subprocess.check_output(words)) == HARD_TO_QUOTE
     assert '- "1e-3"\n' in submit(KUBERNETES, "python", "1e-3").stdout
 
 

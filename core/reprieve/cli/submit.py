@@ -1,4 +1,7 @@
-"""`reprieve submit`: from a command line to a batch script or a manifest."""
+"""`reprieve submit`: checks its command line, and submits a batch script or prints a manifest.
+
+The text of both is written in `cluster/submit/`.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,33 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 
 from reprieve.cli.common import Read, WithCommand, examples, explained, line, plugin_options
 from reprieve.cluster import sbatch
+from reprieve.cluster.kubernetes import can_be_ignored
 from reprieve.cluster.submit import kubernetes, slurm
-from reprieve.cluster.submit.request import Request, find_run, launcher_of, lead_for, name_for
+from reprieve.cluster.submit.request import (
+    Request,
+    exit_code_in,
+    find_run,
+    launcher_of,
+    lead_for,
+    name_for,
+)
 from reprieve.diagnostics.doctor import script as script_checks
 from reprieve.plugins import registry
+from reprieve.settings import DEFAULT_EXIT_CODE
 from reprieve.util import units
 from reprieve.util.location import location
 
 _EXAMPLE = "reprieve submit --nodes 2 --time 4h -- python train.py"
 
 
-class _Submit(WithCommand):
-    """Options are read as sbatch reads them. Those that are not this command's pass through."""
+class _SubmitCommand(WithCommand):
+    """Reads options as sbatch does. Those that are not listed below reach `submit` as `passed`."""
 
     def own_arguments(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -31,20 +43,31 @@ class _Submit(WithCommand):
         except ValueError as error:
             raise click.UsageError(f"{error}; put -- before the command: {_EXAMPLE}", ctx) from None
         params = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        known = {name for param in params for name in param.opts}
-        ctx.params["passed"] = [each for each in options if f"--{each[0]}" not in known]
-        own = [(f"--{name}", value) for name, value in options if f"--{name}" in known]
-        switches = {name for param in params if param.is_flag for name in param.opts}
-        for name, value in own:
-            if value is None and name not in switches:
-                raise click.UsageError(f"{name} needs a value", ctx)
-        return [name if value is None else f"{name}={value}" for name, value in own]
+        params_by_flag = {flag: param for param in params for flag in param.opts}
+        for_click, for_sbatch = [], []
+        for name, value in options:
+            param = params_by_flag.get(f"--{name}")
+            if param is None:
+                for_sbatch.append((name, value))
+            elif value is None and not param.is_flag:
+                raise click.UsageError(f"--{name} needs a value", ctx)
+            else:
+                for_click.append(_argument(name, value))
+        ctx.params["passed"] = for_sbatch
+        return for_click
 
 
-def _limit(text: str) -> float:
+def _argument(name: str, value: str | None) -> str:
+    return f"--{name}" if value is None else f"--{name}={value}"
+
+
+def _read_time_limit(text: str) -> float:
+    """Return the seconds in a duration of sbatch's or of Reprieve's. No limit is 0."""
     text = units.tidy(text)
     if re.fullmatch(r"\d+:\d+", text):
-        return units.seconds(text)  # which says that it is ambiguous
+        # sbatch would read minutes and seconds, where people mean hours and minutes. This raises
+        # the error that says so.
+        return units.seconds(text)
     if re.fullmatch(r"[\d:-]+|(?i:unlimited|infinite)", text):
         return sbatch.duration(text) or 0.0
     if re.fullmatch(r"[\d.]+", text):
@@ -52,11 +75,12 @@ def _limit(text: str) -> float:
     return units.seconds(text)
 
 
-def _lead(text: str) -> int:
+def _read_lead(text: str) -> int:
     return units.whole(round(units.seconds(text)), 1, sbatch.MOST_LEAD_S)
 
 
-def _volume(text: str) -> tuple[str, str]:
+def _read_volume(text: str) -> tuple[str, str]:
+    """Return the path in the container, and the name of the claim that is mounted there."""
     match = re.fullmatch(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)", text.strip())
     if match is None:
         raise ValueError("write a claim's name and a path, as in checkpoints:/runs")
@@ -64,7 +88,7 @@ def _volume(text: str) -> tuple[str, str]:
 
 
 @click.command(
-    cls=_Submit,
+    cls=_SubmitCommand,
     options_metavar="[OPTIONS] -- COMMAND...",
     epilog=examples(
         _EXAMPLE,
@@ -84,7 +108,7 @@ def _volume(text: str) -> tuple[str, str]:
 @click.option(
     "--time",
     "limit",
-    type=Read("duration", _limit),
+    type=Read("duration", _read_time_limit),
     help="The time limit of each attempt: 4h, 04:00:00, or a number of minutes. "
     "[default: the partition's, or none for Kubernetes]",
 )
@@ -104,7 +128,7 @@ def _volume(text: str) -> tuple[str, str]:
 )
 @click.option(
     "--lead",
-    type=Read("duration", _lead),
+    type=Read("duration", _read_lead),
     help="The time from the warning to the kill, which is also the run's grace. "
     "[default: 60s, or more if the run's steps and saves have needed it]",
 )
@@ -127,7 +151,7 @@ def _volume(text: str) -> tuple[str, str]:
 @click.option(
     "--volume",
     "volumes",
-    type=Read("claim:path", _volume),
+    type=Read("claim:path", _read_volume),
     multiple=True,
     help="For Kubernetes, a persistent volume claim and where to mount it. Repeatable.",
 )
@@ -157,18 +181,20 @@ def submit(
 
     Any option that is not listed here goes to sbatch. Of those, Kubernetes takes --mem and -c.
     """
-    command = _checked(command, nodes)
-    asked = _warning_in(passed)
-    if asked and lead:
+    _check_command(command, nodes)
+    if re.match(r"\w+=", command[0]):
+        command = ("env", *command)  # No shell will be there to read the assignment.
+    warning = _warning_in(passed)
+    if warning and lead:
         raise click.UsageError("give --lead or --signal, and not both")
     try:
-        place = find_run(command) if run is None else location(run)
+        run_folder = find_run(command) if run is None else location(run)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--run") from None
     with explained():
-        chosen_lead = asked.lead if asked else lead or lead_for(place)
+        chosen_lead = warning.lead if warning else lead or lead_for(run_folder)
         variables = registry.variables(plugins)
-    _check_key(passed, [*setup, *command], wanted=bool(plugins["wandb"]) and not image)
+    _check_wandb_key(passed, [*setup, *command], is_needed=bool(plugins["wandb"]) and not image)
     request = Request(
         command=command,
         name=name or name_for(command),
@@ -180,6 +206,7 @@ def submit(
         retries=retries,
         variables=variables,
     )
+
     if scheduler.lower() == "kubernetes":
         click.echo(_manifest(request, passed, image, dict(volumes)), nl=False)
         return
@@ -187,21 +214,21 @@ def submit(
         raise click.UsageError("--image and --volume need --scheduler kubernetes")
     if limit == 0:
         passed = [("time", "UNLIMITED"), *passed]
-    warn = bool(asked or lead) or not limit or sbatch.is_worthwhile(request.lead, limit)
-    text = _script(request, passed, warn=warn)
+    # A warning that the user has not asked for is left out if it would take much of the limit.
+    warn = bool(warning or lead) or not limit or sbatch.is_worthwhile(request.lead, limit)
+    script = _batch_script(request, passed, warn=warn).encode(errors="surrogateescape")
     if only_print:
-        click.echo(text.encode(errors="surrogateescape"), nl=False)
-        return
-    if shutil.which("sbatch") is None:
-        raise click.ClickException("sbatch is not on PATH; use a login node, or --print")
-    raw = text.encode(errors="surrogateescape")
-    # Again on the command line, since SBATCH_ variables win over a script's directives.
-    chosen = slurm.options(request, passed, warn=warn)
-    flags = [f"--{name}" + ("" if value is None else f"={value}") for name, value in chosen]
-    raise SystemExit(subprocess.run(["sbatch", *flags], input=raw, check=False).returncode)
+        click.echo(script, nl=False)
+    else:
+        raise SystemExit(_run_sbatch(script, slurm.options(request, passed, warn=warn)))
 
 
-def _checked(command: tuple[str, ...], nodes: str | None) -> tuple[str, ...]:
+def _note(text: str) -> None:
+    click.echo(f"reprieve: {line(text)}", err=True)
+
+
+def _check_command(command: Sequence[str], nodes: str | None) -> None:
+    """Refuse a command that cannot work in a submitted job."""
     if not command or not command[0] or command[0].startswith("-"):
         raise click.UsageError(f"give the command after --, as in: {_EXAMPLE}")
     if os.path.basename(command[0]) in ("srun", "sbatch", "mpirun", "mpiexec"):
@@ -216,19 +243,23 @@ def _checked(command: tuple[str, ...], nodes: str | None) -> tuple[str, ...]:
             f"{launcher}'s launcher cannot be told where its nodes are; start the script with "
             "python, which gives it the same variables"
         )
-    if any("$SLURM_" in word or "${SLURM_" in word for word in command) and "-c" not in command:
+    has_slurm_variable = any("$SLURM_" in word or "${SLURM_" in word for word in command)
+    # A command with -c probably starts a shell of its own, which does expand variables.
+    if has_slurm_variable and "-c" not in command:
         _note("warning: no shell reads the arguments, so $SLURM_ stays as it is; use reprieve.Job")
-    return ("env", *command) if re.match(r"\w+=", command[0]) else command
 
 
-def _check_key(passed: Sequence[sbatch.Option], words: Sequence[str], *, wanted: bool) -> None:
+def _check_wandb_key(
+    passed: Sequence[sbatch.Option], words: Sequence[str], *, is_needed: bool
+) -> None:
+    """Refuse to write the key into the job, and warn if a job that needs it will not inherit it."""
     export = dict(passed).get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
     if any(re.search(r"\bWANDB_API_KEY=[\"']?\w", word) for word in (export, *words)):
         raise click.UsageError(
             "WANDB_API_KEY would be written into the job's script; export it in this shell, "
             "which the job inherits, or run `wandb login`"
         )
-    if wanted:
+    if is_needed:
         from reprieve.plugins.wandb import api_key
 
         for finding in api_key.check_export(export):
@@ -236,47 +267,52 @@ def _check_key(passed: Sequence[sbatch.Option], words: Sequence[str], *, wanted:
 
 
 def _warning_in(passed: Sequence[sbatch.Option]) -> sbatch.Warning | None:
-    given = dict(passed).get("signal")
+    """Return the warning signal that the user has asked for with --signal, if any."""
+    value = dict(passed).get("signal")
     try:
-        return None if given is None else sbatch.warning(given)
+        return None if value is None else sbatch.warning(value)
     except ValueError as error:
-        raise click.BadParameter(f"{given!r}: {error}", param_hint="--signal") from None
+        raise click.BadParameter(f"{value!r}: {error}", param_hint="--signal") from None
 
 
-def _note(text: str) -> None:
-    click.echo(f"reprieve: {line(text)}", err=True)
-
-
-def _script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
-    own = [("job-name", request.name), ("nodes", request.nodes), ("gpus-per-node", request.gpus)]
-    for name, value in [*own, *passed]:
+def _batch_script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
+    """Return the batch script, and show what `reprieve doctor` would find in it."""
+    listed = [("job-name", request.name), ("nodes", request.nodes), ("gpus-per-node", request.gpus)]
+    for name, value in [*listed, *passed]:
         if name == "wrap":
             raise click.UsageError(f"give the command after -- and not in --wrap: {_EXAMPLE}")
+        # A line break in a directive would turn the rest of it into a command.
         if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not (value or "").isprintable():
             raise click.UsageError(line(f"--{name} must be an option with one line of text"))
+    # sbatch itself reports a directive that it cannot read.
+    skipped_checks = {"script"}
     if not warn:
         _note("the limit is too short for a warning signal, so the guard will watch the clock")
-    text = slurm.script(request, passed, warn=warn)
-    for finding in script_checks.check(text):
-        if finding.check != "script" and (warn or finding.check != "signal"):
+        skipped_checks.add("signal")
+    with explained():
+        script = slurm.script(request, passed, warn=warn)
+    for finding in script_checks.check(script):
+        if finding.check not in skipped_checks:
             _note(f"warning: {finding}")
-    return text
+    return script
+
+
+def _run_sbatch(script: bytes, options: Sequence[sbatch.Option]) -> int:
+    """Submit the script, and return the exit status of sbatch."""
+    if shutil.which("sbatch") is None:
+        raise click.ClickException("sbatch is not on PATH; use a login node, or --print")
+    # The options are repeated on the command line, since SBATCH_ variables win over directives.
+    arguments = [_argument(name, value) for name, value in options]
+    return subprocess.run(["sbatch", *arguments], input=script, check=False).returncode
 
 
 def _manifest(
-    request: Request, passed: Sequence[sbatch.Option], image: str | None, volumes: dict[str, str]
+    request: Request, passed: Sequence[sbatch.Option], image: str | None, volumes: Mapping[str, str]
 ) -> str:
-    requests: dict[str, str] = {}
-    for name, value in passed:
-        amount = re.fullmatch(r"([1-9]\d{0,8})([KMGT]?)B?", (value or "").strip().upper())
-        if name not in ("mem", "cpus-per-task"):
-            raise click.UsageError(line(f"--{name} is not an option for Kubernetes"))
-        if amount is None or (name != "mem" and amount[2]):
-            raise click.UsageError(f"give --{name} as sbatch takes it, such as --mem 32G -c 8")
-        requests |= (
-            {"memory": f"{amount[1]}{amount[2] or 'M'}i"} if name == "mem" else {"cpu": amount[1]}
-        )
-    if not request.supervised() and (request.launcher or request.gpus not in (None, "1")):
+    """Check the request against what Kubernetes allows, and return the manifest."""
+    resources = _pod_resources(passed)
+    has_several_ranks = request.launcher or request.gpus not in (None, "1")
+    if has_several_ranks and not request.under_reprieve_run():
         raise click.UsageError(
             "a pod's ranks need `reprieve run`, which passes on their exit status; start the "
             "command with python or torchrun, and put what comes before in --setup"
@@ -286,12 +322,53 @@ def _manifest(
     for flag, value in (("--nodes", request.nodes), ("--gpus-per-node", request.gpus)):
         if value is not None and not re.fullmatch(r"[1-9]\d{0,4}", value, re.ASCII):
             raise click.BadParameter(f"{value!r}: give a number from 1 to 99999", param_hint=flag)
-    # With its index, it is a pod's host name.
+    # The name and a pod's index make up that pod's host name, which may have 63 characters.
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,55}[a-z0-9])?", request.name):
         raise click.BadParameter(
             f"{request.name!r}: use up to 57 small letters, digits and dashes, and a letter first",
             param_hint="--job-name",
         )
+    exit_code = _pod_exit_code(request)
     if not volumes:
         _note("there is no --volume, so the run's folder has to be in an object store")
-    return kubernetes.manifest(request, image.strip(), volumes, requests)
+    return kubernetes.manifest(
+        request, image=image.strip(), volumes=volumes, resources=resources, exit_code=exit_code
+    )
+
+
+def _pod_resources(passed: Sequence[sbatch.Option]) -> dict[str, str]:
+    """Turn sbatch's --mem and --cpus-per-task into a pod's requests, and refuse other options."""
+    resources = {}
+    for name, value in passed:
+        if name not in ("mem", "cpus-per-task"):
+            raise click.UsageError(line(f"--{name} is not an option for Kubernetes"))
+        match = re.fullmatch(r"([1-9]\d{0,8})([KMGT]?)B?", (value or "").strip().upper())
+        if match is None or (name == "cpus-per-task" and match[2]):
+            raise click.UsageError(f"give --{name} as sbatch takes it, such as --mem 32G -c 8")
+        amount, unit = match.groups()
+        if name == "mem":
+            # sbatch's units are binary, and its default is the mebibyte.
+            resources["memory"] = f"{amount}{unit or 'M'}i"
+        else:
+            resources["cpu"] = amount
+    return resources
+
+
+def _pod_exit_code(request: Request) -> int:
+    """Return the status with which the pods are to stop, and which the Job is to ignore."""
+    with explained():
+        # In a pod, the command has the last word, and before that the set-up code.
+        exit_code = request.exit_code_in_command()
+        if exit_code is None:
+            exit_code = request.exit_code_in_setup()
+        if exit_code is None:
+            exit_code = exit_code_in(os.environ)
+    if exit_code is None:
+        return DEFAULT_EXIT_CODE
+    if not can_be_ignored(exit_code):
+        _note(
+            f"warning: with REPRIEVE_EXIT_CODE={exit_code} a Job could not tell a stop from "
+            f"another ending, so the manifest uses {DEFAULT_EXIT_CODE}; leave that variable unset"
+        )
+        return DEFAULT_EXIT_CODE
+    return exit_code

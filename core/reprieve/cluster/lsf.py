@@ -1,4 +1,4 @@
-"""LSF: the limit from `bjobs`, and `brequeue`."""
+"""LSF: the time limit comes from `bjobs`, and `brequeue` asks for another attempt."""
 
 from __future__ import annotations
 
@@ -6,7 +6,14 @@ import re
 import signal
 from collections.abc import Mapping
 
-from reprieve.cluster.commands import number, port_for, run, text
+from reprieve.cluster.commands import (
+    clock_seconds,
+    first_host,
+    int_variable,
+    port_for,
+    run,
+    variable,
+)
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.scheduler import CANCELLATION, TIMEOUT, BaseScheduler
 from reprieve.errors import ReprieveError
@@ -16,27 +23,30 @@ from reprieve.job import Job
 from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 
-# How near the limit a signal is taken for the warning of `bsub -wt`.
-_NEAR_S = 900.0
+# A signal that comes this near the limit is taken for the warning of `bsub -wt`.
+_NEAR_LIMIT_S = 900.0
+# By default LSF sends SIGINT, SIGTERM and SIGKILL ten seconds apart.
+_KILL_TIMER_S = 20
 
 
 def find(environ: Mapping[str, str]) -> LSF | None:
-    job_id = text(environ, "LSB_JOBID")
+    job_id = variable(environ, "LSB_JOBID")
     if job_id is None:
         return None
-    index = number(environ, "LSB_JOBINDEX")  # 0 outside an array
-    # Each host is followed by its number of slots.
-    hosts = tuple(dict.fromkeys((text(environ, "LSB_MCPU_HOSTS") or "").split()[::2]))
+    index = int_variable(environ, "LSB_JOBINDEX")  # It is 0 outside an array.
+    # In this variable, each host is followed by its number of slots.
+    hosts_and_slots = (variable(environ, "LSB_MCPU_HOSTS") or "").split()
+    hosts = tuple(dict.fromkeys(hosts_and_slots[::2]))
     job = Job(
         scheduler="lsf",
         job_id=job_id,
         array_job_id=job_id if index else None,
         array_task_id=str(index) if index else None,
         hosts=hosts,
-        address=(*hosts, "127.0.0.1")[0],
+        address=first_host(hosts),
         port=port_for(job_id, index),
     )
-    return LSF(job, interactive=text(environ, "LSB_INTERACTIVE") == "Y")
+    return LSF(job, interactive=variable(environ, "LSB_INTERACTIVE") == "Y")
 
 
 class LSF(BaseScheduler):
@@ -46,32 +56,25 @@ class LSF(BaseScheduler):
     def __init__(self, job: Job, *, interactive: bool) -> None:
         super().__init__(job)
         self._interactive = interactive
-        # The bare id would be the whole array.
+        # In an array, the bare id would stand for every element.
         self._id = f"{job.job_id}[{job.array_task_id}]" if job.array_task_id else str(job.job_id)
-        # USR2 comes at the run limit. Termination starts with INT, which is no Ctrl-C here.
+        # SIGUSR2 comes at the run limit. LSF begins to end a job with SIGINT, so that signal is a
+        # Ctrl-C only in an interactive job.
         self.signals = (signal.SIGUSR2,) if interactive else (signal.SIGUSR2, signal.SIGINT)
 
     def time_left(self) -> float | None:
-        # Not its time_left, which is in whole minutes, and counts to an estimate if there is one.
-        shown = run("bjobs", "-noheader", "-o", "runtimelimit run_time", self._id)
-        match = re.match(r"\s*(\d[\d.:]*)\S*\s+(\d[\d:]*)", shown)
-        return _seconds(match[1], 60) - _seconds(match[2], 1) if match else None
+        # bjobs has a field time_left too, but that is in whole minutes, and counts down to the
+        # job's estimated run time if it has one.
+        output = run("bjobs", "-noheader", "-o", "runtimelimit run_time", self._id)
+        # The output is like "240.0/host 60 second(s)", or starts with "-" if there is no limit.
+        match = re.match(r"\s*(\d[\d.:]*)\S*\s+(\d[\d:]*)", output)
+        if match is None:
+            return None
+        return _seconds(match[1], unit_s=60) - _seconds(match[2], unit_s=1)
 
     def kill_timer(self) -> KillTimer:
         remedy = "ask for a longer JOB_TERMINATE_INTERVAL, or save more often"
-        return KillTimer(launcher="LSF", seconds=20, remedy=remedy)
-
-    def cause(self, notice: Notice) -> str | None:
-        if origin_of(notice) is not Origin.SIGNAL:
-            return None
-        try:
-            left = self.time_left()
-        except ReprieveError:
-            left = None
-        # A job shows as running until it is dead, and brequeue would undo a bkill.
-        if notice.reason in self.fatal:
-            return TIMEOUT if left is not None and left <= 0 else CANCELLATION
-        return TIMEOUT if left is not None and left <= _NEAR_S else None
+        return KillTimer(launcher="LSF", seconds=_KILL_TIMER_S, remedy=remedy)
 
     def findings(self, settings: Settings) -> list[Finding]:
         subject = f"LSF job {self._id} cannot requeue itself"
@@ -84,6 +87,19 @@ class LSF(BaseScheduler):
             return [Finding("requeue", f"{subject}: it is interactive", "submit it without -I")]
         return []
 
+    def cause(self, notice: Notice) -> str | None:
+        if origin_of(notice) is not Origin.SIGNAL:
+            return None
+        try:
+            left = self.time_left()
+        except ReprieveError:
+            left = None
+        # bjobs shows a job as running until it is dead, so only the signal can tell of a bkill,
+        # which brequeue would undo.
+        if notice.reason in self.fatal:
+            return TIMEOUT if left is not None and left <= 0 else CANCELLATION
+        return TIMEOUT if left is not None and left <= _NEAR_LIMIT_S else None
+
     @hookimpl(trylast=True)
     def reprieve_requeue(self) -> bool:
         if self._interactive:
@@ -92,8 +108,12 @@ class LSF(BaseScheduler):
         return True
 
 
-def _seconds(shown: str, unit: float) -> float:
-    """A site may have bjobs print HH:MM:SS."""
-    if ":" not in shown:
-        return float(shown) * unit
-    return sum(float(field) * 60.0**i for i, field in enumerate(reversed(shown.split(":"))))
+def _seconds(text: str, *, unit_s: float) -> float:
+    """Read a time from bjobs, which is a number of units unless the site has chosen HH:MM:SS."""
+    seconds = clock_seconds(text)
+    if seconds is not None:
+        return seconds
+    try:
+        return float(text) * unit_s
+    except ValueError:
+        raise ReprieveError(f"bjobs gave the time {text[:40]!r}, which cannot be read") from None

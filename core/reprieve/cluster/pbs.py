@@ -1,4 +1,8 @@
-"""PBS: the limit from `qstat`. Only an operator may rerun a job, so a successor is submitted."""
+"""PBS: the time limit comes from `qstat`, and `qsub` asks for another attempt.
+
+Only an operator may rerun a PBS job. So the next attempt is a successor: a new job with the same
+`qsub` arguments, which waits for this job to end.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from reprieve.cluster.commands import port_for, run, text
+from reprieve.cluster.commands import clock_seconds, first_host, port_for, run, variable
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.scheduler import CANCELLATION, TIMEOUT, BaseScheduler
 from reprieve.errors import ReprieveError
@@ -20,17 +24,20 @@ from reprieve.job import Job
 from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 
-# The server hears of the time used only every two minutes or so.
-_STALE_S = 130.0
-_PLACE = re.compile(
+# The server hears of the walltime that a job has used only every two minutes or so.
+_WALLTIME_LAG_S = 130.0
+# This is the default of a queue's kill_delay.
+_KILL_TIMER_S = 10
+# These variables describe one rank of one job.
+_RANK_VARIABLE = re.compile(
     r"(\w+_)?(RANK|WORLD_SIZE)$|MASTER_|OMPI_|PMIX?_|PALS_|MPI_LOCAL|TORCHELASTIC_|_REPRIEVE_"
     r"|CUDA_VISIBLE_DEVICES$"
 )
 
 
 def find(environ: Mapping[str, str], directory: str) -> PBS | None:
-    """`directory` is the run's."""
-    job_id = text(environ, "PBS_JOBID")
+    """`directory` is the run folder, which a successor has to be able to find."""
+    job_id = variable(environ, "PBS_JOBID")
     if job_id is None:
         return None
     hosts: tuple[str, ...] = ()
@@ -39,13 +46,21 @@ def find(environ: Mapping[str, str], directory: str) -> PBS | None:
     job = Job(
         scheduler="pbs",
         job_id=job_id,
-        array_job_id=text(environ, "PBS_ARRAY_ID"),
-        array_task_id=text(environ, "PBS_ARRAY_INDEX", "PBS_ARRAYID"),
+        array_job_id=variable(environ, "PBS_ARRAY_ID"),
+        array_task_id=variable(environ, "PBS_ARRAY_INDEX", "PBS_ARRAYID"),
         hosts=hosts,
-        address=(*hosts, "127.0.0.1")[0],
+        address=first_host(hosts),
         port=port_for(job_id),
     )
     return PBS(job, environ, directory)
+
+
+class _NoSuccessor(ReprieveError):
+    """The job was submitted in a way that a successor cannot repeat."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}; {remedy}")
+        self.problem, self.remedy = problem, remedy
 
 
 class PBS(BaseScheduler):
@@ -55,89 +70,111 @@ class PBS(BaseScheduler):
     def __init__(self, job: Job, environ: Mapping[str, str], directory: str) -> None:
         super().__init__(job)
         self._id = str(job.job_id)
-        self._submitted_in = text(environ, "PBS_O_WORKDIR") or "."
-        self._interactive = text(environ, "PBS_ENVIRONMENT") == "PBS_INTERACTIVE"
+        self._submitted_in = variable(environ, "PBS_O_WORKDIR") or "."
+        self._interactive = variable(environ, "PBS_ENVIRONMENT") == "PBS_INTERACTIVE"
         self._directory = directory
-
-    def _show(self) -> dict[str, str]:
-        # A long value goes on after a tab on the next line.
-        output = run("qstat", "-f", self._id).replace("\n\t", "")
-        return dict(re.findall(r"^ +([\w.]+) = (.*)$", output, re.MULTILINE))
+        # The arguments never change, so they are kept once qstat has shown them. A bad answer from
+        # qstat at the end of the job then costs no successor.
+        self._submit_arguments = ""
 
     def time_left(self) -> float | None:
-        fields = self._show()
-        limit = _seconds(fields.get("Resource_List.walltime"))
+        fields = self._show_job()
+        limit = clock_seconds(fields.get("Resource_List.walltime", ""))
         if limit is None:
             return None
-        used = _seconds(fields.get("resources_used.walltime")) or 0.0
-        # By the clock where that can be read; a suspension stops the walltime and not the clock.
-        since = used + _STALE_S
-        with contextlib.suppress(KeyError, ValueError, OverflowError):
-            since = min(since, max(used, time.time() - time.mktime(time.strptime(fields["stime"]))))
-        return limit - since
+        return limit - _walltime_used(fields)
 
     def kill_timer(self) -> KillTimer:
         remedy = "ask for a queue with a longer kill_delay, or save more often"
-        return KillTimer(launcher="PBS", seconds=10, remedy=remedy)
-
-    def cause(self, notice: Notice) -> str | None:
-        if origin_of(notice) is not Origin.SIGNAL or notice.reason != "SIGTERM":
-            return None
-        # qdel, qrerun and a preemption all look like this, and none of them wants a successor.
-        with contextlib.suppress(ReprieveError):
-            if (left := self.time_left()) is not None and left <= 0:
-                return TIMEOUT
-        return CANCELLATION
-
-    def _arguments(self) -> list[str]:
-        """What the job was submitted with, less its dependencies."""
-        if self._interactive:
-            raise _Obstacle("it is interactive", "submit a script")
-        if self.job.array_task_id is not None:
-            raise _Obstacle("it is part of an array", "submit each task as a job of its own")
-        if re.search(rf"(?<!\d){re.escape(self._id.partition('.')[0])}(?!\d)", self._directory):
-            raise _Obstacle(
-                "the run's folder has the job's id in it, and a successor gets a new id",
-                "give a fixed folder",
-            )
-        fields = self._show()
-        line = fields.get("Submit_arguments") or fields.get("submit_args") or ""
-        words = re.sub(r"(?<!\S)-W ?depend=\S+", "", line).split()
-        # qstat does not show where an argument with a space in it begins and ends.
-        loose = any("-" not in (a[0], b[0]) for a, b in itertools.pairwise(words[:-1]))
-        if not words or loose or not Path(self._submitted_in, words[-1]).is_file():
-            raise _Obstacle(
-                "its qsub command cannot be repeated",
-                "submit a script file, and put options that have spaces in it as #PBS lines",
-            )
-        return words
+        return KillTimer(launcher="PBS", seconds=_KILL_TIMER_S, remedy=remedy)
 
     def findings(self, settings: Settings) -> list[Finding]:
         subject = f"PBS job {self._id} cannot submit a successor"
         try:
-            self._arguments() if settings.requeue else self._show()
-        except _Obstacle as obstacle:
+            if settings.requeue:
+                self._successor_arguments()
+            else:
+                self._show_job()
+        except _NoSuccessor as obstacle:
             return [Finding("requeue", f"{subject}: {obstacle.problem}", obstacle.remedy)]
         except ReprieveError as error:
             remedy = "make qstat and qsub work here, or set time_limit"
             return [Finding("requeue", f"{subject} or see its limit: {error}", remedy)]
         return []
 
+    def cause(self, notice: Notice) -> str | None:
+        if origin_of(notice) is not Origin.SIGNAL or notice.reason not in self.fatal:
+            return None
+        with contextlib.suppress(ReprieveError):
+            left = self.time_left()
+            if left is not None and left <= 0:
+                return TIMEOUT
+        # Before the limit, SIGTERM means qdel, qrerun or a preemption. None of those three wants
+        # a successor.
+        return CANCELLATION
+
     @hookimpl(trylast=True)
     def reprieve_requeue(self) -> bool:
-        after = f"depend=afterany:{self._id}"
-        # With -V, every rank of the successor would inherit this rank's place in this job.
-        env = {name: value for name, value in os.environ.items() if not _PLACE.match(name)}
-        run("qsub", "-W", after, *self._arguments(), cwd=self._submitted_in, env=env)
+        arguments = ["-W", f"depend=afterany:{self._id}", *self._successor_arguments()]
+        # With `qsub -V`, every rank of the successor would inherit this rank's variables.
+        env = {name: value for name, value in os.environ.items() if not _RANK_VARIABLE.match(name)}
+        run("qsub", *arguments, cwd=self._submitted_in, env=env)
         return True
 
+    def _successor_arguments(self) -> list[str]:
+        """Return this job's `qsub` arguments without its dependencies, or raise `_NoSuccessor`."""
+        if self._interactive:
+            raise _NoSuccessor("it is interactive", "submit a script")
+        if self.job.array_task_id is not None:
+            raise _NoSuccessor("it is part of an array", "submit each task as a job of its own")
+        job_number = self._id.partition(".")[0]
+        if re.search(rf"(?<!\d){re.escape(job_number)}(?!\d)", self._directory):
+            raise _NoSuccessor(
+                "the run's folder has the job's id in it, and a successor gets a new id",
+                "give a fixed folder",
+            )
+        if not self._submit_arguments:
+            self._show_job()
+        words = re.sub(r"(?<!\S)-W ?depend=\S+", "", self._submit_arguments).split()
+        has_script = bool(words) and os.path.isfile(os.path.join(self._submitted_in, words[-1]))
+        if not has_script or _has_value_with_spaces(words[:-1]):
+            raise _NoSuccessor(
+                "its qsub command cannot be repeated",
+                "submit a script file, and put options that have spaces in it as #PBS lines",
+            )
+        return words
 
-class _Obstacle(ReprieveError):
-    def __init__(self, problem: str, remedy: str) -> None:
-        super().__init__(f"{problem}; {remedy}")
-        self.problem, self.remedy = problem, remedy
+    def _show_job(self) -> dict[str, str]:
+        """Return the fields of `qstat -f`, and keep the job's `qsub` arguments."""
+        # A long value continues on the next line, after a tab.
+        output = run("qstat", "-f", self._id).replace("\n\t", "")
+        fields = dict(re.findall(r"^ +([\w.]+) = (.*)$", output, re.MULTILINE))
+        if not self._submit_arguments:
+            self._submit_arguments = fields.get("Submit_arguments") or fields.get("submit_args", "")
+        return fields
 
 
-def _seconds(shown: str | None) -> float | None:
-    match = re.fullmatch(r"(\d+):(\d\d):(\d\d)", (shown or "").strip())
-    return int(match[1]) * 3600.0 + int(match[2]) * 60 + int(match[3]) if match else None
+def _walltime_used(fields: Mapping[str, str]) -> float:
+    """Return the seconds of walltime that the job has used, erring on the high side.
+
+    The server's count lags behind. The time since the job's start does not, but it runs on while
+    the job is suspended. So that time is trusted only within the lag of the server's count.
+    """
+    at_least = clock_seconds(fields.get("resources_used.walltime", "")) or 0.0
+    at_most = at_least + _WALLTIME_LAG_S
+    try:
+        since_start = time.time() - time.mktime(time.strptime(fields["stime"]))
+    except (KeyError, ValueError, OverflowError):
+        return at_most
+    return min(at_most, max(at_least, since_start))
+
+
+def _has_value_with_spaces(options: Sequence[str]) -> bool:
+    """Whether two words in a row are not flags, and so were one value.
+
+    qstat prints no quotes, so it does not show where such a value begins and ends.
+    """
+    return any(
+        not first.startswith("-") and not second.startswith("-")
+        for first, second in itertools.pairwise(options)
+    )

@@ -1,4 +1,8 @@
-"""A batch script as sbatch reads it, and where its warning signal goes."""
+"""Reads and writes a batch script as sbatch does, and checks where its warning signal goes.
+
+A starting guard, `reprieve doctor` and `reprieve submit` all use this module, so they agree on what
+a script means.
+"""
 
 from __future__ import annotations
 
@@ -6,130 +10,210 @@ import contextlib
 import enum
 import re
 import signal
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
 from reprieve.event import Finding
 from reprieve.util import units
 
-# The controller looks every 30 s, and adds 30 s of lead.
+# The lead is the time by which the warning signal precedes the time limit. The warning may come
+# this much earlier still, since the controller looks every 30 s and adds 30 s of its own.
 EARLY_S = 60
 DEFAULT_LEAD_S = 60
 MOST_LEAD_S = 65535
 
-_SHORT: dict[str, str] = dict(
-    re.findall(
-        r"(\w):(\S+)",
-        "A:account a:array B:extra-node-info b:begin C:constraint c:cpus-per-task D:chdir "
-        "d:dependency e:error F:nodefile G:gpus H:hold h:help i:input J:job-name k:no-kill "
-        "L:licenses M:clusters m:distribution N:nodes n:ntasks O:overcommit o:output p:partition "
-        "Q:quiet q:qos S:core-spec s:oversubscribe t:time v:verbose W:wait w:nodelist x:exclude",
-    )
-)
+_LONG_NAMES = {
+    "A": "account",
+    "a": "array",
+    "B": "extra-node-info",
+    "b": "begin",
+    "C": "constraint",
+    "c": "cpus-per-task",
+    "D": "chdir",
+    "d": "dependency",
+    "e": "error",
+    "F": "nodefile",
+    "G": "gpus",
+    "H": "hold",
+    "h": "help",
+    "i": "input",
+    "J": "job-name",
+    "k": "no-kill",
+    "L": "licenses",
+    "M": "clusters",
+    "m": "distribution",
+    "N": "nodes",
+    "n": "ntasks",
+    "O": "overcommit",
+    "o": "output",
+    "p": "partition",
+    "Q": "quiet",
+    "q": "qos",
+    "S": "core-spec",
+    "s": "oversubscribe",
+    "t": "time",
+    "v": "verbose",
+    "W": "wait",
+    "w": "nodelist",
+    "x": "exclude",
+}
+# These short options take no value.
 _SWITCHES = "HhkOQsvW"
-# sbatch takes any unambiguous start of a name. These are the ones read here, and their neighbours.
-KNOWN = re.findall(
-    r"\S+",
-    "gpus gpus-per-node gpus-per-task gres gres-flags job-name no-kill no-requeue nodefile "
-    "nodelist nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node open-mode output "
-    "reboot requeue reservation signal time time-min wrap",
+# sbatch accepts any unambiguous prefix of a long option. These are the options that Reprieve reads,
+# and those that begin in the same way.
+KNOWN = (
+    "gpus",
+    "gpus-per-node",
+    "gpus-per-task",
+    "gres",
+    "gres-flags",
+    "job-name",
+    "no-kill",
+    "no-requeue",
+    "nodefile",
+    "nodelist",
+    "nodes",
+    "ntasks",
+    "ntasks-per-core",
+    "ntasks-per-gpu",
+    "ntasks-per-node",
+    "open-mode",
+    "output",
+    "reboot",
+    "requeue",
+    "reservation",
+    "signal",
+    "time",
+    "time-min",
+    "wrap",
 )
+_OPPOSITES = {"requeue": "no-requeue", "no-requeue": "requeue"}
+# This matches a comment, or captures one word with its quotes and backslashes.
 _WORD = re.compile(r"""#.*|((?:[^\s"'\\#]|\\.?|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')+)""")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-? ?["']?([A-Za-z_]\w*)""")
 
+# An option's long name, and its value if it has one.
 Option = tuple[str, str | None]
 
 
 def options(words: Sequence[str]) -> list[Option]:
-    """Long names and values. Raises ValueError for a word that belongs to no option."""
-    found: list[Option] = []
-    open_ended = False
+    """Read sbatch's arguments. Raises ValueError for a word that belongs to no option."""
+    parsed: list[Option] = []
+    awaits_value = False
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            longer = [known for known in KNOWN if known.startswith(name)]
-            found.append((longer[0] if len(longer) == 1 else name, value if equals else None))
-            open_ended = not equals
+            parsed.append((_complete(name), value if equals else None))
+            awaits_value = not equals
         elif re.match(r"-[A-Za-z]", word):
+            # Switches may be run together. The first other letter takes the rest as its value.
             letters = word[1:]
             while letters and letters[0] in _SWITCHES:
-                found.append((_SHORT[letters[0]], None))
+                parsed.append((_LONG_NAMES[letters[0]], None))
                 letters = letters[1:]
-            if letters and letters[0] not in _SHORT:
+            if letters and letters[0] not in _LONG_NAMES:
                 raise ValueError(f"-{letters[0]} is not a short option of sbatch; use the long one")
             if letters:
-                found.append((_SHORT[letters[0]], letters[1:] or None))
-            open_ended = len(letters) == 1
-        elif open_ended:
-            found[-1], open_ended = (found[-1][0], word), False
+                parsed.append((_LONG_NAMES[letters[0]], letters[1:] or None))
+            awaits_value = len(letters) == 1
+        elif awaits_value:
+            name, _ = parsed.pop()
+            parsed.append((name, word))
+            awaits_value = False
         else:
             raise ValueError(f"{word[:60]!r} belongs to no option")
-    return found
+    return parsed
+
+
+def _complete(prefix: str) -> str:
+    """Return the one known option that starts with `prefix`, or else the prefix itself."""
+    candidates = [name for name in KNOWN if name.startswith(prefix)]
+    return candidates[0] if len(candidates) == 1 else prefix
 
 
 def count(options: Mapping[str, str | None], name: str) -> int | None:
-    """Of `--nodes=2`, `--gpus-per-node=a100:4` or `--gres=gpu:4`."""
-    pattern = (
-        r"(?:.*,)?gpu:(?:[^,]*:)?(\d{1,6})(?:,.*)?" if name == "gres" else r"(?:.*:)?(\d{1,6})"
-    )
-    match = re.fullmatch(pattern, (options.get(name) or "")[:200].strip())
+    """Return the number in an option like `--nodes=2`, `--gpus=a100:4` or `--gres=gpu:4`."""
+    value = (options.get(name) or "")[:200].strip()
+    if name == "gres":
+        match = re.fullmatch(r"(?:.*,)?gpu:(?:[^,]*:)?(\d{1,6})(?:,.*)?", value)
+    else:
+        match = re.fullmatch(r"(?:.*:)?(\d{1,6})", value)
     return int(match[1]) if match else None
 
 
 def directive(name: str, value: str | None) -> str:
-    """The line that gives sbatch exactly this. The value must be one line."""
+    """Return the #SBATCH line that gives sbatch exactly this value, which must be one line."""
     if value is None:
         return f"#SBATCH --{name}"
     if not re.fullmatch(r"[\w%+,./:=@\[\]-]+", value, re.ASCII):
-        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+        escaped = re.sub(r'(["\\])', r"\\\1", value)
+        value = f'"{escaped}"'
     return f"#SBATCH --{name}={value}"
-
-
-def _words(text: str) -> Iterable[str]:
-    for word in filter(None, _WORD.findall(text)):
-        yield re.sub(r"""\\(.)|["']""", lambda match: match[1] or "", word)
 
 
 @attrs.frozen(kw_only=True)
 class Script:
+    """The directives of a batch script."""
+
     options: dict[str, str | None]
-    unread: list[tuple[int, str]]  # a line that was meant as a directive, and why it is none
+    # The number of each line that was meant as a directive but does not work, and what is wrong.
+    unread: list[tuple[int, str]]
 
 
 def read(text: str) -> Script:
-    found: dict[str, str | None] = {}
+    """Read the #SBATCH lines of a batch script. Of two that disagree, the later one wins."""
+    directives: dict[str, str | None] = {}
     unread = []
-    begun, document = False, None
+    has_seen_command = False
+    end_of_document = None
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        bare = line.strip()
-        if document:  # another script, which this one writes
-            document = None if bare == document else document
-        elif bare in ("#SBATCH hetjob", "#SBATCH packjob"):
+        stripped = line.strip()
+        if end_of_document is not None:
+            # A here-document may hold another batch script, whose directives are not this one's.
+            if stripped == end_of_document:
+                end_of_document = None
+        elif stripped in ("#SBATCH hetjob", "#SBATCH packjob"):
             continue
-        elif line.startswith("#SBATCH") and not begun:
+        elif line.startswith("#SBATCH") and not has_seen_command:
             try:
-                for name, value in options(list(_words(line[7:]))):
-                    found.pop(
-                        {"requeue": "no-requeue", "no-requeue": "requeue"}.get(name, ""), None
-                    )
-                    found[name] = value
+                _add_directive(directives, line)
             except ValueError as error:
                 unread.append((number, f"makes sbatch fail: {error}"))
         elif line.startswith("#SBATCH"):
             unread.append((number, "is ignored, as it comes after the first command"))
-        elif bare.startswith("#SBATCH"):
+        elif stripped.startswith("#SBATCH"):
             unread.append((number, "is ignored, as it is indented"))
-        # `##SBATCH` and `# SBATCH` are how people turn one off.
-        elif re.match(r"#sbatch\s+-", bare, re.IGNORECASE):
+        # `##SBATCH` and `# SBATCH` are not reported, since that is how people turn a line off.
+        elif re.match(r"#sbatch\s+-", stripped, re.IGNORECASE):
             unread.append((number, "is ignored, as SBATCH is not in capitals"))
-        elif bare and not bare.startswith("#"):
-            opens = re.search(r"""(?<!<)<<-? ?["']?([A-Za-z_]\w*)""", bare)
-            begun, document = True, opens and opens[1]
-    return Script(options=found, unread=unread)
+        elif stripped and not stripped.startswith("#"):
+            has_seen_command = True
+            if document := _HERE_DOCUMENT.search(stripped):
+                end_of_document = document[1]
+    return Script(options=directives, unread=unread)
+
+
+def _add_directive(directives: dict[str, str | None], line: str) -> None:
+    words = [_unquote(word) for word in _WORD.findall(line.removeprefix("#SBATCH")) if word]
+    for name, value in options(words):
+        if name in _OPPOSITES:
+            directives.pop(_OPPOSITES[name], None)
+        directives[name] = value
+
+
+def _unquote(word: str) -> str:
+    """Remove a word's backslashes and quotes. Inside one kind of quote, the other kind is text."""
+
+    def contents(match: re.Match[str]) -> str:
+        escaped, quoted = match[1], match[3]
+        return escaped or re.sub(r"\\(.)", r"\1", quoted)
+
+    return re.sub(r"""\\(.)|(["'])((?:\\.|(?!\2)[^\\])*)\2""", contents, word)
 
 
 def duration(text: str) -> float | None:
-    """A time limit in seconds, or None for no limit. A bare number is minutes."""
+    """Return the seconds in one of Slurm's durations, or None if it means no limit, as 0 does."""
     text = text.strip()
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return None
@@ -137,22 +221,29 @@ def duration(text: str) -> float | None:
     if match is None:
         raise ValueError("write minutes, MM:SS, HH:MM:SS, D-HH, D-HH:MM or D-HH:MM:SS")
     days, first, second, third = (int(field or 0) for field in match.groups())
+    # The first field is minutes, unless there are days or three fields.
     if match[1] is None and match[4] is None:
-        return float(first * 60 + second) or None
-    return float(days * 86400 + first * 3600 + second * 60 + third) or None
+        seconds = first * 60 + second
+    else:
+        seconds = days * 86400 + first * 3600 + second * 60 + third
+    return float(seconds) if seconds else None
 
 
 @attrs.frozen(kw_only=True)
 class Warning:
+    """The value of `--signal`, which asks for a signal `lead` seconds before the time limit."""
+
     signal: signal.Signals
     lead: int
-    to_shell: bool
+    to_shell: bool  # With `B:`, only the batch shell gets the signal. Otherwise only job steps do.
 
     def __str__(self) -> str:
-        return f"{'B:' * self.to_shell}{self.signal.name.removeprefix('SIG')}@{self.lead}"
+        prefix = "B:" if self.to_shell else ""
+        return f"{prefix}{self.signal.name.removeprefix('SIG')}@{self.lead}"
 
 
 def warning(text: str) -> Warning:
+    """Read the value of `--signal`. Raises ValueError with the remedy."""
     match = re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@(\d{1,5}))?", text.strip(), re.IGNORECASE)
     if match and int(match[3] or 0) <= MOST_LEAD_S:
         with contextlib.suppress(ValueError):
@@ -165,12 +256,12 @@ def warning(text: str) -> Warning:
 
 
 def is_worthwhile(lead: float, limit: float | None) -> bool:
-    """Whether a warning leaves most of the time limit for training."""
+    """Whether a warning with this lead leaves at least half of the time limit for training."""
     return limit is not None and lead + EARLY_S <= limit / 2
 
 
 class Place(enum.Enum):
-    """Where Python, or its launcher, runs."""
+    """How the batch script starts Python, or Python's launcher."""
 
     STEP = "under srun"
     SHELL = "in the batch shell's place, by exec"
@@ -178,7 +269,7 @@ class Place(enum.Enum):
 
 
 def check_warning(
-    asked: Warning | None,
+    warning: Warning | None,
     place: Place,
     *,
     limit: float | None,
@@ -186,40 +277,62 @@ def check_warning(
     torchrun: str | None,
     traps: bool,
 ) -> list[Finding]:
-    """`torchrun` is its command, if it is the launcher."""
-    found = []
-    right = f"--signal={'B:' * (place is Place.SHELL)}{'TERM' if torchrun else 'USR1'}@120"
-    if place is Place.CHILD and not (asked and asked.to_shell and traps):
+    """Check that a job asks for a warning, and that the warning reaches a guard that takes it.
+
+    `signals` is the guard's setting. `torchrun` is torchrun's command, if that is the launcher.
+    `traps` is whether the batch shell has a trap that passes the signal on.
+    """
+    prefix = "B:" if place is Place.SHELL else ""
+    advised = f"--signal={prefix}{'TERM' if torchrun else 'USR1'}@120"
+    is_passed_on = warning is not None and warning.to_shell and traps
+
+    findings = []
+    if place is Place.CHILD and not is_passed_on:
         problem = "Python is a child of the batch shell, where Slurm's warnings do not reach it"
-        found.append(Finding("srun", problem, "start it with srun"))
-    if asked is None:
+        findings.append(Finding("srun", problem, "start it with srun"))
+    if warning is None:
         if is_worthwhile(DEFAULT_LEAD_S, limit):
             problem = (
                 "the batch script has no --signal, so only the guard's own clock stops it in time"
             )
-            found.append(Finding("signal", problem, f"add #SBATCH {right}"))
-        return found
+            findings.append(Finding("signal", problem, f"add #SBATCH {advised}"))
+        return findings
 
-    flag = f"--signal={asked}"
-    if place is Place.STEP and asked.to_shell and not traps:
-        problem = f"{flag} goes to the batch shell alone, and not to srun's tasks"
-        found.append(Finding("signal", problem, "take the B: out"))
-    if place is Place.SHELL and not asked.to_shell:
-        problem = f"{flag} goes to job steps alone, and Python runs in none"
-        found.append(Finding("signal", problem, "put B: before the signal, or use srun"))
-    direct = not (asked.to_shell and traps)
-    if direct and asked.signal not in signals:
-        problem = f"{flag} asks for a signal that is not in the `signals` setting"
-        found.append(Finding("signal", problem, f"add it there, or use {right}"))
-    handled = re.search(r"signals[-_]to[-_]handle[\s=\0]+([\w,\"']+)", torchrun or "")
-    survives = asked.signal.name in (handled[1] if handled else "SIGTERM SIGINT SIGHUP SIGQUIT")
-    if direct and torchrun and not survives:
-        problem = f"torchrun dies of {asked.signal.name}, which {flag} asks for"
-        found.append(Finding("torchrun", problem, f"use {right}, or start the ranks with srun"))
-    if limit is not None and asked.lead + EARLY_S >= limit:
+    # A trap chooses the receiver itself, and may send it another signal.
+    if not is_passed_on:
+        findings += _check_receiver(warning, place)
+        findings += _check_signal(warning, signals, torchrun, advised)
+    earliest = warning.lead + EARLY_S
+    if limit is not None and earliest >= limit:
         problem = (
-            f"{flag} can come {units.show_seconds(asked.lead + EARLY_S)} before a limit of "
+            f"--signal={warning} can come {units.show_seconds(earliest)} before a limit of "
             f"{units.show_seconds(limit)}, so each attempt may be stopped as it starts"
         )
-        found.append(Finding("lead", problem, "shorten the lead, raise --time, or drop --signal"))
-    return found
+        remedy = "shorten the lead, raise --time, or drop --signal"
+        findings.append(Finding("lead", problem, remedy))
+    return findings
+
+
+def _check_receiver(warning: Warning, place: Place) -> Iterator[Finding]:
+    """Check that Slurm sends the warning to where Python runs."""
+    if place is Place.STEP and warning.to_shell:
+        problem = f"--signal={warning} goes to the batch shell alone, and not to srun's tasks"
+        yield Finding("signal", problem, "take the B: out")
+    if place is Place.SHELL and not warning.to_shell:
+        problem = f"--signal={warning} goes to job steps alone, and Python runs in none"
+        yield Finding("signal", problem, "put B: before the signal, or use srun")
+
+
+def _check_signal(
+    warning: Warning, signals: Collection[signal.Signals], torchrun: str | None, advised: str
+) -> Iterator[Finding]:
+    """Check that the guard takes the warning's signal for a notice, and torchrun survives it."""
+    if warning.signal not in signals:
+        problem = f"--signal={warning} asks for a signal that is not in the `signals` setting"
+        yield Finding("signal", problem, f"add it there, or use {advised}")
+    if torchrun:
+        flag = re.search(r"signals[-_]to[-_]handle[\s=\0]+([\w,\"']+)", torchrun)
+        handled = flag[1] if flag else "SIGTERM SIGINT SIGHUP SIGQUIT"
+        if warning.signal.name not in handled:
+            problem = f"torchrun dies of {warning.signal.name}, which --signal={warning} asks for"
+            yield Finding("torchrun", problem, f"use {advised}, or start the ranks with srun")

@@ -1,7 +1,8 @@
-"""Slurm: who we are, how long we have, why we were signalled, and how to come back.
+"""Slurm: the job's identity, its time limit, the cause of a stop, and the requeue.
 
-A signal does not say whether it is a warning, a preemption or `scancel`, so the controller is
-asked. Each question is a call to it, so only one rank asks.
+A signal does not say whether it is the warning before the limit, a preemption or `scancel`, so this
+module asks `scontrol`. The output of `scontrol` differs between versions and sites. A field that is
+missing or cannot be read counts as unknown, and never stands in the way of a requeue.
 """
 
 from __future__ import annotations
@@ -13,10 +14,13 @@ import re
 import time
 from collections.abc import Mapping
 
-from reprieve.cluster import parent_launcher, sbatch
-from reprieve.cluster.commands import number, port_for, run, text
+import attrs
+
+from reprieve.cluster import parent_launcher, sbatch, stop_status
+from reprieve.cluster.commands import first_host, int_variable, port_for, run, variable
 from reprieve.cluster.hostlist import expand_hosts
 from reprieve.cluster.parent_launcher import KillTimer
+from reprieve.cluster.sbatch import Place
 from reprieve.cluster.scheduler import CANCELLATION, PREEMPTION, TIMEOUT, BaseScheduler
 from reprieve.cluster.worker_status import LauncherInfo
 from reprieve.errors import ReprieveError
@@ -27,48 +31,120 @@ from reprieve.notice import Notice, Origin, origin_of
 from reprieve.settings import Settings
 from reprieve.util import processes
 
-_FIELDS = (
-    "JobState",
-    "Reason",
-    "Requeue",
-    "Restarts",
-    "BatchFlag",
-    "PreemptTime",
-    "RunTime",
-    "TimeLimit",
-)
-# How near the limit a signal is taken for the warning, if the lead that was asked for is unknown.
-_NEAR_S, _NEAR_SHARE = 900.0, 0.2
+# If the lead of the warning is unknown, a signal is taken for the warning when it comes this many
+# seconds before the limit, or this share of the limit, whichever is more.
+_NEAR_LIMIT_S = 900.0
+_NEAR_LIMIT_SHARE = 0.2
+# slurmd waits this long before SIGKILL even if KillWait is shorter.
+_LEAST_KILL_WAIT_S = 5
 
 
 def find(environ: Mapping[str, str]) -> Slurm | None:
-    job_id = text(environ, "SLURM_JOB_ID")
+    job_id = variable(environ, "SLURM_JOB_ID")
     if job_id is None:
         return None
-    allocated = expand_hosts(text(environ, "SLURM_JOB_NODELIST") or "")
-    hosts = expand_hosts(text(environ, "SLURM_STEP_NODELIST") or "") or allocated
-    # A node's name in Slurm need not resolve. srun's address does, where srun runs on that node.
-    on_first = text(environ, "ENVIRONMENT") == "BATCH" and hosts[:1] == allocated[:1]
-    # Open MPI starts the first node's ranks outside any step.
-    by_srun = "OMPI_COMM_WORLD_RANK" not in environ
-    address = text(environ, "SLURM_LAUNCH_NODE_IPADDR") if on_first and by_srun else None
-    restarts = number(environ, "SLURM_RESTART_COUNT")
+    allocated = expand_hosts(variable(environ, "SLURM_JOB_NODELIST") or "")
+    hosts = expand_hosts(variable(environ, "SLURM_STEP_NODELIST") or "") or allocated
+    restarts = int_variable(environ, "SLURM_RESTART_COUNT")
+
+    # Open MPI starts the first node's ranks outside any job step, so its ranks cannot agree on an
+    # address or a port by the variables of a job step.
+    address = step_id = None
+    if "OMPI_COMM_WORLD_RANK" not in environ:
+        step_id = variable(environ, "SLURM_STEP_ID")
+        # A node's name in Slurm need not resolve. In a batch job, srun runs on the first allocated
+        # node, so its address is the better one if rank 0 is on that node too.
+        if variable(environ, "ENVIRONMENT") == "BATCH" and hosts[:1] == allocated[:1]:
+            address = variable(environ, "SLURM_LAUNCH_NODE_IPADDR")
+
     job = Job(
         scheduler="slurm",
         job_id=job_id,
-        array_job_id=text(environ, "SLURM_ARRAY_JOB_ID"),
-        array_task_id=text(environ, "SLURM_ARRAY_TASK_ID"),
-        rank=number(environ, "SLURM_PROCID"),
-        local_rank=number(environ, "SLURM_LOCALID"),
-        # The batch shell has SLURM_NTASKS too, but is one process.
-        world_size=number(environ, "SLURM_STEP_NUM_TASKS", default=1),
-        node=number(environ, "SLURM_NODEID"),
+        array_job_id=variable(environ, "SLURM_ARRAY_JOB_ID"),
+        array_task_id=variable(environ, "SLURM_ARRAY_TASK_ID"),
+        rank=int_variable(environ, "SLURM_PROCID"),
+        local_rank=int_variable(environ, "SLURM_LOCALID"),
+        # SLURM_NTASKS would be wrong in the batch shell, which has it too but is one process.
+        world_size=int_variable(environ, "SLURM_STEP_NUM_TASKS", default=1),
+        node=int_variable(environ, "SLURM_NODEID"),
         hosts=hosts,
         restart_count=restarts,
-        address=address or (*hosts, "127.0.0.1")[0],
-        port=port_for(job_id, restarts, by_srun and text(environ, "SLURM_STEP_ID")),
+        address=address or first_host(hosts),
+        port=port_for(job_id, restarts, step_id),
     )
     return Slurm(job, environ)
+
+
+@attrs.frozen
+class _JobRecord:
+    """The output of `scontrol show job`. No property raises, whatever that output is."""
+
+    fields: Mapping[str, str] = attrs.field(factory=dict)
+
+    @classmethod
+    def parse(cls, output: str) -> _JobRecord:
+        # Some values are the user's text, and may look like fields. The job's name comes before
+        # JobState, so it is skipped. The others come later, so the first of each name is kept.
+        if start := re.search(r"^\s+JobState=", output, re.MULTILINE):
+            output = output[start.start() :]
+        fields: dict[str, str] = {}
+        for name, value in re.findall(r"(?<!\S)(\w+)=(\S*)", output):
+            fields.setdefault(name, value)
+        return cls(fields)
+
+    @property
+    def state(self) -> str | None:
+        return self.fields.get("JobState")
+
+    @property
+    def is_ending(self) -> bool:
+        return self.state in ("COMPLETING", "CANCELLED", "PREEMPTED")
+
+    @property
+    def is_batch_job(self) -> bool:
+        return self.fields.get("BatchFlag") == "1"
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.fields.get("PreemptTime", "None") != "None"
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.fields.get("Reason") == "TimeLimit" and self.state != "RUNNING"
+
+    @property
+    def restarts(self) -> int | None:
+        try:
+            return int(self.fields["Restarts"])
+        except (KeyError, ValueError):
+            return None
+
+    @property
+    def time_limit(self) -> float | None:
+        return self._duration("TimeLimit")
+
+    @property
+    def time_left(self) -> float | None:
+        # EndTime is of no use, because it is printed without its time zone. RunTime leaves out
+        # suspensions, as the limit does, and may be short by up to a second.
+        if self.time_limit is None:
+            return None
+        return self.time_limit - (self._duration("RunTime") or 0) - 1
+
+    @property
+    def requeue_obstacle(self) -> tuple[str, str] | None:
+        """Why Slurm would refuse a requeue, and the remedy."""
+        if self.fields.get("BatchFlag") == "0":
+            return "it is interactive", "use sbatch for a job that is to come back"
+        if self.fields.get("Requeue") == "0":
+            return "requeueing is turned off for it", "submit it with --requeue"
+        return None
+
+    def _duration(self, name: str) -> float | None:
+        try:
+            return sbatch.duration(self.fields.get(name, ""))
+        except ValueError:
+            return None
 
 
 class Slurm(BaseScheduler):
@@ -77,27 +153,33 @@ class Slurm(BaseScheduler):
     def __init__(self, job: Job, environ: Mapping[str, str]) -> None:
         super().__init__(job)
         self._environ = environ
-        # One task's job id is also the array's, and requeueing that would restart every task.
+        # One task's job id is also the array's, and requeueing that id would restart every task.
         in_array = job.array_job_id is not None and job.array_task_id is not None
         self._id = f"{job.array_job_id}_{job.array_task_id}" if in_array else str(job.job_id)
+        # `findings` learns these two at start-up.
         self._warning: sbatch.Warning | None = None
-        self._answers = True  # as at start-up
-        self._has_timed = False
+        self._scontrol_works = True
+        self._has_read_limit = False
 
     def time_left(self) -> float | None:
         try:
-            left = _left(self._show())
+            record = self._show_job()
         except ReprieveError:
-            if self._has_timed:
-                raise  # the last answer stands
-            # A container may have no scontrol. This is fixed at launch, and new in Slurm 23.02.
-            end = number(self._environ, "SLURM_JOB_END_TIME")
+            if self._has_read_limit:
+                raise  # The last answer stays in force.
+            # A container may have no scontrol. Slurm sets this variable from 23.02 on, and does not
+            # update it when the limit is changed.
+            end = int_variable(self._environ, "SLURM_JOB_END_TIME")
             return end - time.time() if end else None
-        self._has_timed = True
-        return left
+        self._has_read_limit = True
+        return record.time_left
+
+    def overtime(self) -> float:
+        return self._kill_wait
 
     def kill_timer(self) -> KillTimer | None:
-        partition = self._ask("partition", text(self._environ, "SLURM_JOB_PARTITION") or "")
+        name = variable(self._environ, "SLURM_JOB_PARTITION")
+        partition = self._try_show("partition", name) if name else ""
         if not self._kill_wait or "PreemptMode=OFF" in partition:
             return None
         grace_time = re.search(r"\bGraceTime=(\d+)", partition)
@@ -107,152 +189,147 @@ class Slurm(BaseScheduler):
             remedy="unless its QOS adds a GraceTime, find a partition with one, or save more often",
         )
 
-    def overtime(self) -> float:
-        return self._kill_wait
-
     @functools.cached_property
     def _kill_wait(self) -> float:
-        match = re.search(r"^KillWait\s*= (\d+)", self._ask("config"), re.MULTILINE)
-        return max(5, int(match[1])) if match else 0
-
-    def _ask(self, *about: str) -> str:
-        with contextlib.suppress(ReprieveError):
-            return run("scontrol", "show", *about) if self._answers and all(about) else ""
-        return ""
+        """The cluster's seconds between SIGTERM and SIGKILL, or 0 if they are unknown."""
+        match = re.search(r"^KillWait\s*= (\d+)", self._try_show("config"), re.MULTILINE)
+        return max(_LEAST_KILL_WAIT_S, int(match[1])) if match else 0
 
     def findings(self, settings: Settings) -> list[Finding]:
+        findings = stop_status.check_batch_script(settings, self._environ)
         subject = f"Slurm job {self._id} cannot requeue itself"
         try:
-            fields = self._show()
+            record = self._show_job()
         except ReprieveError as error:
-            self._answers = False
-            remedy = "make scontrol work here, or use `reprieve submit`, whose script requeues"
-            found = [Finding("requeue", f"{subject}: {error}", remedy)]
-            return found if settings.requeue else []
-        found = []
-        if settings.requeue and (obstacle := _obstacle(fields)):
-            found.append(Finding("requeue", f"{subject}: {obstacle[0]}", obstacle[1]))
-        if fields.get("BatchFlag") == "1":
-            found += self._signal_findings(settings, _duration(fields.get("TimeLimit")))
-        return found
+            self._scontrol_works = False
+            if settings.requeue:
+                remedy = "make scontrol work here, or use `reprieve submit`, whose script requeues"
+                findings.append(Finding("requeue", f"{subject}: {error}", remedy))
+            return findings
+        if settings.requeue and record.requeue_obstacle:
+            problem, remedy = record.requeue_obstacle
+            findings.append(Finding("requeue", f"{subject}: {problem}", remedy))
+        if record.is_batch_job:
+            findings += self._check_warning(settings, record.time_limit)
+        return findings
 
-    def _signal_findings(self, settings: Settings, limit: float | None) -> list[Finding]:
-        script, source = None, ""
+    def _check_warning(self, settings: Settings, limit: float | None) -> list[Finding]:
+        """Check that the batch script asks for a warning signal that will reach this process."""
+        script, has_directives = "", False
         with contextlib.suppress(ReprieveError, ValueError):
-            source = run("scontrol", "write", "batch_script", self._id, "-")
-            script = sbatch.read(source)
-            given = text(self._environ, "SBATCH_SIGNAL") or script.options.get("signal")
-            self._warning = sbatch.warning(given) if given else None
-        torchrun = parent_launcher.torchrun()
-        own = LauncherInfo.current()
-        launched = own.pid if own else os.getppid() if torchrun else os.getpid()
-        if text(self._environ, "SLURM_STEP_ID"):
-            place = sbatch.Place.STEP
-        elif number(self._environ, "SLURM_TASK_PID") == launched:
-            place = sbatch.Place.SHELL
-        else:
-            place = sbatch.Place.CHILD
-        # Slurm does not show what sbatch's command line asked for, which is all that --wrap has.
-        unknown = self._warning is None and (script is None or not script.options)
-        if unknown and place is not sbatch.Place.CHILD:
+            script = run("scontrol", "write", "batch_script", self._id, "-")
+            directives = sbatch.read(script).options
+            has_directives = bool(directives)
+            if option := variable(self._environ, "SBATCH_SIGNAL") or directives.get("signal"):
+                self._warning = sbatch.warning(option)
+        warning, torchrun = self._warning, parent_launcher.torchrun()
+        place = self._place(under_torchrun=torchrun is not None)
+        # Slurm does not show the --signal of sbatch's command line. A script with no directives,
+        # such as that of --wrap, probably got all its options there.
+        if warning is None and not has_directives and place is not Place.CHILD:
             return []
-        asked, found = self._warning, []
-        to_step = asked and not asked.to_shell and place is sbatch.Place.STEP
-        frail = parent_launcher.would_die_of(asked.signal) if asked and to_step else None
-        if asked and frail and not torchrun:
-            problem = f"{frail}, between srun and this process, dies of {asked.signal.name}"
-            found.append(Finding("shell", problem, "have it exec Python, or ignore that signal"))
-        return found + sbatch.check_warning(
-            asked,
+
+        findings = []
+        if warning and not warning.to_shell and place is Place.STEP and not torchrun:
+            findings += _check_wrappers(warning)
+        if warning and processes.ignores(os.getppid(), warning.signal):
+            torchrun = None  # A torchrun that ignores the signal is in no danger from it.
+        return findings + sbatch.check_warning(
+            warning,
             place,
             limit=limit,
             signals=settings.signals,
-            torchrun=None if asked and processes.ignores(os.getppid(), asked.signal) else torchrun,
-            # `reprieve doctor` can say whether the trap is right.
-            traps=re.search(r"^\s*trap ", source, re.MULTILINE) is not None,
+            torchrun=torchrun,
+            # Any trap is trusted here. `reprieve doctor` can say whether it passes the signal on.
+            traps=re.search(r"^\s*trap ", script, re.MULTILINE) is not None,
         )
+
+    def _place(self, *, under_torchrun: bool) -> Place:
+        """Return how the batch script has started this process, or its launcher if it has one."""
+        if variable(self._environ, "SLURM_STEP_ID"):
+            return Place.STEP
+        if launcher := LauncherInfo.current():
+            pid = launcher.pid
+        else:
+            pid = os.getppid() if under_torchrun else os.getpid()
+        batch_shell = int_variable(self._environ, "SLURM_TASK_PID")
+        return Place.SHELL if pid == batch_shell else Place.CHILD
 
     def cause(self, notice: Notice) -> str | None:
         try:
-            fields = self._show()
+            record = self._show_job()
         except ReprieveError:
-            return None  # `requeue Incomplete` leaves a cancelled job alone in any case
-        preempted = fields.get("PreemptTime", "None") != "None"
-        if _timed_out(fields) and not preempted:
-            return TIMEOUT
-        if self._requeued(fields) or (preempted and (_running(fields) or _timed_out(fields))):
+            # That is safe, because `requeue Incomplete` leaves a cancelled job alone.
+            return None
+        if record.has_timed_out:
+            return PREEMPTION if record.is_preempted else TIMEOUT
+        if self._is_requeued(record):
             return PREEMPTION
-        if not _running(fields):
-            if preempted:
-                self.how_cancelled += " while being preempted, or its PreemptMode is CANCEL"
+        if record.is_ending:
+            if record.is_preempted:
+                self.how_cancelled = (
+                    "the job was cancelled while being preempted, or its PreemptMode is CANCEL"
+                )
             return CANCELLATION
-        left, limit = _left(fields), _duration(fields.get("TimeLimit")) or 0
-        near = max(_NEAR_S, limit * _NEAR_SHARE)
-        near = self._warning.lead + sbatch.EARLY_S if self._warning else near
-        warned = origin_of(notice) is Origin.SIGNAL and left is not None and left <= near
-        return TIMEOUT if warned else None
+        if record.is_preempted:
+            return PREEMPTION
+        if origin_of(notice) is Origin.SIGNAL and self._is_warning_due(record):
+            return TIMEOUT
+        return None
+
+    def _is_warning_due(self, record: _JobRecord) -> bool:
+        """Whether the job is so near its limit that a signal is taken for Slurm's warning."""
+        left, limit = record.time_left, record.time_limit
+        if left is None or limit is None:
+            return False
+        if self._warning is not None:
+            return left <= self._warning.lead + sbatch.EARLY_S
+        return left <= max(_NEAR_LIMIT_S, limit * _NEAR_LIMIT_SHARE)
 
     @hookimpl(trylast=True)
     def reprieve_requeue(self) -> bool:
-        try:
-            fields = self._show()
-        except ReprieveError:
-            fields = {}
-        if self._requeued(fields):
+        before = self._show_job_or_nothing()
+        if self._is_requeued(before):
             return True
-        if obstacle := _obstacle(fields):
-            raise ReprieveError("; ".join(obstacle))
+        if before.requeue_obstacle:
+            raise ReprieveError("; ".join(before.requeue_obstacle))
         # A plain requeue would revive a job that was cancelled a moment ago. `Incomplete` does
         # not, but it also passes over a job that has reached its time limit.
-        run("scontrol", "requeue", *(() if _timed_out(fields) else ("Incomplete",)), self._id)
-        try:
-            after = self._show()
-        except ReprieveError:
-            return True
-        # `Incomplete` succeeds even when it does nothing.
-        if "Restarts" in after and not self._requeued(after):
-            raise ReprieveError(f"Slurm left the job as it was: {after.get('JobState')}")
+        if before.has_timed_out:
+            run("scontrol", "requeue", self._id)
+        else:
+            run("scontrol", "requeue", "Incomplete", self._id)
+        # `Incomplete` succeeds even when it does nothing, so only the count of restarts can tell.
+        after = self._show_job_or_nothing()
+        if after.restarts is not None and not self._is_requeued(after):
+            raise ReprieveError(f"Slurm left the job as it was: {after.state}")
         return True
 
-    def _show(self) -> dict[str, str]:
-        found: dict[str, str] = {}
-        # The job's name comes first and is the user's text, so start after it.
-        output = run("scontrol", "show", "job", self._id)
-        start = re.search(r"^\s+JobState=", output, re.MULTILINE)
-        for name, value in re.findall(
-            r"(?<!\S)(\w+)=(\S*)", output[start.start() if start else 0 :]
-        ):
-            if name in _FIELDS:
-                found.setdefault(name, value)
-        return found
+    def _is_requeued(self, record: _JobRecord) -> bool:
+        """Whether the job is known to have been requeued since this attempt began."""
+        return record.restarts is not None and record.restarts > self.job.restart_count
 
-    def _requeued(self, fields: Mapping[str, str]) -> bool:
-        return int(fields.get("Restarts", 0)) > self.job.restart_count
+    def _show_job(self) -> _JobRecord:
+        return _JobRecord.parse(run("scontrol", "show", "job", self._id))
 
+    def _show_job_or_nothing(self) -> _JobRecord:
+        try:
+            return self._show_job()
+        except ReprieveError:
+            return _JobRecord()
 
-def _duration(shown: str | None) -> float | None:
-    with contextlib.suppress(ValueError):
-        return sbatch.duration(shown or "")
-    return None
-
-
-def _left(fields: Mapping[str, str]) -> float | None:
-    """Not from EndTime, which is printed without its zone. RunTime leaves out suspensions."""
-    limit = _duration(fields.get("TimeLimit"))
-    return limit and limit - (_duration(fields.get("RunTime")) or 0) - 1
+    def _try_show(self, *subject: str) -> str:
+        """Return the output of `scontrol show`, or no text if scontrol does not work."""
+        if self._scontrol_works:
+            with contextlib.suppress(ReprieveError):
+                return run("scontrol", "show", *subject)
+        return ""
 
 
-def _running(fields: Mapping[str, str]) -> bool:
-    return fields.get("JobState") not in ("COMPLETING", "CANCELLED", "PREEMPTED")
-
-
-def _timed_out(fields: Mapping[str, str]) -> bool:
-    return fields.get("Reason") == "TimeLimit" and fields.get("JobState") != "RUNNING"
-
-
-def _obstacle(fields: Mapping[str, str]) -> tuple[str, str] | None:
-    if fields.get("BatchFlag") == "0":
-        return "it is interactive", "use sbatch for a job that is to come back"
-    if fields.get("Requeue") == "0":
-        return "requeueing is turned off for it", "submit it with --requeue"
-    return None
+def _check_wrappers(warning: sbatch.Warning) -> list[Finding]:
+    """Check that the processes between srun and this one survive the warning, which all get."""
+    wrapper = parent_launcher.wrapper_killed_by(warning.signal)
+    if not wrapper:
+        return []
+    problem = f"{wrapper}, between srun and this process, dies of {warning.signal.name}"
+    return [Finding("shell", problem, "have it exec Python, or ignore that signal")]

@@ -1,68 +1,106 @@
-"""The batch script."""
+"""Writes the batch script of a Slurm job.
+
+The script runs the command under srun. The guard or the launcher normally requeues the job itself,
+but it may have no scontrol, or may have been killed. So the script ends with a last resort. It
+requeues the job if the guard has left the decision "again", and retries a failure on which nobody
+has decided. `cluster/stop_status.py` says how it tells such a failure from a stop.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 
-from reprieve.cluster import sbatch
+from reprieve.cluster import sbatch, stop_status
 from reprieve.cluster.requeue import VERDICT_VARIABLE
-from reprieve.cluster.submit.request import Request, quoted, setting_up
+from reprieve.cluster.submit.request import Request, quoted
+from reprieve.settings import DEFAULT_EXIT_CODE
 
-_BEFORE = f"""\
+# The value of each of sbatch's options, by its long name.
+_Options = Mapping[str, str | None]
+
+_PROLOGUE = f"""\
 job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
 job=${{job:-$SLURM_JOB_ID}}
-failures=$PWD/.reprieve-$job.failures
-verdict=$PWD/.reprieve-$job.verdict
-rm -f "$verdict"
-export {VERDICT_VARIABLE}=$verdict
+failures_file=$PWD/.reprieve-$job.failures
+decision_file=$PWD/.reprieve-$job.decision
+rm -f "$decision_file"
+export {VERDICT_VARIABLE}=$decision_file
 """
 _RENDEZVOUS = """\
 export PET_NNODES=$SLURM_JOB_NUM_NODES PET_RDZV_BACKEND=c10d PET_RDZV_ID=$job
 export PET_RDZV_ENDPOINT=$(hostname):$((20000 + SLURM_JOB_ID % 10000))
 """
-_AFTER = """\
+_STOP_STATUS = """\
+# This is the exit status of a stop, unless failures can end with it too.
+stop_status={exit_code}
+case $stop_status in
+  {failures}) stop_status={default} ;;
+esac
+export {variable}=$stop_status
+"""
+_EPILOGUE = """\
 status=$?
 
-# The guard or the launcher requeues the job itself, and leaves word in case it cannot.
-word=$(cat "$verdict" 2>/dev/null)
-rm -f "$verdict"
-count=$(( $(cat "$failures" 2>/dev/null) + 1 ))
-case $word:$status in
+# The guard or the launcher requeues the job itself, and leaves its decision in case it cannot.
+decision=$(cat "$decision_file" 2>/dev/null)
+rm -f "$decision_file"
+count=$(( $(cat "$failures_file" 2>/dev/null) + 1 ))
+case $decision:$status in
   again:*) scontrol requeue Incomplete "$job" ;;
-  stop:* | :0 | :75 | :130) rm -f "$failures" ;;
+  stop:* | {never_retried} | :"$stop_status") rm -f "$failures_file" ;;
   *)
-    if [ "$count" -le {retries} ] && echo "$count" >"$failures"; then
+    if [ "$count" -le {retries} ] && echo "$count" >"$failures_file"; then
       echo "reprieve: the job failed with status $status; retry $count of {retries}" >&2
       scontrol requeue Incomplete "$job"
     else
-      rm -f "$failures"
+      rm -f "$failures_file"
     fi ;;
 esac
 exit $status
 """
 
 
-def clock(seconds: float) -> str:
-    """Slurm rounds a limit up to whole minutes."""
-    hours, minutes = divmod(math.ceil(seconds / 60), 60)
-    return f"{hours // 24}-" * (hours >= 24) + f"{hours % 24:02d}:{minutes:02d}:00"
+def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
+    """Return the batch script. The arguments are those of `options`."""
+    directives = options(request, passed, warn=warn)
+    # A user who asks for a number of tasks means each task to be a rank, and wants no launcher.
+    tasks_are_ranks = _sets_tasks(dict(passed)) and not request.launcher
+    run_command = None if tasks_are_ranks else request.under_reprieve_run()
+
+    lines = ["#!/bin/bash", *(sbatch.directive(name, value) for name, value in directives), ""]
+    lines += _exports(request, dict(directives), warn=warn, uses_reprieve_run=bool(run_command))
+    lines.append(_PROLOGUE)
+    if request.launcher == "torchrun" and not run_command and request.nodes not in (None, "1"):
+        lines.append(_RENDEZVOUS)
+    lines += request.setup_lines()
+    lines.append(_stop_status(request))
+    lines.append(_srun(request, dict(directives), run_command))
+    never_retried = " | ".join(f":{status}" for status in stop_status.NEVER_RETRIED)
+    lines.append(_EPILOGUE.format(never_retried=never_retried, retries=request.retries))
+    return "\n".join(lines)
 
 
 def options(
     request: Request, passed: Sequence[sbatch.Option], *, warn: bool
 ) -> list[sbatch.Option]:
-    """`passed` are the user's other options. They win over the ones that are chosen here."""
+    """Return all of sbatch's options for the job. With `warn`, they ask for a warning signal.
+
+    `passed` are the options that the user has given for sbatch. They win over those chosen here.
+    """
     given = dict(passed)
     chosen: dict[str, str | None] = {"job-name": request.name}
-    for name, value in (("nodes", request.nodes), ("gpus-per-node", request.gpus)):
-        if value is not None:
-            chosen[name] = value
+    if request.nodes is not None:
+        chosen["nodes"] = request.nodes
+    if request.gpus is not None:
+        chosen["gpus-per-node"] = request.gpus
     if not _sets_tasks(given):
-        launched = request.launcher or request.supervised()
-        chosen["ntasks-per-node"] = str(1 if launched else _gpus(chosen | given) or 1)
+        # A launcher starts its node's ranks. Without a launcher, srun starts a rank for each GPU.
+        has_launcher = request.launcher or request.under_reprieve_run()
+        tasks = 1 if has_launcher else _gpus_per_node(chosen | given)
+        chosen["ntasks-per-node"] = str(tasks or 1)
     if request.limit is not None:
-        chosen["time"] = clock(request.limit)
+        chosen["time"] = _time_option(request.limit)
     if warn:
         chosen["signal"] = f"USR1@{request.lead}"
     if "no-requeue" not in given:
@@ -71,45 +109,71 @@ def options(
     return [*((name, value) for name, value in chosen.items() if name not in given), *passed]
 
 
-def _sets_tasks(given: Mapping[str, str | None]) -> bool:
-    return any(name.startswith("ntasks") for name in given)
+def _time_option(seconds: float) -> str:
+    """Return a time limit as [D-]HH:MM:00. It is rounded up to whole minutes, as Slurm would."""
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    days, hours = divmod(hours, 24)
+    clock = f"{hours:02d}:{minutes:02d}:00"
+    return f"{days}-{clock}" if days else clock
 
 
-def _gpus(given: Mapping[str, str | None]) -> int | None:
-    """On each node."""
-    spread = (sbatch.count(given, "gpus") or 0) // (sbatch.count(given, "nodes") or 1)
-    each = (sbatch.count(given, name) for name in ("gpus-per-node", "gres", "gpus-per-task"))
-    return next(filter(None, [*each, spread]), None)
+def _sets_tasks(options: _Options) -> bool:
+    return any(name.startswith("ntasks") for name in options)
 
 
-def script(request: Request, passed: Sequence[sbatch.Option], *, warn: bool) -> str:
-    chosen = options(request, passed, warn=warn)
-    given = dict(chosen)
-    lines = ["#!/bin/bash", *(sbatch.directive(name, value) for name, value in chosen), ""]
+def _gpus_per_node(options: _Options) -> int | None:
+    for name in ("gpus-per-node", "gres", "gpus-per-task"):
+        if count := sbatch.count(options, name):
+            return count
+    total, nodes = sbatch.count(options, "gpus") or 0, sbatch.count(options, "nodes") or 1
+    return total // nodes or None
+
+
+def _exports(
+    request: Request, options: _Options, *, warn: bool, uses_reprieve_run: bool
+) -> list[str]:
+    """Return the lines that set the variables of the guard, of srun and of the launcher."""
+    lines = []
     if warn:
         lines.append(f"export REPRIEVE_GRACE=${{REPRIEVE_GRACE:-{request.lead}}}")
     lines += (f"export {name}={quoted(value)}" for name, value in request.variables.items())
-    if given.get("cpus-per-task"):
+    if options.get("cpus-per-task"):
         lines.append("export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # some srun versions need it")
-    # Whoever asks for tasks means each of them to be a rank.
-    supervised = (
-        None if _sets_tasks(dict(passed)) and not request.launcher else request.supervised()
-    )
-    if (supervised or request.launcher) and (gpus := _gpus(given)):
+    if (uses_reprieve_run or request.launcher) and (gpus := _gpus_per_node(options)):
         lines.append(f"export PET_NPROC_PER_NODE={gpus}")
-    if request.launcher and not supervised and warn:
+    if request.launcher and not uses_reprieve_run and warn:
         lines.append(f"export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={request.lead}")
-    lines.append(_BEFORE)
-    if request.launcher == "torchrun" and not supervised and request.nodes not in (None, "1"):
-        lines.append(_RENDEZVOUS)
-    lines += setting_up(request)
-    command = " ".join(map(quoted, supervised or request.command))
-    # Every process of the step is warned, and a shell or a launcher on the way would die of it.
-    shield = not supervised and given.get("signal") and sbatch.warning(given["signal"] or "")
-    if shield and shield.signal.name.startswith("SIGUSR"):
-        command = "bash -c " + quoted(f'trap "" {shield.signal.name[3:]}; exec {command}')
-    elif ":" in request.command:  # srun would take it for the start of another job step
+    return lines
+
+
+def _stop_status(request: Request) -> str:
+    """Return the lines that work out the exit status of a stop. They follow the set-up code."""
+    # The variable is read when the job runs, since sbatch's --export and the set-up code can change
+    # it, and a printed script may be submitted from another shell.
+    from_environment = f"${{{stop_status.SETTING_VARIABLE}:-{DEFAULT_EXIT_CODE}}}"
+    in_command = request.exit_code_in_command()
+    return _STOP_STATUS.format(
+        exit_code=from_environment if in_command is None else in_command,
+        failures=" | ".join(map(str, stop_status.FAILURES)),
+        default=DEFAULT_EXIT_CODE,
+        variable=stop_status.VARIABLE,
+    )
+
+
+def _srun(request: Request, options: _Options, run_command: Sequence[str] | None) -> str:
+    """Return the line that starts the command, or `run_command` if that is given in its place."""
+    command = " ".join(map(quoted, run_command or request.command))
+    signal_option = options.get("signal")
+    warning = sbatch.warning(signal_option) if signal_option and not run_command else None
+    if warning and warning.signal.name.startswith("SIGUSR"):
+        # Every process of the job step gets the warning, and a shell or a launcher on the way to
+        # Python would die of it. They inherit that it is ignored, and a guard still handles it.
+        name = warning.signal.name.removeprefix("SIG")
+        command = "bash -c " + quoted(f'trap "" {name}; exec {command}')
+    elif ":" in request.command:
+        # srun would take a lone colon for the start of another job step.
         command = "bash -c " + quoted(f"exec {command}")
-    # Launchers see to each other. Slurm's kill can also be late, and hit the next attempt's step.
-    lines.append(f"srun --export=ALL --kill-on-bad-exit={int(not supervised)} {command}")
-    return "\n".join([*lines, _AFTER.format(retries=request.retries)])
+    # The launchers of `reprieve run` end each other's workers by themselves. They are better off
+    # without Slurm's kill, which can come so late that it hits the next attempt.
+    kill_on_bad_exit = 0 if run_command else 1
+    return f"srun --export=ALL --kill-on-bad-exit={kill_on_bad_exit} {command}"

@@ -1,4 +1,4 @@
-"""CUDA and NCCL. These skip without a device."""
+"""Tests that need CUDA or NCCL. They are skipped where there is no device."""
 
 import importlib
 import os
@@ -15,11 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import supervised
-from background import found, meddling, overlapped
+from background import overlapped, saved_digest, writing_before_the_copy
 from compile_jobs import check_that_another_node_compiles_nothing
 from cuda_jobs import DETERMINISTIC, on_cuda
 from harness import checkpoints, results
 from reprieve.pytorch.io import buffers
+from reprieve.pytorch.state.fingerprint import fingerprint, row_checksums
 from reprieve_torch import guard
 from training import digest, train
 
@@ -39,8 +40,8 @@ def test_a_resume_over_nccl_is_exact(launch, folder, tmp_path):
 
     def ranks(directory, **options):
         return [
-            launch(on_cuda, directory, own, size, env=DETERMINISTIC, **options)
-            for own in range(size)
+            launch(on_cuda, directory, rank, size, env=DETERMINISTIC, **options)
+            for rank in range(size)
         ]
 
     expected = [job.value for job in ranks(tmp_path / "alone", tag="a")]
@@ -76,13 +77,13 @@ def test_each_adapter_resumes_exactly(same_as_alone, name):
 
 
 def test_three_ranks_on_one_device_resume_exactly(same_as_alone):
-    """Over gloo, since NCCL takes one rank for each device."""
+    """The ranks use gloo, since NCCL allows only one rank on each device."""
     check = same_as_alone(on_cuda, ranks=3, env=DETERMINISTIC, save_every=2)
     check({"simulate": "TERM@1:2"}, {"simulate": "TERM@5:0"})
 
 
 def wrapped(directory, how, **settings):
-    """In a group of one rank, over NCCL."""
+    """Train a wrapped model in an NCCL group of one rank."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.manual_seed(0)
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -126,7 +127,7 @@ def test_the_launcher_restarts_from_a_snapshot(run, launch, folder, tmp_path):
     assert results(folder) == launch(train, tmp_path / "a", env=DETERMINISTIC, **options).values
 
 
-STANDBY = """
+FORK_SERVER_JOB = """
 import os, pathlib, sys, time
 warm = "timm" in sys.modules
 import timm, torch
@@ -140,13 +141,15 @@ pathlib.Path("warm").write_text(str(warm))
 
 
 @pytest.mark.parametrize("starts", [False, True])
-def test_a_standby_is_used_unless_a_library_starts_cuda(run, script, tmp_path, starts):
+def test_the_fork_server_is_used_unless_a_library_starts_cuda(run, script, tmp_path, starts):
     (tmp_path / "site-packages").mkdir()
     call = "init" if starts else "is_available"
     library = f"import torch\ntorch.cuda.{call}()\nprint(1, file=open('imported', 'a'))\n"
     script(library, "site-packages/timm.py")
     path = os.pathsep.join(["site-packages", *sys.path])
-    run(script(STANDBY), env={"PYTHONPATH": path, "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}).expect(0)
+    run(
+        script(FORK_SERVER_JOB), env={"PYTHONPATH": path, "PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
+    ).expect(0)
     assert (tmp_path / "warm").read_text() == str(not starts)
 
 
@@ -166,13 +169,28 @@ def test_a_cuda_tensor_comes_back_on_the_device(launch, folder):
 
 @pytest.mark.parametrize("closure", [False, True])
 def test_the_copy_to_the_host_overlaps_the_next_step(launch, folder, closure):
-    assert launch(overlapped, folder, closure, "cuda").value == found(folder, 1)
+    assert launch(overlapped, folder, closure, "cuda").value == saved_digest(folder, 1)
 
 
-def test_a_write_before_the_copy_has_the_save_made_again(launch, folder):
-    results = launch(meddling, folder, "through .data", device="cuda").value
-    assert [found(folder, step) for step in (3, 4)] == [results[3], results[4]]
+@pytest.mark.parametrize("how", ["through .data", "of the order of columns"])
+def test_a_write_before_the_copy_has_the_save_made_again(launch, folder, how):
+    results = launch(writing_before_the_copy, folder, how, device="cuda").value
+    assert [saved_digest(folder, step) for step in (3, 4)] == [results[3], results[4]]
     assert "step-00000002" not in checkpoints(folder)
+
+
+def compare_checksums(dtype):
+    base = (torch.rand(3, 2049, 2051, device="cuda") * 255).to(dtype)
+    for tensor in (base, base[0], base[0].T, base.flatten()[1:]):
+        assert torch.equal(row_checksums(tensor).cpu(), row_checksums(tensor.cpu().contiguous()))
+        original = tensor.contiguous()
+        assert fingerprint({"a": original}) == fingerprint({"a": original.clone()})
+        assert fingerprint({"a": original}) != fingerprint({"a": original.flip(0)})
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_checksums_on_the_device_match_those_on_the_host(launch, dtype):
+    launch(compare_checksums, dtype).expect(0)
 
 
 def pinned(elements):

@@ -1,4 +1,4 @@
-"""Checkpointer that leave the training thread."""
+"""Saves that run in the background while training goes on."""
 
 import os
 import signal
@@ -13,13 +13,13 @@ import torch.distributed as dist
 import reprieve
 from background import (
     WRITES,
-    expected,
-    found,
     hold,
-    meddling,
+    live_digest,
     overlapped,
     saved,
+    saved_digest,
     set_up,
+    writing_before_the_copy,
 )
 from harness import checkpoints, events, finish_saving, hang, rank, wait_for
 from reprieve.checkpoint.disk_folder import DiskFolder
@@ -27,50 +27,108 @@ from reprieve.pytorch.io import buffers, safetensors_writer
 from reprieve.pytorch.state import staging
 from reprieve.runtime.checkpointer import Checkpointer
 from reprieve_torch import guard
-from training import count, note, trace
+from training import count, digest, note, trace
 
 
 @pytest.mark.parametrize("closure", [False, True])
 def test_the_copy_overlaps_the_next_step_and_the_optimizer_waits(launch, folder, closure):
     job = launch(overlapped, folder, closure)
-    assert job.value == found(folder, 1)
+    assert job.value == saved_digest(folder, 1)
     assert "outside optimizer.step()" not in job.output
 
 
 @pytest.mark.parametrize("how", WRITES)
 def test_any_other_write_leaves_the_checkpoint_as_at_the_safe_point(launch, folder, how):
     ranks = 2 if how == "by a collective" else 1
-    job = launch(meddling, folder, how, ranks=ranks)
+    job = launch(writing_before_the_copy, folder, how, ranks=ranks)
     results = job.value
-    if ranks == 1:  # or else the buffer's name is in both ranks' files
-        assert found(folder, 4) == results[4]
+    if ranks == 1:  # With two ranks, the files of both have a buffer of this name.
+        assert saved_digest(folder, 4) == results[4]
     assert launch(restored, folder, 2, ranks=ranks).value == results[2]
     assert job.output_of(0).count("'model/state/0.weight' may be written to outside") == 1
 
 
 def restored(directory, step):
+    """Resume from the checkpoint of `step`, and return a digest of the state."""
     if rank() == 0:
         for name in checkpoints(directory):
             if name != f"step-{step:08d}":
                 (directory / name).rename(directory / f"later-{name}")
     model, optimizer, _ = set_up()
     with guard(directory, {"model": model, "optimizer": optimizer}):
-        return expected(model, optimizer)
+        return live_digest(model, optimizer)
 
 
-@pytest.mark.parametrize("how", ["through .data", "of the sign", "in place"])
-def test_with_sums_a_spoiled_save_is_made_again(launch, folder, how):
-    """As on a GPU, with its streams left out."""
-    job = launch(meddling, folder, how, by_sums=True)
+@pytest.mark.parametrize(
+    "how", ["through .data", "of the sign", "in place", "of the order of columns"]
+)
+def test_with_checksums_an_unsound_save_is_made_again(launch, folder, how):
+    """This runs the check that a GPU uses, without the streams."""
+    job = launch(writing_before_the_copy, folder, how, by_checksums=True)
     results = job.value
     assert [event.step for event in events(folder, "save")] == [3, 4, 5]
-    assert [found(folder, step) for step in (3, 4)] == [results[3], results[4]]
+    assert [saved_digest(folder, step) for step in (3, 4)] == [results[3], results[4]]
     assert "the save at step 2 is taken again" in job.output
 
 
-def test_with_sums_a_save_that_was_asked_for_waits_for_the_copy(launch, folder):
-    results = launch(meddling, folder, "through .data", by_sums=True, asked=True).value
-    assert found(folder, 2) == results[2]
+def test_with_checksums_a_save_that_was_asked_for_waits_for_the_copy(launch, folder):
+    results = launch(
+        writing_before_the_copy, folder, "through .data", by_checksums=True, asked=True
+    ).value
+    assert saved_digest(folder, 2) == results[2]
+
+
+def with_swapped_rows(directory, how, by_checksums, **settings):
+    """Save replicas that differ only in that rank 1 has two rows of a weight swapped.
+
+    Each attempt notes the weight, as it is at the safe point or as it has been restored.
+    """
+    if by_checksums:
+        staging.is_guarded_by_checksums = lambda tensor: True
+    gate = hold(staging.StagedCapture, "fingerprint")
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256, bias=False))
+    weight = model.module.weight.data
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    with guard(directory, state, **settings) as run:
+        if not run.resumed and rank() == 1:
+            weight[[3, 200]] = weight[[200, 3]]
+        note(directory, digest(weight.clone()))
+        if not run.resumed:
+            run.step()
+            if how == "then made equal":
+                dist.broadcast(weight, 0)
+            gate.set()
+            finish_saving()
+            dist.barrier()
+            os._exit(75)  # The checkpoint at the end of the block must not replace this one.
+
+
+@pytest.mark.parametrize(
+    ("how", "by_checksums", "settings"),
+    [
+        ("for a stop", False, {"simulate": "TERM@1"}),
+        ("in the background", False, {"save_every": 1}),
+        ("in the background", True, {"save_every": 1}),
+        ("then made equal", False, {"save_every": 1}),
+    ],
+    ids=str,
+)
+def test_replicas_that_differ_by_swapped_rows_each_come_back(
+    launch, folder, how, by_checksums, settings
+):
+    launch(with_swapped_rows, folder, how, by_checksums, ranks=2, **settings).expect(75)
+    assert checkpoints(folder) == ["step-00000001"]
+    launch(with_swapped_rows, folder, how, by_checksums, ranks=2).expect(0)
+    (saved_0, restored_0), (saved_1, restored_1) = trace(folder, 0), trace(folder, 1)
+    assert saved_0 != saved_1
+    assert (restored_0, restored_1) == (saved_0, saved_1)
+
+
+def test_with_checksums_replicas_are_compared_as_they_were_at_the_safe_point(launch, folder):
+    """Rank 0 would write the weight for both ranks, and its copy alone would look sound."""
+    launch(with_swapped_rows, folder, "then made equal", True, ranks=2, save_every=1).expect(75)
+    assert checkpoints(folder) == []
 
 
 def offloading(directory):
@@ -78,7 +136,7 @@ def offloading(directory):
     with guard(directory, {"model": model, "optimizer": optimizer}, overlap=False) as run:
         backward()
         optimizer.step()
-        result, storage = expected(model, optimizer), model[0].weight.untyped_storage()
+        result, storage = live_digest(model, optimizer), model[0].weight.untyped_storage()
         run.step(save=True)
         storage.resize_(0).resize_(model[0].weight.nbytes).fill_(0)
         run.step()
@@ -86,16 +144,17 @@ def offloading(directory):
 
 
 def test_without_overlap_a_storage_may_be_freed(launch, folder):
-    assert launch(offloading, folder).value == found(folder, 1)
+    assert launch(offloading, folder).value == saved_digest(folder, 1)
 
 
 def with_an_earlier_view(directory):
-    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up()
+    gate = hold(staging.StagedCapture, "take")
+    model, optimizer, backward = set_up()
     view = model[0].weight.detach().numpy()
     with guard(directory, {"model": model, "optimizer": optimizer}) as run:
         backward()
         optimizer.step()
-        result = expected(model, optimizer)
+        result = live_digest(model, optimizer)
         run.step(save=True)
         view[:] = 5
         gate.set()
@@ -105,18 +164,19 @@ def with_an_earlier_view(directory):
 
 
 def test_memory_that_numpy_holds_is_copied_at_once(launch, folder):
-    assert launch(with_an_earlier_view, folder).value == found(folder, 1)
+    assert launch(with_an_earlier_view, folder).value == saved_digest(folder, 1)
 
 
-class Opener:
-    """Lets a held save go once the ranks have agreed on the next."""
+class GateOpener:
+    """A plugin that lets a held save go on once the ranks have agreed on the next save."""
 
     def __init__(self, gate, directory):
         self.gate, self.directory, self.agreed = gate, directory, 0
 
     @reprieve.hookimpl
     def reprieve_on_transition(self, new):
-        self.agreed += new is reprieve.State.AGREED
+        if new is reprieve.State.AGREED:
+            self.agreed += 1
         if self.agreed == 2 and not self.gate.is_set():
             note(self.directory, checkpoints(self.directory))
             self.gate.set()
@@ -125,7 +185,7 @@ class Opener:
 def behind_a_save(directory, **settings):
     return count(
         directory,
-        plugins=[Opener(hold(safetensors_writer, "write"), directory)],
+        plugins=[GateOpener(hold(safetensors_writer, "write"), directory)],
         keep=9,
         **settings,
     )
@@ -137,32 +197,29 @@ def test_a_notice_waits_for_the_save_in_flight_and_then_saves(launch, folder, ra
     assert trace(folder) == [[[]]]
     saves = [(event.step, event.details["reason"]) for event in events(folder, "save")]
     assert saves[0] == (2, "periodic")
-    assert (len(saves), saves[1][1], events(folder, "end")[0].details["steps_lost"]) == (
-        2,
-        "SIGTERM",
-        0,
-    )
+    assert [reason for _, reason in saves[1:]] == ["SIGTERM"]
+    assert events(folder, "end")[0].details["steps_lost"] == 0
     assert saved(folder, 2)["total"].tolist() == [2] * 4
 
 
 def short_of_time(directory):
-    """Checkpointer are taken to need 40 s, and the one of step 2 goes on until it is dropped."""
-    plain_write, plain_join = safetensors_writer.write, Checkpointer.wait
+    """A save seems to take 40 s, and the save of step 2 goes on until it is cancelled."""
+    original_write, original_wait = safetensors_writer.write, Checkpointer.wait
 
-    def write(order):
+    def write(plan):
         if threading.current_thread().name == "reprieve-save":
-            wait_for(order.check)
-        return plain_write(order)
+            wait_for(plan.check)
+        return original_write(plan)
 
-    def join(saves, *arguments):
-        saves._last_save_s = 40
-        plain_join(saves, *arguments)
+    def wait(checkpointer, *arguments):
+        checkpointer._last_save_s = 40
+        original_wait(checkpointer, *arguments)
 
-    safetensors_writer.write, Checkpointer.wait = write, join
+    safetensors_writer.write, Checkpointer.wait = write, wait
     count(directory, save_every=2, simulate="TERM@3", grace=75)
 
 
-def test_it_gives_way_if_the_grace_fits_only_one(launch, folder):
+def test_a_background_save_is_cancelled_if_the_grace_fits_only_one_save(launch, folder):
     job = launch(short_of_time, folder, ranks=2).expect(75)
     assert (checkpoints(folder), events(folder, "save_failed")) == (["step-00000003"], [])
     assert "cancelled to leave time for the emergency save" in job.output
@@ -176,8 +233,8 @@ def test_a_save_that_is_due_during_another_waits_for_it(launch, folder):
 
 def ending_in_flight(directory, how, **settings):
     """The save of step 2 is let go only once the attempt has begun to end."""
-    gate, plain = hold(safetensors_writer, "write"), Checkpointer.wind_up
-    Checkpointer.wind_up = lambda *arguments: (gate.set(), plain(*arguments))
+    gate, original = hold(safetensors_writer, "write"), Checkpointer.wind_up
+    Checkpointer.wind_up = lambda *arguments: (gate.set(), original(*arguments))
     if rank() == 0 and how == "raises":
         gate.set()
 
@@ -186,7 +243,9 @@ def ending_in_flight(directory, how, **settings):
             signal.raise_signal(signal.SIGTERM)
             hang()
         if run.steps == 3 and rank() == 1:
-            os.kill(0, signal.SIGKILL) if how == "dies" else 1 / 0
+            if how == "dies":
+                os.kill(0, signal.SIGKILL)
+            raise ZeroDivisionError
         if dist.is_initialized():
             dist.barrier()
 
@@ -199,13 +258,13 @@ def test_a_crash_lets_the_save_in_flight_finish(launch, folder):
     assert "the checkpoint of step 2 is kept" in job.output
 
 
-def test_the_bounded_way_out_lets_it_finish_too(launch, folder):
+def test_the_watchdog_lets_the_save_in_flight_finish(launch, folder):
     launch(ending_in_flight, folder, "hangs", grace=12).expect(75)
     assert checkpoints(folder) == ["step-00000002"]
     assert events(folder, "end")[0].details["steps_lost"] == 1
 
 
-def test_a_rank_that_dies_in_it_is_not_waited_for(launch, folder):
+def test_a_rank_that_dies_during_a_save_is_not_waited_for(launch, folder):
     launch(ending_in_flight, folder, "dies", ranks=2, grace=1000).expect(1, -signal.SIGKILL)
     assert (checkpoints(folder), launch(count, folder, ranks=2).value) == ([], 0)
 
@@ -216,7 +275,8 @@ def never_finishing(directory):
 
 
 def with_a_storage_that_stalls(directory):
-    gate, (model, optimizer, backward) = hold(DiskFolder, "begin"), set_up()
+    gate = hold(DiskFolder, "begin")
+    model, optimizer, backward = set_up()
     with guard(directory, {"model": model, "optimizer": optimizer}) as run:
         for save in (True, False):
             backward()
@@ -235,8 +295,10 @@ def test_a_save_that_hangs_does_not_outlast_the_grace(launch, folder):
 
 
 def buffers_made(directory):
-    made, plain = [], buffers.HostBuffer.__init__
-    buffers.HostBuffer.__init__ = lambda self, like: made.append(like.nbytes) or plain(self, like)
+    made, original = [], buffers.HostBuffer.__init__
+    buffers.HostBuffer.__init__ = lambda self, like: (
+        made.append(like.nbytes) or original(self, like)
+    )
     model, optimizer, backward = set_up()
     counts = []
     with guard(directory, {"model": model, "optimizer": optimizer}) as run:
@@ -252,14 +314,15 @@ def buffers_made(directory):
 def test_buffers_are_reused_and_hold_only_the_ranks_share(launch, folder):
     values = launch(buffers_made, folder, ranks=3).values
     assert all(len(set(counts)) == 1 for counts, _ in values)
-    assert [size for _, size in values] == [2 << 18] * 3  # of six matrices
+    # The state has six matrices of 256 KiB, so each rank copies two.
+    assert [size for _, size in values] == [2 << 18] * 3
 
 
 def peak_of_a_save(directory, emergency):
-    state = {"plain": torch.ones(64 << 20), "strided": torch.ones(8192, 4096).T}
+    state = {"original": torch.ones(64 << 20), "strided": torch.ones(8192, 4096).T}
     try:
         with guard(directory, state, simulate="TERM@1" if emergency else None) as run:
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
             before = psutil.Process().memory_info().rss
             for _ in range(3):
                 run.step(save=True)
@@ -270,5 +333,5 @@ def peak_of_a_save(directory, emergency):
 
 @pytest.mark.parametrize(("emergency", "copies"), [(True, 0), (False, 1)])
 def test_the_memory_that_a_save_takes(launch, folder, emergency, copies):
-    """The state is 384 MiB, and the smaller tensor 128."""
+    """The state has 384 MiB. A needless copy of even its smaller tensor would add 128 MiB."""
     assert launch(peak_of_a_save, folder, emergency).value < (copies * 384 + 64) << 20

@@ -18,7 +18,7 @@ each_worker_setting = pytest.mark.parametrize("workers", WORKERS, ids=["0", "2",
 
 @pytest.fixture
 def alone(launch, tmp_path):
-    """Runs the job undisturbed, and returns its results and each rank's trace."""
+    """A function that runs the job undisturbed, and returns its results and each rank's trace."""
 
     def alone(ranks=1, **options):
         values = launch(train, tmp_path / "alone", ranks=ranks, **options).values
@@ -118,16 +118,16 @@ def test_three_ranks_stopped_after_a_validation(launch, alone, folder):
     assert finish(launch, folder, ranks=3) == alone(ranks=3)
 
 
-def train_without_settling(directory, **options):
+def train_with_moving_buckets(directory, **options):
     ddp.settle = lambda wrapper: None
     return train(directory, **options)
 
 
 def test_three_ranks_would_differ_if_the_buckets_were_left_alone(launch, tmp_path, folder):
-    """The control for the tests above: they do exercise DDP's change of layout."""
-    expected = launch(train_without_settling, tmp_path / "alone", ranks=3).values
-    launch(train_without_settling, folder, ranks=3, simulate="TERM@4").expect(75)
-    assert launch(train_without_settling, folder, ranks=3).values != expected
+    """This is the control for the tests above. It shows that DDP's layout does change in them."""
+    expected = launch(train_with_moving_buckets, tmp_path / "alone", ranks=3).values
+    launch(train_with_moving_buckets, folder, ranks=3, simulate="TERM@4").expect(75)
+    assert launch(train_with_moving_buckets, folder, ranks=3).values != expected
 
 
 def test_a_static_graph_is_said_to_be_inexact(launch, folder):

@@ -1,4 +1,4 @@
-"""Large state: many files, shares by bytes, reading in place, and what need not be written."""
+"""Large state: its files, each rank's share, reading in place, and reuse of unchanged files."""
 
 import errno
 import json
@@ -28,7 +28,7 @@ from training import digest
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_unchanged_tensors_are_written_once_over_all_attempts(launch, folder, tmp_path, ranks):
     launch(tuning, folder, ranks=ranks, simulate="TERM@2").expect(75)
-    # With other initial weights, so that the frozen ones have to be read.
+    # The resumed job starts from other weights, so that the frozen ones have to be read.
     value = launch(tuning, folder, ranks=ranks, seed=5).value
     assert value == launch(tuning, tmp_path / "alone", ranks=ranks).value
     assert written(folder) == [4, 0, 0, 0, 0]
@@ -47,7 +47,7 @@ def one_bit(run, model):
         model[2].weight.data.view(torch.int32)[511, 511] ^= 1
 
 
-def test_it_is_content_that_counts(launch, folder):
+def test_a_change_of_one_bit_keeps_a_file_from_being_reused(launch, folder):
     value = launch(tuning, folder, each=one_bit).value
     assert written(folder) == [4, 0, 1, 0, 0]
     assert launch(tuning, folder, seed=5).value == value
@@ -57,7 +57,10 @@ def going_bad(directory, damage):
     def each(run, model):
         if run.steps == 2:
             path = large_files(directory / "step-00000002")[0]
-            flip(path) if damage == "flipped" else path.unlink()
+            if damage == "flipped":
+                flip(path)
+            else:
+                path.unlink()
 
     return tuning(directory, each=each)
 
@@ -148,12 +151,12 @@ def test_shares_are_even_among_many_ranks():
 def test_a_long_load_shows_its_progress(folder, monkeypatch, caplog):
     with guard(folder, {"a": torch.ones(9)}):
         pass
-    plain = safetensors_reader._fill
+    original = safetensors_reader._read_file
     monkeypatch.setattr(progress_log, "PROGRESS_EVERY_S", 0.01)
     monkeypatch.setattr(
         safetensors_reader,
-        "_fill",
-        lambda *a: (wait_for(lambda: "loading step-00000000: 0%" in caplog.text), plain(*a)),
+        "_read_file",
+        lambda *a: (wait_for(lambda: "loading step-00000000: 0%" in caplog.text), original(*a)),
     )
     with guard(folder, {"a": torch.zeros(9)}) as run:
         assert run.resumed
@@ -179,7 +182,8 @@ def test_load_hooks_are_not_given_the_live_tensors(folder, by_hook):
         if by_hook:
             norm.register_load_state_dict_pre_hook(lambda module, *_: module.reset_running_stats())
         with guard(folder, {"model": nn.Sequential(norm)}) as run:
-            norm.running_mean += 0 if run.resumed else 5
+            if not run.resumed:
+                norm.running_mean += 5
     assert norm.running_mean.tolist() == [5] * 4
 
 

@@ -40,22 +40,21 @@ def test_the_state_arrives_bit_for_bit(launch, folder, adapter, saved, loaded):
 
 
 def batches(folder):
-    """Each rank's batches since the last call."""
-    found = [trace(folder, each) for each in range(4)]
+    """Return each rank's batches since the last call."""
+    traces = [trace(folder, each) for each in range(4)]
     for path in folder.parent.glob(f"{folder.name}.trace-*"):
         path.unlink()
-    return [own for own in found if own]
+    return [rank_batches for rank_batches in traces if rank_batches]
 
 
 def samples_over(launch, folder, job, attempts, **options):
-    """Runs the attempts, and returns the samples in the order of the steps."""
+    """Run the attempts, and return the samples in the order of the steps."""
     seen = []
     for index, more in enumerate(attempts):
-        last = launch(job, folder, **options, **more).expect(75 if "simulate" in more else 0)
-        assert (
-            index == 0 or more["ranks"] == attempts[index - 1]["ranks"] or "bit for" in last.output
-        )
-        assert "not exact" not in last.output
+        attempt = launch(job, folder, **options, **more).expect(75 if "simulate" in more else 0)
+        if index > 0 and more["ranks"] != attempts[index - 1]["ranks"]:
+            assert "bit for" in attempt.output
+        assert "not exact" not in attempt.output
         for step in zip(*batches(folder), strict=True):
             seen += itertools.chain(*step)
     return seen
@@ -117,7 +116,7 @@ def test_after_the_change_resumes_are_exact_again(launch, folder, tmp_path):
 
 def test_fewer_shares_of_the_data_at_the_same_world_size(launch, folder):
     launch(plain, folder, "FSDP2", ranks=2, simulate="TERM@4").expect(75)
-    seen = [index for own in batches(folder) for batch in own for index in batch]
+    seen = [index for rank_batches in batches(folder) for batch in rank_batches for index in batch]
     launch(plain, folder, "tensor parallel", 1, ranks=2).expect(0)
     assert sorted(itertools.chain(seen, *batches(folder)[0])) == list(range(SAMPLES))
 
@@ -153,7 +152,7 @@ def test_state_that_differs_between_ranks_is_refused_by_key(launch, folder):
     launch(train, folder, ranks=2, env={"REPRIEVE_PER_RANK": " history/losses"}).expect(0)
 
 
-def own_values(directory, odd_one=None):
+def with_values_by_rank(directory, odd_one=None):
     torch.manual_seed(rank())
     norm = torch.nn.BatchNorm1d(2)
     state = {"norm": norm, "table": torch.zeros(3)}
@@ -165,16 +164,16 @@ def own_values(directory, odd_one=None):
 
 
 def test_buffers_come_from_rank_0_and_new_ranks_get_fresh_random_streams(launch, folder):
-    before = launch(own_values, folder, ranks=2).values
-    states, draws = zip(*launch(own_values, folder, ranks=4).values, strict=True)
+    before = launch(with_values_by_rank, folder, ranks=2).values
+    states, draws = zip(*launch(with_values_by_rank, folder, ranks=4).values, strict=True)
     assert before[0][0] != before[1][0]
     assert set(states) == {before[0][0]}
     assert (draws[:2], len(set(draws))) == (tuple(draw for _, draw in before), 4)
 
 
 def test_a_tensor_that_differs_on_a_rank_that_is_gone(launch, folder):
-    launch(own_values, folder, 3, ranks=4).expect(0)
-    assert "state 'table' differs" in launch(own_values, folder, ranks=2).expect(1).output
+    launch(with_values_by_rank, folder, 3, ranks=4).expect(0)
+    assert "state 'table' differs" in launch(with_values_by_rank, folder, ranks=2).expect(1).output
 
 
 class Split(IterableDataset):
@@ -183,7 +182,7 @@ class Split(IterableDataset):
 
 
 class Global(IterableDataset):
-    """Keeps one place for all ranks, as streams that are made for elastic jobs do."""
+    """Keeps one position for all ranks, as streams that are made for elastic jobs do."""
 
     start = 0
 
@@ -272,7 +271,9 @@ def test_a_split_that_cannot_be_known_draws_a_warning(launch, folder, kind):
 
 
 def with_a_set(directory):
-    with guard(directory, {"box": {"seen": set([0, 8][:: 1 if rank() else -1])}}):
+    # These two numbers collide in a set, so the order in which they are added is kept.
+    order = [0, 8] if rank() else [8, 0]
+    with guard(directory, {"box": {"seen": set(order)}}):
         pass
 
 

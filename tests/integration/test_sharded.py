@@ -1,4 +1,4 @@
-"""State that the ranks hold between them."""
+"""State that is sharded over the ranks: DTensors, and that of ZeRO."""
 
 import json
 
@@ -29,7 +29,7 @@ def test_a_resume_is_exact(same_as_alone, adapter, how, ranks):
 
 
 def stored(folder):
-    """The tensors' names, for each rank."""
+    """Return the tensors that each rank has written, by their stored names."""
     listing = json.loads((folder / "manifest.json").read_text())
     return [
         {
@@ -44,24 +44,28 @@ def stored(folder):
 def test_each_shard_is_written_once_under_a_name_that_places_it(launch, folder):
     launch(plain, folder, "HSDP", ranks=4, simulate="TERM@1").expect(75)
     ranks = stored(folder / "step-00000001")
-    parts = [name for own in ranks for name in own if name.startswith("model/state/down.weight")]
+    parts = [
+        name for tensors in ranks for name in tensors if name.startswith("model/state/down.weight")
+    ]
     assert sorted(parts) == [
         "model/state/down.weight[0:4,0:24]",
         "model/state/down.weight[4:7,0:24]",
     ]
-    assert all(any(name.startswith("optimizer") and "[" in name for name in own) for own in ranks)
+    assert all(
+        any(name.startswith("optimizer") and "[" in name for name in tensors) for tensors in ranks
+    )
 
 
 def test_zero_is_not_gathered_and_its_model_is_still_shared(launch, folder):
     launch(plain, folder, "ZeRO", ranks=3, simulate="TERM@1").expect(75)
     ranks = stored(folder / "step-00000001")
-    moments = [[name for name in own if name.endswith("exp_avg")] for own in ranks]
+    moments = [[name for name in tensors if name.endswith("exp_avg")] for tensors in ranks]
     assert all(moments)
     assert sum(map(len, moments)) == 8
-    assert sum("model/state/up.weight" in own for own in ranks) == 1
+    assert sum("model/state/up.weight" in tensors for tensors in ranks) == 1
 
 
-def loose(directory, placements, value):
+def with_bare_dtensors(directory, placements, value):
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (world_size(),))
     whole = torch.randn(5, 7, dtype=torch.complex64)
@@ -78,9 +82,9 @@ def loose(directory, placements, value):
 
 
 def test_any_placement_loads_onto_any_other(launch, folder):
-    launch(loose, folder, [Shard(1)], 1, ranks=3).expect(0)
+    launch(with_bare_dtensors, folder, [Shard(1)], 1, ranks=3).expect(0)
     for placement, ranks in [(Shard(0), 3), (Shard(0), 4), (Replicate(), 2)]:
-        launch(loose, folder, [placement], 0, ranks=ranks).expect(0)
+        launch(with_bare_dtensors, folder, [placement], 0, ranks=ranks).expect(0)
 
 
 def unsaveable(directory, kind):

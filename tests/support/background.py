@@ -16,19 +16,20 @@ from training import digest
 
 
 def hold(owner, name):
-    """Calls of this function wait until the event is set, unless they hold training anyway."""
-    plain, gate = getattr(owner, name), threading.Event()
+    """Make the save's thread wait before this function, until the returned event is set."""
+    original, gate = getattr(owner, name), threading.Event()
 
     def held(*arguments):
         if threading.current_thread().name == "reprieve-save":
             gate.wait()
-        return plain(*arguments)
+        return original(*arguments)
 
     setattr(owner, name, held)
     return gate
 
 
 def saved(folder, step):
+    """Return the tensors in all files of the checkpoint of `step`, by their stored names."""
     paths = (folder / f"step-{step:08d}").glob("*.safetensors")
     return {k: v for path in paths for k, v in safetensors.torch.load_file(path).items()}
 
@@ -47,33 +48,38 @@ def set_up(device="cpu"):
     return getattr(model, "module", model), optimizer, backward
 
 
-def expected(model, optimizer):
+def live_digest(model, optimizer):
     weight = model[0].weight
     values = weight, optimizer.state[weight]["exp_avg"], model[1].running_mean
-    return digest(*(value.clone() for value in values))  # NumPy must not see the live ones
+    # A tensor that NumPy has seen can no longer be made copy-on-write, so the digest gets clones.
+    return digest(*(value.clone() for value in values))
 
 
-def found(folder, step):
+def saved_digest(folder, step):
     names = "model/state/0.weight", "optimizer/state/state/0/exp_avg", "model/state/1.running_mean"
     return digest(*map(saved(folder, step).get, names))
 
 
 def overlapped(directory, closure, device="cpu"):
-    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up(device)
+    """Check that the copy for step 1 may still be running during the next backward pass."""
+    gate = hold(staging.StagedCapture, "take")
+    model, optimizer, backward = set_up(device)
     order = []
+
+    def allow_the_copy_once_awaited():
+        wait_for(lambda: training_thread_is_in("finish"))
+        order.append("copy")
+        gate.set()
 
     def forward_and_backward():
         backward()
         order.append("backward")
-        # The copy is let go only once the training thread is waiting for it.
-        threading.Thread(
-            target=lambda: (wait_for(is_waiting), order.append("copy"), gate.set())
-        ).start()
+        threading.Thread(target=allow_the_copy_once_awaited).start()
 
     with guard(directory, {"model": model, "optimizer": optimizer}, save_every=1) as run:
         backward()
         optimizer.step()
-        result, address = expected(model, optimizer), model[0].weight.data_ptr()
+        result, address = live_digest(model, optimizer), model[0].weight.data_ptr()
         run.step()
         if closure:
             optimizer.step(closure=forward_and_backward)
@@ -86,9 +92,9 @@ def overlapped(directory, closure, device="cpu"):
     return result
 
 
-def is_waiting(where="finish"):
+def training_thread_is_in(function):
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
-    return where in [frame.name for frame in frames]
+    return function in [frame.name for frame in frames]
 
 
 WRITES = {
@@ -97,25 +103,32 @@ WRITES = {
     "through NumPy": lambda weight: weight.detach().numpy().fill(3),
     "of the sign": lambda weight: weight.data.neg_(),
     "through a view": lambda weight: weight.data[5:7].zero_(),
+    "of the order of columns": lambda weight: weight.data.copy_(weight.data.flip(1)),
     "by a collective": lambda weight: dist.all_reduce(weight.data),
 }
 
 
-def meddling(directory, how, by_sums=False, device="cpu", asked=False, **settings):
-    """Writes to a weight while the save of step 2 has yet to copy it."""
-    gate, (model, optimizer, backward) = hold(staging.StagedCapture, "take"), set_up(device)
-    if by_sums:
-        staging.is_checked_by_sums = lambda tensor: True
+def writing_before_the_copy(
+    directory, how, by_checksums=False, device="cpu", asked=False, **settings
+):
+    """Write to a weight while the save of step 2 has yet to copy it."""
+    gate = hold(staging.StagedCapture, "take")
+    model, optimizer, backward = set_up(device)
+    if by_checksums:
+        staging.is_guarded_by_checksums = lambda tensor: True
+
+    def allow_the_copy_once_awaited():
+        wait_for(lambda: training_thread_is_in("settle"))
+        gate.set()
+
     if asked:
-        threading.Thread(
-            target=lambda: (wait_for(lambda: is_waiting("settle")), gate.set())
-        ).start()
+        threading.Thread(target=allow_the_copy_once_awaited).start()
     results, state = {}, {"model": model, "optimizer": optimizer}
     with guard(directory, state, keep=9, save_every=None if asked else 2, **settings) as run:
         while run.steps < 5:
             backward()
             optimizer.step()
-            results[run.steps + 1] = expected(model, optimizer)
+            results[run.steps + 1] = live_digest(model, optimizer)
             run.step(save=asked and run.steps == 1)
             if run.steps == 2:
                 WRITES[how](model[0].weight)

@@ -11,13 +11,14 @@ from training import digest, world_size
 
 
 def flip(path, at=-1):
+    """Flip one bit of a file."""
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
 
 
 def tuning(directory, steps=4, *, seed=0, each=lambda run, model: None, **settings):
-    """A frozen backbone of 4 MiB with trained layers in between, as under LoRA."""
+    """Train small layers between those of a frozen backbone of 4 MiB, as LoRA does."""
     safetensors_writer.FILE_BYTES = 2 << 20
     torch.manual_seed(seed)
     layers = [(nn.Linear(512, 512).requires_grad_(False), nn.LayerNorm(512)) for _ in range(4)]
@@ -38,7 +39,7 @@ def tuning(directory, steps=4, *, seed=0, each=lambda run, model: None, **settin
 
 
 def written(folder):
-    """Whole MiB, for each save."""
+    """Return how much each save has written, in whole MiB."""
     return [event.details["written"] >> 20 for event in events(folder, "save")]
 
 
@@ -47,7 +48,7 @@ def large_files(checkpoint):
 
 
 def wide(directory, steps, **settings):
-    """One tensor is nearly all of the state."""
+    """Train a model that consists almost entirely of one tensor."""
     deduplication.SMALLEST_PART, safetensors_writer.FILE_BYTES = 1 << 16, 1 << 20
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(3001, 512), nn.Linear(512, 8))

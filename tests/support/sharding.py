@@ -1,4 +1,4 @@
-"""One small job, spread over the ranks in each way and run by each adapter.
+"""One small job, which can be parallelised in each way and run by each adapter.
 
 Every job notes the samples of each batch, and returns a digest of its whole state.
 """
@@ -51,8 +51,8 @@ class Net(nn.Module):
         return {"loss": self.head(hidden).pow(2).mean()}
 
 
-def spread(net, how):
-    """Returns how many shares of the data there are, and which is this rank's."""
+def parallelize(net, how):
+    """Shard `net` in place. Returns the number of shares of the data, and this rank's share."""
     ranks = world_size()
     if ranks == 1:
         return 1, 0
@@ -79,15 +79,16 @@ def optimizer_for(net, how):
     return torch.optim.AdamW(net.parameters(), lr=0.01, foreach=False)
 
 
-def outcome(net, optimizer):
-    """The same on all ranks and at every world size, for the same values."""
+def state_digest(net, optimizer):
+    """Return a digest that depends on the values alone, and not on how they are sharded."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
     weights = digest(list(net.state_dict().values()))
     if isinstance(optimizer, ZeroRedundancyOptimizer):
-        own = optimizer.optim.state
+        local_state = optimizer.optim.state
         shares = [None] * world_size()
         parameters = list(net.parameters())
-        dist.all_gather_object(shares, {i: own[p] for i, p in enumerate(parameters) if p in own})
+        share = {i: local_state[p] for i, p in enumerate(parameters) if p in local_state}
+        dist.all_gather_object(shares, share)
         state = dict(sorted(item for share in shares for item in share.items()))
     else:
         state = optimizer.state_dict()["state"]
@@ -95,7 +96,7 @@ def outcome(net, optimizer):
 
 
 class Average:
-    """Opaque to Reprieve, and holds what the model's weights are: DTensors or plain ones."""
+    """A user's stateful object. Its tensors are DTensors whenever the model's weights are."""
 
     def __init__(self, net):
         self.net, self.shadow = net, {k: v.clone() for k, v in net.state_dict().items()}
@@ -113,7 +114,7 @@ class Average:
 
 def plain(directory, how, epochs=2, batch=BATCH, workers=0, **settings):
     net = Net(directory)
-    shares, share = spread(net, how)
+    shares, share = parallelize(net, how)
     wrapped = net
     if how in ("DDP", "ZeRO") and shares > 1:
         wrapped = nn.parallel.DistributedDataParallel(net)
@@ -135,14 +136,14 @@ def plain(directory, how, epochs=2, batch=BATCH, workers=0, **settings):
                 best["up"] = net.state_dict()["up.weight"].clone()
                 run.step()
                 assert index < len(loader)
-    return digest(outcome(net, optimizer), average.shadow, best)
+    return digest(state_digest(net, optimizer), average.shadow, best)
 
 
 def under_accelerate(directory, how, epochs=2, loading=None, **settings):
     configuration = accelerate.DataLoaderConfiguration(**(loading or {}))
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
     net = Net(directory)
-    spread(net, how)
+    parallelize(net, how)
     # Accelerate's own FSDP2 needs a GPU. This keeps it from wrapping a sharded model in DDP.
     wrapped = accelerator.prepare_model(net, evaluation_mode=how == "FSDP2")
     # To place an optimizer, Accelerate asks for its state_dict(), which ZeRO refuses.
@@ -156,7 +157,7 @@ def under_accelerate(directory, how, epochs=2, loading=None, **settings):
                 optimizer.step()
                 optimizer.zero_grad()
                 run.step()
-    return outcome(net, optimizer)
+    return state_digest(net, optimizer)
 
 
 class Module(lightning.LightningModule):
@@ -167,7 +168,7 @@ class Module(lightning.LightningModule):
 
     def configure_model(self):
         if self.hparams.how in ("FSDP2", "tensor parallel"):
-            spread(self.net, self.hparams.how)
+            parallelize(self.net, self.hparams.how)
 
     def training_step(self, batch):
         loss = self.net(**batch)["loss"]
@@ -200,7 +201,7 @@ def under_lightning(directory, how, epochs=2, accumulate=1, **settings):
         logger=False,
     )
     trainer.fit(module, DataLoader(Samples(), BATCH, shuffle=True))
-    return outcome(module.net, trainer.optimizers[0])
+    return state_digest(module.net, trainer.optimizers[0])
 
 
 def under_transformers(directory, how, epochs=2, accumulate=1, max_steps=-1, **settings):
@@ -219,13 +220,14 @@ def under_transformers(directory, how, epochs=2, accumulate=1, max_steps=-1, **s
         report_to="none",
     )
     net = Net(directory)
-    spread(net, how)
+    parallelize(net, how)
     optimizer = optimizer_for(net, how)
     trainer = transformers.Trainer(
         net, arguments, train_dataset=Samples(), optimizers=(optimizer, None)
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    if how == "ZeRO":  # both as in under_accelerate
+    # These are the same two workarounds as in `under_accelerate`.
+    if how == "ZeRO":
         place = trainer.accelerator.prepare_optimizer
         trainer.accelerator.prepare_optimizer = lambda it, **_: place(it, device_placement=False)
     if how == "FSDP2":
@@ -233,7 +235,7 @@ def under_transformers(directory, how, epochs=2, accumulate=1, max_steps=-1, **s
         trainer.accelerator.prepare_model = lambda model, **_: prepare(model, evaluation_mode=True)
     reprieve_transformers.attach(trainer, directory, **settings).train()
     assert optimizer.param_groups[0]["lr"] == 0, "the schedule did not end with the run"
-    return outcome(net, optimizer)
+    return state_digest(net, optimizer)
 
 
 ADAPTERS = {

@@ -1,4 +1,4 @@
-"""Manifests and files that are wrong, and folders that have no room."""
+"""Manifests and files that are wrong, and folders that have too little space."""
 
 import collections
 import contextlib
@@ -41,6 +41,7 @@ def make(folder):
 
 
 def signed(body):
+    """Return a manifest with this body and a correct checksum."""
     return b'{"checksum": "%s",\n' % xxhash.xxh3_128_hexdigest(body).encode() + body
 
 
@@ -103,11 +104,13 @@ def test_a_manifest_that_could_not_be_loaded_is_not_written(folder, monkeypatch)
     assert not checkpoints(folder)
 
 
-def places(node, path=()):
+def paths_in(node, path=()):
+    """Yield the path of every value in nested dicts and lists."""
     yield path
     if isinstance(node, (dict, list)):
-        for key in node if isinstance(node, dict) else range(len(node)):
-            yield from places(node[key], (*path, key))
+        keys = node if isinstance(node, dict) else range(len(node))
+        for key in keys:
+            yield from paths_in(node[key], (*path, key))
 
 
 GONE = object()
@@ -141,7 +144,10 @@ def original(tmp_path_factory):
 
 
 def try_to_load(original, change):
-    """Whatever is wrong, the only way to fail is a `ReprieveError`. Returns the loaded state."""
+    """Return the state loaded from a changed copy, or None after a `ReprieveError`.
+
+    Any other exception fails the test.
+    """
     folder = original.parent.with_name("changed")
     shutil.rmtree(folder, ignore_errors=True)
     change(shutil.copytree(original, folder / original.name))
@@ -155,11 +161,14 @@ def try_to_load(original, change):
 def test_any_edit_of_a_manifest_loads_or_is_refused(original, data):
     fields = json.loads((original / "manifest.json").read_bytes())
     for _ in range(data.draw(st.integers(1, 2))):
-        *path, last = data.draw(st.sampled_from(list(places(fields))[1:]))
+        *path, last = data.draw(st.sampled_from(list(paths_in(fields))[1:]))
         holder, value = fields, data.draw(st.sampled_from(ODD))
         for key in path:
             holder = holder[key]
-        holder.pop(last) if value is GONE else holder.__setitem__(last, copy.deepcopy(value))
+        if value is GONE:
+            del holder[last]
+        else:
+            holder[last] = copy.deepcopy(value)
     try_to_load(original, lambda copied: (copied / "manifest.json").write_bytes(sign(fields)))
 
 
@@ -190,10 +199,13 @@ def small_disk(tmp_path):
 
 
 def of_size(directory, mib, filler=(), **settings):
+    """Save a state of `mib` MiB. At the steps in `filler`, another file takes 7 MiB of the disk."""
+
     def each(run):
         finish_saving()
         state["large"] += 1
-        (directory / "filler").write_bytes(bytes((run.steps + 1 in filler) * 7 << 20))
+        filler_bytes = 7 << 20 if run.steps + 1 in filler else 0
+        (directory / "filler").write_bytes(bytes(filler_bytes))
 
     state = {"large": torch.zeros(mib << 18)}
     return count(directory, each=each, state=state, **settings)

@@ -41,8 +41,10 @@ def fit(directory, optimizer=torch.optim.AdamW, schedule=None, *, stop=8, wrap=N
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-            if schedule:
-                schedule.step(*[1.0] * isinstance(schedule, schedules.ReduceLROnPlateau))
+            if isinstance(schedule, schedules.ReduceLROnPlateau):
+                schedule.step(1.0)
+            elif schedule:
+                schedule.step()
             run.step()
     return digest(model.state_dict(), optimizer.state_dict(), scaler.state_dict())
 

@@ -166,8 +166,11 @@ def test_values_are_restored_in_place(folder):
         }
 
     def draw(state):
-        own, *others = state["generators"]
-        return [torch.rand(1, generator=own).item(), *(other.random() for other in others)]
+        torch_generator, *others = state["generators"]
+        return [
+            torch.rand(1, generator=torch_generator).item(),
+            *(other.random() for other in others),
+        ]
 
     old, new = build(1), build(2)
     ema, net = new["dict"]["ema"], new["dict"]["net"]
@@ -205,6 +208,25 @@ def test_an_object_that_turns_up_later_is_warned_of(folder, caplog):
     with guard(folder, {"best": best}):
         best["model"] = nn.Linear(1, 1)
     assert "'best/model' is an object that was not there at start-up" in caplog.text
+
+
+class Reordering:
+    """Loses its state in a way that keeps the tensor's sum."""
+
+    def __init__(self):
+        self.order = torch.arange(5)
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"].flip(0)
+
+
+def test_an_object_that_reorders_its_state_on_a_load_is_warned_of(folder, caplog):
+    for _ in range(2):
+        pass_through(folder, {"sampler": Reordering()})
+    assert "'sampler/order' is not what was saved" in caplog.text
 
 
 def test_modes_and_frozen_parameters_come_back(folder):
@@ -288,7 +310,7 @@ def draws(directory):
             for module in (random, np.random):
                 module.seed(rank())
             torch.manual_seed(rank())
-            random.gauss(0, 1), np.random.normal()  # each now holds a spare value
+            random.gauss(0, 1), np.random.normal()  # Each generator now holds a spare value.
     return (
         random.gauss(0, 1),
         random.random(),

@@ -31,17 +31,18 @@ def on_two_ranks():
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()
         return [[places[id(p)] for p in bucket.parameters()] for bucket in buckets]
 
-    settled = wrap()
-    assert private_api.buckets_can_move(settled)
-    assert ddp.settle(settled) is None
-    assert not private_api.buckets_can_move(settled)
-    assert settled.require_forward_param_sync
-    return layout(settled), layout(wrap())
+    fixed = wrap()
+    assert private_api.has_wrapped_module(fixed)
+    assert private_api.will_rebuild_buckets(fixed)
+    assert ddp.settle(fixed) is None
+    assert not private_api.will_rebuild_buckets(fixed)
+    assert fixed.require_forward_param_sync
+    return layout(fixed), layout(wrap())
 
 
-def test_settled_buckets_have_the_order_that_ddp_would_choose(launch):
-    settled, natural = launch(on_two_ranks, ranks=2).value
-    assert settled == natural == [[3], [2], [1], [0]]
+def test_fixed_buckets_have_the_order_that_ddp_would_choose(launch):
+    fixed, natural = launch(on_two_ranks, ranks=2).value
+    assert fixed == natural == [[3], [2], [1], [0]]
 
 
 def test_worker_processes_are_recognised(monkeypatch):
@@ -80,11 +81,13 @@ def test_copy_on_write_keeps_the_contents_and_moves_only_a_writer():
     whole.data.zero_()
     assert (kept.sum(), tensor.sum(), tensor.data_ptr() == address) == (90, 0, False)
     tensor.numpy()
-    assert (
-        private_api.copy_on_write(tensor)
-        is private_api.copy_on_write(torch.ones(1).share_memory_())
-        is None
-    )
+    assert private_api.copy_on_write(tensor) is None
+    assert private_api.copy_on_write(torch.ones(1).share_memory_()) is None
+
+
+def test_the_read_only_address_is_that_of_the_first_element():
+    tensor = torch.ones(100)[10:]
+    assert private_api.read_only_address(tensor) == tensor.data_ptr()
 
 
 def test_torchs_own_modules_load_plainly():
@@ -95,10 +98,13 @@ def shard():
     tensor = distribute_tensor(
         torch.arange(10.0).view(2, 5), init_device_mesh("cpu", (2,)), [Shard(1)]
     )
-    return [*map(list, private_api.shard_place(tensor)), private_api.local_tensor(tensor).tolist()]
+    return [
+        *map(list, private_api.shard_offsets_and_sizes(tensor)),
+        private_api.local_tensor(tensor).tolist(),
+    ]
 
 
-def test_a_shard_and_its_place(launch):
+def test_a_shard_and_its_offsets(launch):
     assert launch(shard, ranks=2).values[1] == [[0, 3], [2, 2], [[3, 4], [8, 9]]]
 
 

@@ -6,6 +6,7 @@ from torch.optim import lr_scheduler as schedules
 
 from conformance import JOBS
 from harness import events
+from reprieve.util.instances import find_instances
 from reprieve_torch import guard
 
 
@@ -49,7 +50,7 @@ def warnings(folder):
 
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize(
-    ("without", "said"),
+    ("without", "expected"),
     [
         ("", []),
         ("optimizer", ["the optimizer Adam"]),
@@ -57,12 +58,32 @@ def warnings(folder):
         ("scaler", ["the scaler GradScaler"]),
     ],
 )
-def test_each_draws_one_warning(launch, folder, without, said, held):
+def test_each_draws_one_warning(launch, folder, without, expected, held):
     output = launch(train, folder, [without], held).expect(0).output
-    assert (warnings(folder), output.count("is not in state")) == (said, len(said))
+    assert (warnings(folder), output.count("is not in state")) == (expected, len(expected))
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_an_adapter_knows_of_all_that_its_framework_has(launch, folder, job):
     launch(JOBS[job], folder, epochs=1).expect(0)
     assert warnings(folder) == []
+
+
+def test_the_search_finds_subclasses_and_wakes_no_proxy():
+    class Base:
+        pass
+
+    class Derived(Base):
+        __slots__ = ()
+
+    class Proxy:
+        def __init__(self, target_class):
+            self.target_class = target_class
+
+        @property
+        def __class__(self):
+            raise AssertionError("the proxy was asked for its class")
+
+    base, derived, _proxy = Base(), Derived(), Proxy(Base)
+    assert set(find_instances(Base)) == {base, derived}
+    assert find_instances(Derived) == [derived]

@@ -1,10 +1,13 @@
-"""`manifest.json`: what a checkpoint holds and where. `docs/format.md` describes it."""
+"""`manifest.json`, which says what a checkpoint holds and in which files.
+
+`docs/reference/run-folder.md` describes the format.
+"""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -16,10 +19,10 @@ from reprieve.util.units import show_bytes
 
 FILE = "manifest.json"
 FORMAT = 2
-LARGEST = 256 << 20
+LARGEST = 256 << 20  # The most bytes that a manifest may have.
 
 # The first line is the checksum of all that follows. That holds for every format version.
-_HEAD = b'{"checksum": "%s",\n'
+_CHECKSUM_LINE = b'{"checksum": "%s",\n'
 
 
 class Damaged(ReprieveError):
@@ -33,19 +36,22 @@ class Manifest:
     world_size: int
     writer: str
     time: float
-    under: str = ""  # the folder beside the manifest that holds the files, if there is one
+    under: str = ""  # The folder beside the manifest that holds the files, if there is one.
     from_snapshot: bool = False  # `reprieve run` committed it from shared memory.
-    # For each rank, the files that it wrote: name -> {"bytes", "xxh3_128", perhaps "reused"}.
+    # For each rank, the files that it wrote. A file's entry has "bytes" and "xxh3_128", and also
+    # "reused" if the file was taken over from the previous checkpoint.
     files: list[dict[str, dict[str, Any]]]
-    # Tensors that were written once for all ranks: name -> the rank whose files have it, or
-    # [[first row, end, rank]]. Any other plain tensor lies with the rank whose tree names it.
+    # The tensors that were written once for all ranks. Each has the rank whose files hold it, or a
+    # list with [first row, end row, rank] for each of its parts. Any other plain tensor is in the
+    # files of the rank whose tree names it.
     shared: dict[str, Any]
-    # For each way in which tensors are sharded: [[box, the ranks that hold it]].
+    # For each sharding layout, a list with [box, the ranks that hold it] for each shard.
     layouts: dict[str, list[list[Any]]] = attrs.field(factory=dict)
-    # For each key of the state, its distinct trees: [{"ranks", "tree"}].
+    # For each key of the state, its variants. A variant has a "tree", and the "ranks" that have it.
     state: dict[str, list[dict[str, Any]]]
 
     def entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the name and the entry of every file, of all ranks."""
         return (item for files in self.files for item in files.items())
 
     @property
@@ -53,6 +59,7 @@ class Manifest:
         return sum(entry["bytes"] for _, entry in self.entries())
 
     def trees(self, rank: int) -> dict[str, Any]:
+        """Return the tree that `rank` saved for each key of its state."""
         return {
             key: variant["tree"]
             for key, variants in self.state.items()
@@ -62,10 +69,12 @@ class Manifest:
 
 
 def stem(rank: int) -> str:
+    """Return the prefix of the names of a rank's files."""
     return f"rank-{rank:05d}"
 
 
 def is_plain_name(name: object) -> bool:
+    """Whether `name` can only mean an entry of a checkpoint's folder, other than the manifest."""
     return (
         isinstance(name, str)
         and name not in ("", ".", "..", FILE)
@@ -75,11 +84,15 @@ def is_plain_name(name: object) -> bool:
     )
 
 
+def _checksum_line(body: bytes) -> bytes:
+    return _CHECKSUM_LINE % xxhash.xxh3_128_hexdigest(body).encode()
+
+
 def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, **attrs.asdict(manifest, recurse=False)}
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
     body = (",\n".join(lines) + "}\n").encode()
-    data = _HEAD % xxhash.xxh3_128_hexdigest(body).encode() + body
+    data = _checksum_line(body) + body
     if len(data) > LARGEST:
         raise ReprieveError(
             f"the manifest would take {show_bytes(len(data))}, and the limit is "
@@ -89,50 +102,68 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def decode(data: bytes, where: str) -> Manifest:
-    head, _, body = data.partition(b"\n")
-    intact = head + b"\n" == _HEAD % xxhash.xxh3_128_hexdigest(body).encode()
-    # Read on its own, so that a large file is not parsed only to be refused.
+    """Parse and check a manifest, except for its trees. `where` names the checkpoint."""
+    first_line, _, body = data.partition(b"\n")
+    if first_line + b"\n" != _checksum_line(body):
+        problem = "does not match its checksum" if data.endswith(b"}\n") else "is cut short"
+        raise Damaged(f"{FILE} {problem}")
+    _check_version(body, where)
+    manifest = _parse(data)
+    _check_fields(manifest)
+    return manifest
+
+
+def _check_version(body: bytes, where: str) -> None:
+    # The version is read on its own, so that a large file is not parsed only to be refused.
     version = body[:40].partition(b",")[0].removeprefix(b'"format": ')
-    if not intact:
-        cut = not data.endswith(b"}\n")
-        raise Damaged(f"{FILE} {'is cut short' if cut else 'does not match its checksum'}")
     if not version.isdigit():
         raise Damaged(f"{FILE} names no format version")
     if int(version) > FORMAT:
-        # Not damage: falling back would quietly throw the newer release's progress away.
+        # This is not damage. A fallback would quietly throw away the newer release's progress.
         raise ReprieveError(
             f"{where} has format version {int(version)}, and this release reads up to {FORMAT}; "
             "upgrade Reprieve"
         )
+
+
+def _parse(data: bytes) -> Manifest:
     try:
         fields = json.loads(data)
     except RecursionError:
         raise Damaged(f"{FILE} is nested too deep") from None
     except ValueError:
         raise Damaged(f"{FILE} cannot be parsed") from None
-    for name, field in attrs.fields_dict(Manifest).items():
+    known_fields = attrs.fields_dict(Manifest)
+    for name, field in known_fields.items():
         if name not in fields and field.default is attrs.NOTHING:
             raise Damaged(f"{FILE} has no {name!r}")
-    manifest = Manifest(**{k: fields[k] for k in attrs.fields_dict(Manifest) if k in fields})
-    for name, is_sound in _CHECKS.items():
+    return Manifest(**{name: fields[name] for name in known_fields if name in fields})
+
+
+def _check_fields(manifest: Manifest) -> None:
+    for name, check in _FIELD_CHECKS.items():
         try:
-            sound = is_sound(getattr(manifest, name), manifest.world_size)
+            is_valid = check(getattr(manifest, name), manifest.world_size)
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError):
-            sound = False
-        if not sound:
+            is_valid = False
+        if not is_valid:
             raise Damaged(f"{FILE} has a malformed {name!r}")
-    names = [name for name, _ in manifest.entries()] + [manifest.under] * bool(manifest.under)
+    names = [name for name, _ in manifest.entries()]
+    if manifest.under:
+        names.append(manifest.under)
     for name in names:
         if not is_plain_name(name):
             raise Damaged(f"{FILE} names {name[:80]!r}, which is not a file of its folder")
-    return manifest
 
 
 def check_trees(manifest: Manifest) -> None:
-    """What a load relies on. It visits every value, so retention does without."""
+    """Check that the trees are well formed, which a load relies on.
+
+    This visits every value. It is kept out of `decode`, which retention calls for each checkpoint.
+    """
     for key, variants in manifest.state.items():
         for variant in variants:
-            if fault := tree.fault(variant["tree"]):
+            if fault := tree.find_fault(variant["tree"]):
                 raise Damaged(f"in {FILE}, {key[:80]!r} {fault}")
 
 
@@ -141,43 +172,53 @@ def _is_count(value: object, below: float = 2**63) -> bool:
 
 
 def _are_ranks(ranks: object, world_size: int) -> bool:
-    return type(ranks) is list and bool(ranks) and all(_is_count(r, world_size) for r in ranks)
+    if type(ranks) is not list or not ranks:
+        return False
+    return all(_is_count(rank, below=world_size) for rank in ranks)
+
+
+def _is_span(start: Any, end: Any) -> bool:
+    return _is_count(end) and _is_count(start, below=end)
 
 
 def _is_box(box: Any) -> bool:
-    return type(box) is list and all(_is_count(end) and _is_count(start, end) for start, end in box)
+    return type(box) is list and all(_is_span(start, end) for start, end in box)
 
 
 def _are_files(files: Any, world_size: int) -> bool:
-    entries = (entry for own in files for entry in own.values())
+    entries = (entry for rank_files in files for entry in rank_files.values())
     return len(files) == world_size and all(
         _is_count(entry["bytes"]) and type(entry["xxh3_128"]) is str for entry in entries
     )
 
 
 def _are_shared(shared: Any, world_size: int) -> bool:
-    return all(
-        _is_count(where, world_size)
-        or all(_is_box([[start, end]]) and _is_count(r, world_size) for start, end, r in where)
-        for where in shared.values()
-    )
+    def is_rank(value: object) -> bool:
+        return _is_count(value, below=world_size)
+
+    def are_parts(parts: Any) -> bool:
+        return all(_is_span(start, end) and is_rank(rank) for start, end, rank in parts)
+
+    return all(is_rank(location) or are_parts(location) for location in shared.values())
 
 
 def _are_layouts(layouts: Any, world_size: int) -> bool:
-    pairs = (pair for layout in layouts.values() for pair in layout)
-    return all(_is_box(box) and _are_ranks(ranks, world_size) for box, ranks in pairs)
+    shards = (shard for layout in layouts.values() for shard in layout)
+    return all(_is_box(box) and _are_ranks(ranks, world_size) for box, ranks in shards)
 
 
 def _is_state(state: Any, world_size: int) -> bool:
+    def is_variant(variant: Any) -> bool:
+        return "tree" in variant and _are_ranks(variant["ranks"], world_size)
+
     return all(
-        type(variants) is list
-        and variants
-        and all("tree" in each and _are_ranks(each["ranks"], world_size) for each in variants)
+        type(variants) is list and len(variants) > 0 and all(map(is_variant, variants))
         for variants in state.values()
     )
 
 
-_CHECKS: dict[str, Any] = {
+# Each check gets a field's value and the world size, so the world size is checked first.
+_FIELD_CHECKS: dict[str, Callable[[Any, int], bool]] = {
     "world_size": lambda value, _: _is_count(value) and value > 0,
     "step": lambda value, _: _is_count(value),
     "finished": lambda value, _: type(value) is bool,

@@ -1,7 +1,10 @@
-"""A checkpoint of one world size, as a rank of another is to load it.
+"""Prepares a checkpoint to be loaded by another number of ranks than saved it.
 
-All ranks start from rank 0's state. That is right for what was equal on all ranks, so everything
-else has to be a shard, a buffer, or declared not to matter.
+All new ranks start from the state of the old rank 0. That is right for whatever was equal on all
+old ranks. Every other value has to be a shard, a module's buffer, or listed in `per_rank`.
+
+A load checks this in two steps. The new ranks divide the old ranks among them, and each hashes the
+tensors of its share (`digests`). Rank 0 then compares the hashes and the trees (`differences`).
 """
 
 from __future__ import annotations
@@ -13,123 +16,161 @@ from typing import Any
 from reprieve.checkpoint import tree
 from reprieve.checkpoint.interfaces import Fetch, StateProvider
 from reprieve.checkpoint.manifest import Manifest
-from reprieve.checkpoint.shards import RankView, split_name
+from reprieve.checkpoint.shards import RankView, tensor_name
 
-# A rank that existed before keeps these as its own.
-_KEPT = (".random", ".entry")
+# The keys of the random state. A rank that existed before gets its own back, and not rank 0's.
+_RANDOM_KEYS = (".random", ".entry")
 
 
 def digests(
-    manifest: Manifest, subject: StateProvider, fetch: Fetch, rank: int, world_size: int
+    manifest: Manifest, state: StateProvider, fetch: Fetch, rank: int, world_size: int
 ) -> dict[str, list[str]]:
-    """For each tensor that several old ranks wrote, its distinct contents on this rank's share."""
-    found: dict[str, set[str]] = {}
-    doubled = _doubled(manifest)
-    for old in range(rank, manifest.world_size, world_size):
-        view = RankView.of(manifest, old)
-        nodes = [node for _, node in _doubtful(manifest, view.trees, subject, doubled)]
-        nodes = [part for node in nodes for part in _written(view, node)]
-        for name, digest in subject.digests(nodes, old, fetch).items():
-            found.setdefault(name, set()).add(digest)
-    return {name: sorted(distinct)[:2] for name, distinct in found.items()}
+    """Hash the tensors that several old ranks wrote, in the files of this rank's share of them.
+
+    Returns the distinct digests for each stored name, but at most two, which show a difference.
+    """
+    distinct: dict[str, set[str]] = {}
+    on_several_meshes = _dtensors_on_several_meshes(manifest)
+    for old_rank in range(rank, manifest.world_size, world_size):
+        view = RankView.of(manifest, old_rank)
+        nodes: list[Any] = []
+        for _, node in _duplicated_tensors(manifest, view.trees, state, on_several_meshes):
+            nodes += _parts_written_by(view, node)
+        for name, digest in state.digests(nodes, old_rank, fetch).items():
+            distinct.setdefault(name, set()).add(digest)
+    return {name: sorted(values)[:2] for name, values in distinct.items()}
 
 
 def differences(
-    manifest: Manifest, subject: StateProvider, reports: list[dict[str, list[str]]]
+    manifest: Manifest, state: StateProvider, reports: list[dict[str, list[str]]]
 ) -> list[str]:
-    """The paths of the values that were not the same on all ranks, and that matter."""
-    contents: dict[str, set[str]] = {}
+    """Return the paths of the values that should have been equal on all old ranks, and were not.
+
+    `reports` has the result of `digests` from each new rank.
+    """
+    distinct: dict[str, set[str]] = {}
     for report in reports:
-        for name, found in report.items():
-            contents.setdefault(name, set()).update(found)
-    unequal = {split_name(name)[0] for name, found in contents.items() if len(found) > 1}
-    tensors = _doubtful(manifest, manifest.trees(0), subject, _doubled(manifest))
-    paths = [path for path, node in tensors if node["name"] in unequal]
+        for name, values in report.items():
+            distinct.setdefault(name, set()).update(values)
+    unequal = {tensor_name(name) for name, values in distinct.items() if len(values) > 1}
+    on_several_meshes = _dtensors_on_several_meshes(manifest)
+    duplicated = _duplicated_tensors(manifest, manifest.trees(0), state, on_several_meshes)
+    paths = [path for path, node in duplicated if node["name"] in unequal]
     for key, variants in manifest.state.items():
-        if sum(len(variant["ranks"]) for variant in variants) < manifest.world_size:
-            paths += [] if subject.may_differ(key) else [key]
-        first, *others = (_compared(key, variant["tree"], subject) for variant in variants)
-        texts = {path: _text(leaf) for path, leaf in first} if others else {}
-        for other in others:
-            own = {path: _text(leaf) for path, leaf in other}
-            paths += (path for path in texts | own if texts.get(path) != own.get(path))
+        ranks_with_key = sum(len(variant["ranks"]) for variant in variants)
+        if ranks_with_key < manifest.world_size and not state.may_differ(key):
+            paths.append(key)
+        paths += _differing_leaves(key, [variant["tree"] for variant in variants], state)
     return list(dict.fromkeys(paths))
 
 
-def refusal(path: str, old: int, new: int) -> str:
+def refusal(path: str, old_world_size: int, new_world_size: int) -> str:
+    """Return the message for a value that `differences` has found."""
+    container = path.rpartition("/")[0] or path
     return (
-        f"state {path!r} differs between the {old} ranks that saved it, so it cannot be given to "
-        f"{new}. Start the job with {old}; or, if rank 0's value will do for all, set "
-        f"per_rank={path.rpartition('/')[0] or path!r}"
+        f"state {path!r} differs between the {old_world_size} ranks that saved it, so it cannot "
+        f"be given to {new_world_size}. Start the job with {old_world_size}; or, if rank 0's "
+        f"value will do for all, set per_rank={container!r}"
     )
 
 
 def view_of(manifest: Manifest, rank: int, differing: list[str]) -> RankView:
+    """Return what the new `rank` is to load. This changes the trees of `manifest` in place."""
     trees = manifest.trees(0)
-    holders: dict[str, int] = {}
-    for key, own in manifest.trees(rank).items():
-        if key in _KEPT:
-            trees[key] = own
-            holders |= {node["name"]: rank for node in tree.tensor_nodes(own)}
+    rank_overrides: dict[str, int] = {}
+    for key, root in manifest.trees(rank).items():
+        if key in _RANDOM_KEYS:
+            trees[key] = root
+            rank_overrides |= {node["name"]: rank for node in tree.tensor_nodes(root)}
+    # Each old rank saved some entries of a scattered dict. Each new rank is offered all of them.
     for key, variants in manifest.state.items():
-        # Each rank saved some entries of these, and each is offered them all.
-        whole = dict(_scattered(key, trees.get(key)))
-        for variant in variants if whole else ():
-            for path, part in _scattered(key, variant["tree"]):
-                if path in whole and part is not whole[path]:
-                    whole[path]["items"] += part["items"]
-                    holders |= {n["name"]: variant["ranks"][0] for n in tree.tensor_nodes(part)}
+        merged = dict(_scattered_dicts(key, trees.get(key)))
+        if not merged:
+            continue
+        for variant in variants:
+            for path, part in _scattered_dicts(key, variant["tree"]):
+                if path in merged and part is not merged[path]:
+                    merged[path]["items"] += part["items"]
+                    for node in tree.tensor_nodes(part):
+                        rank_overrides[node["name"]] = variant["ranks"][0]
     return RankView(
-        manifest=manifest, trees=trees, rank=0, holders=holders, differing=frozenset(differing)
+        manifest=manifest,
+        trees=trees,
+        rank=0,
+        rank_overrides=rank_overrides,
+        differing=frozenset(differing),
     )
 
 
-def _is(leaf: Any, kind: str) -> bool:
-    return isinstance(leaf, dict) and leaf.get("$") == kind
-
-
-def _scattered(key: str, node: Any) -> Iterator[tuple[str, Any]]:
-    return ((path, leaf) for path, leaf in tree.leaves(node, key) if _is(leaf, "scattered"))
-
-
-def _compared(key: str, node: Any, subject: StateProvider) -> Iterator[tuple[str, Any]]:
-    for path, leaf in () if key in _KEPT else tree.leaves(node, key):
-        is_buffer = _is(leaf, "tensor") and leaf.get("buffer")
-        if not (is_buffer or _is(leaf, "scattered") or subject.may_differ(path)):
+def _scattered_dicts(key: str, root: Any) -> Iterator[tuple[str, Any]]:
+    for path, leaf in tree.leaves(root, key):
+        if tree.is_kind(leaf, "scattered"):
             yield path, leaf
 
 
-def _text(leaf: Any) -> str:
-    """Without where a tensor lay, which is no part of its value."""
-    if _is(leaf, "tensor"):
+def _leaves_to_compare(key: str, root: Any, state: StateProvider) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves that have to be equal on all ranks, each with its path."""
+    if key in _RANDOM_KEYS:
+        return
+    for path, leaf in tree.leaves(root, key):
+        is_buffer = tree.is_kind(leaf, "tensor") and leaf.get("buffer")
+        if not (is_buffer or tree.is_kind(leaf, "scattered") or state.may_differ(path)):
+            yield path, leaf
+
+
+def _differing_leaves(key: str, roots: list[Any], state: StateProvider) -> Iterator[str]:
+    """Yield the paths at which any of these trees for one key differs from the first."""
+    if len(roots) < 2:
+        return
+
+    def texts_of(root: Any) -> dict[str, str]:
+        return {path: _comparable(leaf) for path, leaf in _leaves_to_compare(key, root, state)}
+
+    first = texts_of(roots[0])
+    for other in map(texts_of, roots[1:]):
+        yield from (path for path in first | other if first.get(path) != other.get(path))
+
+
+def _comparable(leaf: Any) -> str:
+    """Return a leaf as text. A tensor's device and mesh are no part of its value, so they go."""
+    if tree.is_kind(leaf, "tensor"):
         return json.dumps([leaf["name"], leaf["dtype"], leaf["shape"], leaf.get("placements")])
     return json.dumps(leaf)
 
 
-def _doubled(manifest: Manifest) -> set[str]:
-    """DTensors that lay on several meshes side by side, as FSDP's do beside tensor parallelism."""
+def _dtensors_on_several_meshes(manifest: Manifest) -> set[str]:
+    """Return the names of the DTensors that different ranks had in different layouts.
+
+    Each of those meshes has written the whole tensor. That happens to FSDP's parameters, when it is
+    used beside tensor parallelism.
+    """
     layouts: dict[str, set[str]] = {}
     for variants in manifest.state.values():
-        for node in tree.tensor_nodes([each["tree"] for each in variants]):
+        for node in tree.tensor_nodes([variant["tree"] for variant in variants]):
             if "layout" in node:
                 layouts.setdefault(node["name"], set()).add(node["layout"])
-    return {name for name, found in layouts.items() if len(found) > 1}
+    return {name for name, its_layouts in layouts.items() if len(its_layouts) > 1}
 
 
-def _doubtful(
-    manifest: Manifest, trees: dict[str, Any], subject: StateProvider, doubled: set[str]
+def _duplicated_tensors(
+    manifest: Manifest, trees: dict[str, Any], state: StateProvider, on_several_meshes: set[str]
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors of which there is more than one copy, each with its path."""
-    for key, own in trees.items() if manifest.world_size > 1 else ():
-        for path, leaf in _compared(key, own, subject):
+    """Yield the path and the node of each tensor that has several copies, which must be equal."""
+    if manifest.world_size == 1:
+        return
+    for key, root in trees.items():
+        for path, leaf in _leaves_to_compare(key, root, state):
             for node in tree.tensor_nodes(leaf):
-                name = node["name"]
-                if name in doubled if "layout" in node else name not in manifest.shared:
+                if "layout" in node:
+                    is_duplicated = node["name"] in on_several_meshes
+                else:
+                    is_duplicated = node["name"] not in manifest.shared
+                if is_duplicated:
                     yield path, node
 
 
-def _written(view: RankView, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """What of a tensor is in the files of the view's rank."""
+def _parts_written_by(view: RankView, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a node for each piece of a tensor that is in the files of the view's rank."""
     for piece in view.pieces(node):
         if piece.rank == view.rank:
             shape = [end - start for start, end in piece.box] + node["shape"][len(piece.box) :]

@@ -1,4 +1,4 @@
-"""A checkpoint as one rank is to load it: its trees, and where each part of a tensor lies."""
+"""A checkpoint as one rank is to load it: its trees, and where each part of a tensor is stored."""
 
 from __future__ import annotations
 
@@ -10,68 +10,95 @@ import attrs
 
 from reprieve.checkpoint.manifest import FILE, Damaged, Manifest
 
-# A (start, end) for each of a tensor's first dimensions. The rest are whole, so () is all of it.
+# A part of a tensor, given as (start, end) for each of its first dimensions. Any further dimensions
+# are whole, so the empty box () is the whole tensor.
 Box = tuple[tuple[int, int], ...]
 
 
 def stored_name(name: str, box: Box) -> str:
-    """A part is named as Python would index it, so its file says where it belongs."""
-    return name + (f"[{','.join(f'{start}:{end}' for start, end in box)}]" if box else "")
+    """Return the name of a tensor's part in a file, such as `weight[0:4,0:24]`.
+
+    It reads as Python would index the part, so a file itself says where the part belongs.
+    """
+    if not box:
+        return name
+    spans = ",".join(f"{start}:{end}" for start, end in box)
+    return f"{name}[{spans}]"
 
 
-def split_name(stored: str) -> tuple[str, Box]:
-    match = re.fullmatch(r"(.*)\[(\d+:\d+(?:,\d+:\d+)*)\]", stored, re.DOTALL)
-    spans = re.findall(r"(\d+):(\d+)", match[2]) if match else []
-    return match[1] if match else stored, tuple((int(start), int(end)) for start, end in spans)
+def tensor_name(stored: str) -> str:
+    """Return the name of the tensor that a `stored_name` refers to."""
+    match = re.fullmatch(r"(.*)\[\d+:\d+(?:,\d+:\d+)*\]", stored, re.DOTALL)
+    return match[1] if match else stored
 
 
-def overlaps(one: Box, other: Box) -> bool:
-    return all(max(a[0], b[0]) < min(a[1], b[1]) for a, b in zip(one, other, strict=False))
+def _overlap(first: Box, second: Box) -> bool:
+    return all(
+        max(first_start, second_start) < min(first_end, second_end)
+        for (first_start, first_end), (second_start, second_end) in zip(first, second, strict=False)
+    )
 
 
 @attrs.frozen
 class Piece:
-    rank: int  # whose files have it
-    name: str  # there
+    """A part of a tensor, which is stored under `name` in the files of `rank`."""
+
+    rank: int
+    name: str
     box: Box
+
+
+# A shard's box, and the ranks that held it.
+_Shard = tuple[Box, list[int]]
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class RankView:
     manifest: Manifest
     trees: dict[str, Any]
-    rank: int  # whose files have a tensor, if nothing else says so
-    holders: Mapping[str, int] = attrs.field(factory=dict)  # the exceptions
-    # If the world size has changed: the paths of the values that differed between the ranks.
+    # A plain tensor that the manifest does not list as shared is in the files of `rank`, unless
+    # `rank_overrides` gives another rank for its name.
+    rank: int
+    rank_overrides: Mapping[str, int] = attrs.field(factory=dict)
+    # The paths of the values that differed between the ranks. It is None unless the world size has
+    # changed.
     differing: frozenset[str] | None = None
-    _found: dict[tuple[str, Box], list[tuple[Box, list[int]]]] = attrs.field(factory=dict)
+    _shard_cache: dict[tuple[str, Box], list[_Shard]] = attrs.field(factory=dict)
 
     @classmethod
     def of(cls, manifest: Manifest, rank: int) -> RankView:
+        """Return the view of exactly what `rank` saved."""
         return cls(manifest=manifest, trees=manifest.trees(rank), rank=rank)
 
     def pieces(self, node: Mapping[str, Any], box: Box = ()) -> list[Piece]:
-        """Those that hold some of `box` of the tensor at `node`."""
+        """Return the stored pieces of the tensor at `node` that overlap `box`."""
         name = node["name"]
         if "layout" in node:
+            # Of the ranks that held a shard, the one at the index "copy" has written it.
             return [
-                Piece(ranks[node["copy"] % len(ranks)], stored_name(name, part), part)
-                for part, ranks in self._shards(node["layout"], box)
+                Piece(ranks[node["copy"] % len(ranks)], stored_name(name, shard), shard)
+                for shard, ranks in self._shards(node["layout"], box)
             ]
-        where = self.manifest.shared.get(name, self.holders.get(name, self.rank))
-        if isinstance(where, int):
-            return [Piece(where, name, ())]
-        parts = [(((start, end),), rank) for start, end, rank in where]
-        return [Piece(r, stored_name(name, part), part) for part, r in parts if overlaps(part, box)]
+        location = self.manifest.shared.get(name, self.rank_overrides.get(name, self.rank))
+        if isinstance(location, int):
+            return [Piece(location, name, ())]
+        pieces = []
+        for start, end, rank in location:
+            rows = ((start, end),)
+            if _overlap(rows, box):
+                pieces.append(Piece(rank, stored_name(name, rows), rows))
+        return pieces
 
-    def _shards(self, layout: str, box: Box) -> list[tuple[Box, list[int]]]:
-        # Remembered, or a load would take the number of tensors times the number of ranks.
-        if (layout, box) not in self._found:
+    def _shards(self, layout: str, box: Box) -> list[_Shard]:
+        # Without the cache, a load's time would grow with the tensors times the ranks.
+        if (layout, box) not in self._shard_cache:
             if layout not in self.manifest.layouts:
                 raise Damaged(f"{FILE} has no layout {layout[:80]!r}")
             shards = [
-                (tuple((start, end) for start, end in part), ranks)
-                for part, ranks in self.manifest.layouts[layout]
+                (tuple((start, end) for start, end in shard), ranks)
+                for shard, ranks in self.manifest.layouts[layout]
             ]
-            self._found[layout, box] = [shard for shard in shards if overlaps(shard[0], box)]
-        return self._found[layout, box]
+            self._shard_cache[layout, box] = [
+                (shard, ranks) for shard, ranks in shards if _overlap(shard, box)
+            ]
+        return self._shard_cache[layout, box]

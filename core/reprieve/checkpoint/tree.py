@@ -1,7 +1,8 @@
-"""Nested Python values as JSON, and back, without pickle.
+"""Encodes nested Python values as JSON and decodes them again, without pickle.
 
-What JSON holds exactly is written as it is. Anything else is an object with a "$" key that names
-its kind. Decoding builds only the kinds listed here, so a checkpoint cannot make it run code.
+The encoded form of a value is called a tree, and each part of a tree is a node. A value that JSON
+holds exactly is written as it is. Any other value becomes a JSON object with a "$" key that names
+its kind. Decoding builds only the kinds that a `Codec` lists, so a checkpoint cannot run code.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ import attrs
 
 from reprieve.errors import ReprieveError
 
-DEEPEST = 64
+MAX_DEPTH = 64
+
+_MAX_TENSOR_DIMENSIONS = 64
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {
@@ -39,15 +42,18 @@ class ObjectState:
 
 
 class Scattered(dict[Any, Any]):
-    """This rank's entries of a dict that the ranks hold between them."""
+    """This rank's entries of a dict whose entries are divided among the ranks, as under ZeRO."""
 
 
 class Codec:
-    """The built-in types. The backend adds tensors and NumPy values through `*_other`."""
+    """Handles Python's own types. A subclass adds more with `encode_other` and `decode_other`.
+
+    A `path` has the keys and indices that lead from the top of the state to a value.
+    """
 
     def encode(self, value: Any, path: tuple[str, ...]) -> Any:
-        if len(path) > DEEPEST:
-            raise self.refuse(path[:4], f"is nested more than {DEEPEST} deep, or contains itself")
+        if len(path) > MAX_DEPTH:
+            raise self.too_deep(path)
         kind = type(value)
         if value is None or kind in (bool, str):
             return value
@@ -59,22 +65,21 @@ class Codec:
                 return value
             return {"$": "float", "bits": struct.pack(">d", value).hex()}
         if kind is list:
-            return self._items(value, path)
+            return self._encode_items(value, path)
         if kind in _SEQUENCES.values():
-            items = self._items(value, path)
-            # A set's order depends on the process, and equal state has to look equal.
-            return {
-                "$": kind.__name__,
-                "items": items if kind is tuple else sorted(items, key=repr),
-            }
+            items = self._encode_items(value, path)
+            if kind is not tuple:
+                # A set's order depends on the process, and equal state has to look equal.
+                items.sort(key=repr)
+            return {"$": kind.__name__, "items": items}
         if kind in _MAPPINGS.values():
-            return self._mapping(value, path)
+            return self._encode_mapping(value, path)
         if kind is Scattered:
-            return self._mapping(value, path) | {"$": "scattered"}
+            return self._encode_mapping(value, path) | {"$": "scattered"}
         if kind is collections.deque:
-            return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
+            return {"$": "deque", "items": self._encode_items(value, path), "maxlen": value.maxlen}
         if kind is complex:
-            return {"$": "complex", "items": self._items((value.real, value.imag), path)}
+            return {"$": "complex", "items": self._encode_items((value.real, value.imag), path)}
         if kind is range:
             return {"$": "range", "items": [value.start, value.stop, value.step]}
         if kind in (bytes, bytearray):
@@ -85,10 +90,10 @@ class Codec:
             return {"$": "object", "kind": value.kind, "state": self.encode(value.state, path)}
         return self.encode_other(value, path)
 
-    def _items(self, values: Any, path: tuple[str, ...]) -> list[Any]:
+    def _encode_items(self, values: Any, path: tuple[str, ...]) -> list[Any]:
         return [self.encode(value, (*path, str(index))) for index, value in enumerate(values)]
 
-    def _mapping(self, value: Any, path: tuple[str, ...]) -> Any:
+    def _encode_mapping(self, value: Any, path: tuple[str, ...]) -> Any:
         if type(value) is dict and all(type(key) is str and key != "$" for key in value):
             return {key: self.encode(item, (*path, key)) for key, item in value.items()}
         node: dict[str, Any] = {"$": type(value).__name__}
@@ -96,24 +101,30 @@ class Codec:
             [self.encode(key, (*path, "key")), self.encode(item, (*path, str(key)))]
             for key, item in value.items()
         ]
-        if hasattr(value, "_metadata"):  # modules keep their format versions here
+        # A module's `state_dict` keeps the versions of its submodules in this attribute.
+        if hasattr(value, "_metadata"):
             node["metadata"] = self.encode(value._metadata, (*path, "_metadata"))
         if factory := getattr(value, "default_factory", None):
             if factory not in _FACTORIES.values():
-                raise self.refuse(path, "is a defaultdict with a factory of its own; use a dict")
+                raise self.refusal(path, "is a defaultdict with a factory of its own; use a dict")
             node["factory"] = factory.__name__
         return node
 
     def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
-        raise self.refuse(
+        raise self.refusal(
             path,
             f"is a {type(value).__name__}, which cannot be saved without pickle; keep tensors, "
             "numbers, text, lists and dicts there, or give its owner a state_dict() that does",
         )
 
     @staticmethod
-    def refuse(path: tuple[str, ...], why: str) -> ReprieveError:
-        return ReprieveError(f"state {'/'.join(path)!r} {why}")
+    def refusal(path: tuple[str, ...], reason: str) -> ReprieveError:
+        """Return the error for a value that cannot be saved. `reason` continues the sentence."""
+        return ReprieveError(f"state {'/'.join(path)!r} {reason}")
+
+    @classmethod
+    def too_deep(cls, path: tuple[str, ...]) -> ReprieveError:
+        return cls.refusal(path[:4], f"is nested more than {MAX_DEPTH} deep, or contains itself")
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -161,8 +172,12 @@ class Codec:
         raise ReprieveError(f"the checkpoint holds a value of the unknown kind {node['$']!r}")
 
 
+def is_kind(node: Any, kind: str) -> bool:
+    return isinstance(node, dict) and node.get("$") == kind
+
+
 def tensor_nodes(node: Any) -> Iterator[dict[str, Any]]:
-    """Each reference to a tensor in an encoded tree."""
+    """Yield each node of a tree that refers to a tensor."""
     if isinstance(node, dict):
         if node.get("$") == "tensor":
             yield node
@@ -175,14 +190,19 @@ def tensor_nodes(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """What an encoded tree's objects, dicts, lists and tuples hold, each with its path."""
+    """Yield the path and the node of each value inside a tree's objects, dicts, lists and tuples.
+
+    An empty container counts as a leaf, and so does any other kind, such as a set or a `Scattered`.
+    """
     kind = node.get("$") if isinstance(node, dict) else None
     children: list[tuple[Any, Any]] = []
     if kind == "object":
         yield from leaves(node["state"], path)
         return
-    if isinstance(node, list) or kind == "tuple":
-        children = list(enumerate(node["items"] if kind else node))
+    if isinstance(node, list):
+        children = list(enumerate(node))
+    elif kind == "tuple":
+        children = list(enumerate(node["items"]))
     elif kind in _MAPPINGS:
         children = node["items"]
     elif isinstance(node, dict) and kind is None:
@@ -193,36 +213,33 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
 
 
-def fault(root: Any) -> str | None:
-    """What keeps a tree from being walked, or its tensors from being found."""
+def find_fault(root: Any) -> str | None:
+    """Return what would keep a tree from being walked or its tensors from being found, or None.
+
+    It goes level by level, since a tree that is too deep would overflow a recursion.
+    """
     level = [root]
     # A value takes up to three levels of JSON, and the object around it one more.
-    for _ in range(4 * DEEPEST + 8):
-        inner: list[Any] = []
+    for _ in range(4 * MAX_DEPTH + 8):
+        next_level: list[Any] = []
         for node in level:
             if type(node) is dict:
                 if "$" in node and not _is_well_formed(node):
                     return f"has a malformed {str(node['$'])[:40]!r}"
                 if node.get("$") != "tensor":
-                    inner += node.values()
+                    next_level += node.values()
             elif type(node) is list:
-                inner += node
-        if not (level := inner):
+                next_level += node
+        if not next_level:
             return None
-    return f"is nested more than {DEEPEST} deep"
+        level = next_level
+    return f"is nested more than {MAX_DEPTH} deep"
 
 
 def _is_well_formed(node: dict[str, Any]) -> bool:
     kind, items = node["$"], node.get("items")
     if kind == "tensor":
-        shape = node.get("shape")
-        return (
-            type(node.get("name")) is type(node.get("dtype")) is type(node.get("layout", "")) is str
-            and type(shape) is list
-            and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-            and len(shape) <= 64
-            and ("layout" not in node or type(node.get("copy")) is int)
-        )
+        return _is_well_formed_tensor(node)
     if type(kind) is not str:
         return False
     if kind in _MAPPINGS or kind == "scattered":
@@ -230,3 +247,16 @@ def _is_well_formed(node: dict[str, Any]) -> bool:
     if kind == "object":
         return "state" in node and type(node.get("kind")) is str
     return kind != "tuple" or type(items) is list
+
+
+def _is_well_formed_tensor(node: dict[str, Any]) -> bool:
+    if type(node.get("name")) is not str or type(node.get("dtype")) is not str:
+        return False
+    if "layout" in node and (type(node["layout"]) is not str or type(node.get("copy")) is not int):
+        return False
+    shape = node.get("shape")
+    return (
+        type(shape) is list
+        and len(shape) <= _MAX_TENSOR_DIMENSIONS
+        and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+    )

@@ -1,8 +1,9 @@
-"""What DistributedDataParallel needs for an exact resume, and what it lets a save share.
+"""What DistributedDataParallel needs for an exact resume, and which tensors it replicates.
 
-DDP lays its gradient buckets out again after its first iteration, and the order in which a
-reduction adds the ranks up depends on the layout. So the first step after a resume would round
+DDP lays out its gradient buckets again after its first iteration, and the order in which an
+all-reduce adds up the ranks depends on that layout. So the first step after a resume would round
 differently from the same step in an undisturbed run. Two ranks hide this, since a + b is b + a.
+Reprieve therefore has DDP take its final layout before the first step of every attempt.
 """
 
 from __future__ import annotations
@@ -18,33 +19,36 @@ from torch.nn.parallel import DistributedDataParallel
 from reprieve.errors import SettingError
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor
-from reprieve.pytorch.state.encode import identity, is_plain
-from reprieve.pytorch.state.objects import family
+from reprieve.pytorch.state.encode import Identity, identity, is_plain
+from reprieve.util.instances import find_instances
 
 
 def find(objects: Iterable[object]) -> list[DistributedDataParallel]:
-    """The wrappers that train any parameter of `objects`, in the same order on every rank.
+    """Return the wrappers that train any parameter of `objects`, in the same order on every rank.
 
-    Scripts often give the guard `model.module`, so the wrapper is looked for in the process.
+    Scripts often give the guard `model.module`, so the wrappers are looked for in the whole
+    process.
     """
-    order: dict[int, int] = {}
+    positions: dict[int, int] = {}
     for item in objects:
         for parameter in _parameters(item):
-            order.setdefault(id(parameter), len(order))
+            positions.setdefault(id(parameter), len(positions))
 
-    def scan() -> list[tuple[int, DistributedDataParallel]]:
-        classes = list(family(DistributedDataParallel))
-        return [
-            (min(places), found)
-            for found in gc.get_referrers(*classes)
-            if type(found) in classes and "module" in found._modules
-            if (places := [order[id(p)] for p in found.parameters() if id(p) in order])
-        ]
+    def scan() -> list[DistributedDataParallel]:
+        ranked = []
+        for wrapper in find_instances(DistributedDataParallel):
+            if not private_api.has_wrapped_module(wrapper):
+                continue
+            parameter_ids = {id(parameter) for parameter in wrapper.parameters()}
+            if common_ids := parameter_ids & positions.keys():
+                ranked.append((min(positions[key] for key in common_ids), wrapper))
+        return [wrapper for _, wrapper in sorted(ranked, key=lambda pair: pair[0])]
 
     if not scan():
         return []
-    gc.collect()  # a discarded wrapper may linger on some ranks only
-    return [found for _, found in sorted(scan(), key=lambda pair: pair[0])]
+    # A wrapper that the script has discarded may have been collected on only some of the ranks.
+    gc.collect()
+    return scan()
 
 
 def _parameters(item: object) -> Iterable[torch.Tensor]:
@@ -56,22 +60,29 @@ def _parameters(item: object) -> Iterable[torch.Tensor]:
 
 
 def settle(ddp: DistributedDataParallel) -> str | None:
-    """Fix the bucket layout now. If that cannot be done, say why."""
-    if not private_api.buckets_can_move(ddp):
+    """Have DDP take its final bucket layout now. If that cannot be done, return the reason."""
+    if not private_api.will_rebuild_buckets(ddp):
         return None
     if ddp.static_graph:
-        # It learns the graph from its first backward pass, so a made-up one would mislead it.
+        # DDP learns the graph from its first backward pass, so a made-up pass would mislead it.
         return "DDP with static_graph=True cannot have its gradient buckets fixed in advance"
-    parameters = [parameter for parameter in _managed(ddp) if parameter.requires_grad]
+    parameters = [parameter for parameter in _managed_parameters(ddp) if parameter.requires_grad]
     embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    sparse = {id(m.weight) for m in ddp.modules() if isinstance(m, embeddings) and m.sparse}
+    sparse_ids = {
+        id(module.weight)
+        for module in ddp.modules()
+        if isinstance(module, embeddings) and module.sparse
+    }
     gradients = [parameter.grad for parameter in parameters]
 
     def backward() -> None:
-        # Autograd visits these last first, as it does a model's layers. That order is what lets
-        # DDP reduce one bucket while the next is being computed.
+        # Autograd visits these sums from the last to the first, as it does a model's layers. That
+        # order is what lets DDP reduce one bucket while the next is being computed.
         with torch.enable_grad():
-            sums = [_touch(parameter, id(parameter) in sparse) for parameter in parameters]
+            sums = [
+                _differentiable_sum(parameter, is_sparse=id(parameter) in sparse_ids)
+                for parameter in parameters
+            ]
             torch.autograd.backward(sums, [torch.zeros_like(total) for total in sums])
 
     for parameter in parameters:
@@ -84,26 +95,31 @@ def settle(ddp: DistributedDataParallel) -> str | None:
     return None if rebuilt else "this DDP wrapper's gradient buckets cannot be fixed in advance"
 
 
-def _managed(ddp: DistributedDataParallel) -> list[torch.Tensor]:
-    return [p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+def _managed_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    named = ddp.module.named_parameters()
+    return [parameter for name, parameter in named if name not in ddp.parameters_to_ignore]
 
 
-def _touch(parameter: torch.Tensor, sparse: bool) -> torch.Tensor:
-    if sparse:
-        first = torch.zeros(1, dtype=torch.long, device=parameter.device)
-        return torch.nn.functional.embedding(first, parameter, sparse=True).sum()
+def _differentiable_sum(parameter: torch.Tensor, *, is_sparse: bool) -> torch.Tensor:
+    """Return a scalar that gives `parameter` a sparse or a dense gradient, as DDP expects."""
+    if is_sparse:
+        first_row = torch.zeros(1, dtype=torch.long, device=parameter.device)
+        return torch.nn.functional.embedding(first_row, parameter, sparse=True).sum()
     return parameter.sum()
 
 
 def replicated(
     wrappers: Iterable[DistributedDataParallel], objects: Iterable[object]
-) -> set[tuple[object, ...]]:
-    """The identities of the tensors that DDP keeps equal on all ranks. Buffers are not."""
+) -> set[Identity]:
+    """Return the identities of the tensors that DDP should keep equal on all ranks.
+
+    Those are its parameters and their optimizer state, but not buffers, and not ZeRO's state.
+    """
     parameters: list[torch.Tensor] = [
         parameter
         for ddp in wrappers
         if dist.is_initialized() and ddp.process_group.size() == dist.get_world_size()
-        for parameter in _managed(ddp)
+        for parameter in _managed_parameters(ddp)
     ]
     tensors = list(parameters)
     for item in objects:

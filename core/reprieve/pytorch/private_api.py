@@ -1,4 +1,7 @@
-"""Every use of a private part of torch. `tests/test_torch_private.py` fails if one changes."""
+"""The private API of torch that this package uses, apart from that in `io/dcp.py`.
+
+`tests/unit/test_torch_private.py` fails if torch changes it.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,12 @@ from torch.utils.data._utils import worker
 
 
 def default_store() -> Any:
+    """Return the key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 def count_collectives() -> int:
-    """How many collectives this rank has issued on the default group; 0 if that is not known."""
+    """Return how many collectives this rank has issued on the default group, or 0 if unknown."""
     with contextlib.suppress(Exception):
         group: Any = dist.group.WORLD
         return int(group._get_sequence_number_for_group())
@@ -36,16 +40,23 @@ def show_worker_dataset(dataset: object) -> None:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module that `torch.compile` has wrapped, or `module` if it is no such wrapper."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Without this, a scheduler warns after a resume that it was stepped before the optimizer."""
+    """Keep a scheduler from warning after a resume that it was stepped before the optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def buckets_can_move(ddp: DistributedDataParallel) -> bool:
+def has_wrapped_module(ddp: DistributedDataParallel) -> bool:
+    """Whether the wrapper's constructor got as far as storing the module."""
+    return "module" in ddp._modules
+
+
+def will_rebuild_buckets(ddp: DistributedDataParallel) -> bool:
+    """Whether DDP has yet to lay out its gradient buckets for the second and last time."""
     if not hasattr(ddp, "reducer") or ddp._has_rebuilt_buckets:
         return False
     return bool(ddp.static_graph or not ddp.find_unused_parameters)
@@ -54,10 +65,14 @@ def buckets_can_move(ddp: DistributedDataParallel) -> bool:
 def rebuild_buckets(
     ddp: DistributedDataParallel, backward: Callable[[], None], parameters: Sequence[torch.Tensor]
 ) -> bool:
-    """Have DDP take its final bucket layout now, from the order of gradients in `backward`."""
+    """Have DDP take its final bucket layout now, from the order of the gradients in `backward`.
+
+    Returns whether DDP has done so.
+    """
     reducer = ddp.reducer
     reducer.prepare_for_forward()
-    rebuilt = bool(reducer._rebuild_buckets())  # true if the script has run an iteration
+    # This succeeds at once if the script has already run an iteration.
+    rebuilt = bool(reducer._rebuild_buckets())
     if not rebuilt:
         reducer.prepare_for_backward([])
         with _without_hooks(parameters):
@@ -69,7 +84,10 @@ def rebuild_buckets(
 
 @contextlib.contextmanager
 def _without_hooks(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """A gradient hook may step an optimizer. DDP's own hooks are in C++, and stay."""
+    """Remove the parameters' gradient hooks for the block, since a hook may step an optimizer.
+
+    DDP's own hooks are in C++, and stay in place.
+    """
     tables: list[Any] = [
         table
         for parameter in parameters
@@ -86,55 +104,68 @@ def _without_hooks(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
-def quantized(values: torch.Tensor, *scheme: Any) -> torch.Tensor:
-    """From integers and (scale, zero point), or (scales, zero points, axis)."""
+def make_quantized(values: torch.Tensor, *scheme: Any) -> torch.Tensor:
+    """Build a tensor from integers and (scale, zero point), or (scales, zero points, axis)."""
     if len(scheme) == 2:
         return torch._make_per_tensor_quantized_tensor(values, *scheme)
     return torch._make_per_channel_quantized_tensor(values, *scheme)
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Indices and values as they are. Coalescing would change the order of later sums."""
+    """Return a COO tensor's indices and values as they are.
+
+    The public methods need a coalesced tensor, and coalescing changes the order of later sums.
+    """
     return [tensor._indices(), tensor._values()]
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    """`to_local()` without its trip through autograd, which takes ten times as long."""
-    part: torch.Tensor = dtensor._local_tensor
-    return part
+    """Return this rank's shard. `to_local()` goes through autograd, and takes ten times as long."""
+    shard: torch.Tensor = dtensor._local_tensor
+    return shard
 
 
-def shard_place(dtensor: Any) -> tuple[Sequence[int], Sequence[int]]:
-    """The offsets and sizes of this rank's shard, as torch's own checkpoints see them."""
+def shard_offsets_and_sizes(dtensor: Any) -> tuple[Sequence[int], Sequence[int]]:
+    """Return where this rank's shard lies in the whole tensor, as torch's checkpoints see it."""
     (chunk,) = dtensor.__create_chunk_list__()
     return chunk.offsets, chunk.sizes
 
 
-def copy_on_write(tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
-    """A tensor that keeps the present contents at no cost, and their address.
+def read_only_address(tensor: torch.Tensor) -> int:
+    """Return the address of the first element. `data_ptr()` would copy a copy-on-write tensor."""
+    storage_address: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return storage_address + int(tensor.storage_offset()) * tensor.element_size()
 
-    A write to `tensor` while that one lives first moves `tensor` to new memory. So None is returned
-    if NumPy or another process may be holding the old address.
+
+def copy_on_write(tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+    """Return a clone that shares the tensor's memory, and the address of that memory.
+
+    While the clone lives, a write to `tensor` first moves `tensor` to new memory. That would break
+    NumPy or another process that holds the old address, so None is returned if either may.
     """
     if not tensor.untyped_storage().resizable():
         return None
     try:
-        address = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
-        return torch._lazy_clone(tensor), address
+        return torch._lazy_clone(tensor), read_only_address(tensor)
     except RuntimeError:
         return None
 
 
 def loads_plainly(module: torch.nn.Module) -> bool:
-    """Only torch's own code runs in its `load_state_dict`, which copies and does nothing else."""
-    parts = list(module.modules())
-    steps: list[Any] = [type(module).load_state_dict]
-    steps += {type(part)._load_from_state_dict for part in parts}
-    steps += (getattr(h, "hook", h) for p in parts for h in p._load_state_dict_pre_hooks.values())
-    return all(str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)
+    """Whether only torch's code runs in the module's `load_state_dict`, which then only copies."""
+    submodules = list(module.modules())
+    functions: list[Any] = [type(module).load_state_dict]
+    functions += {type(submodule)._load_from_state_dict for submodule in submodules}
+    for submodule in submodules:
+        # torch keeps a user's hook inside a wrapper of its own.
+        hooks = submodule._load_state_dict_pre_hooks.values()
+        functions += (getattr(hook, "hook", hook) for hook in hooks)
+    origins = (str(getattr(function, "__module__", "")) for function in functions)
+    return all(origin.startswith("torch.") for origin in origins)
 
 
 def has_scaled(scaler: Any) -> bool:
+    """Whether a `GradScaler` is in use. It creates its scale only when it first scales a loss."""
     return getattr(scaler, "_scale", None) is not None
 
 

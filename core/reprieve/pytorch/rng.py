@@ -14,21 +14,25 @@ from reprieve.pytorch.data.seeding import seed_all
 from reprieve.pytorch.inexact import warn_inexact
 
 
-def _devices() -> dict[str, Any]:
-    """Only those in use: asking another for its state would set it up, which takes its memory."""
+def _initialized_backends() -> dict[str, Any]:
+    """Return the modules of the types of device that are in use.
+
+    Asking any other for its random state would initialise it, which takes memory on the device.
+    """
     modules = {"cuda": torch.cuda, "xpu": torch.xpu}
     return {name: module for name, module in modules.items() if module.is_initialized()}
 
 
 def capture() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
+    """Return the state of every global generator. Checkpoints store it under these keys."""
+    version, words, spare_gaussian = random.getstate()
     state: dict[str, Any] = {
-        "python": (version, torch.tensor(words, dtype=torch.int64, device="cpu"), gauss),
+        "python": (version, torch.tensor(words, dtype=torch.int64, device="cpu"), spare_gaussian),
         "torch": torch.get_rng_state(),
     }
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = numpy.random.get_state(legacy=False)
-    for name, module in _devices().items():
+    for name, module in _initialized_backends().items():
         state[name] = {"all": module.get_rng_state_all(), "current": module.current_device()}
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
@@ -36,8 +40,8 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: Mapping[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    version, words, spare_gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare_gaussian))
     torch.set_rng_state(state["torch"])
     if "numpy" in state:
         sys.modules["numpy"].random.set_state(state["numpy"])
@@ -52,18 +56,19 @@ def restore(state: Mapping[str, Any]) -> None:
             continue
         for index, device_state in enumerate(states[: module.device_count()]):
             module.set_rng_state(device_state, index)
-        # The same rank may have another device's number this time.
+        # In this attempt, the rank may be using a device with another index than before.
         module.set_rng_state(states[state[name]["current"]])
 
 
 def seed(number: int) -> None:
+    """Seed every global generator."""
     seed_all(number)
-    torch.manual_seed(number)  # the devices too
+    torch.manual_seed(number)  # This also seeds the devices.
 
 
 @contextlib.contextmanager
 def kept() -> Iterator[dict[str, Any]]:
-    """Whatever the block draws leaves no trace."""
+    """Yield the random state, and put it back after the block, whatever the block has drawn."""
     state = capture()
     try:
         yield state

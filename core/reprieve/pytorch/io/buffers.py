@@ -1,4 +1,4 @@
-"""Tensors as bytes: where they lie, how they are cut up, and room for more."""
+"""Access to the bytes of tensors, and host memory for copies of them."""
 
 from __future__ import annotations
 
@@ -11,74 +11,93 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from reprieve.util.linux import LIBC
+from reprieve.pytorch import private_api
+from reprieve.util import linux
 
-# The most that is ever copied at once, to or from a device or a strided tensor.
+# The most that is copied at once between a file and a tensor that is strided or on a device.
 BOUNCE_BYTES = 8 << 20
 
-_HUGE = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _MADV_WIPEONFORK = 18
-_PORTABLE = 1  # cudaHostRegisterPortable
+_CUDA_HOST_REGISTER_PORTABLE = 1
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Its memory is its bytes in a file."""
+    """Whether the tensor lies in host memory exactly as it does in a file."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a flat tensor, for as long as that lives."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Return the tensor's dimensions, from the outermost in memory to the innermost."""
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 
-def are_equal(one: memoryview, other: memoryview) -> bool:
-    """Python's own comparison goes byte by byte, and holds the GIL."""
-    if LIBC is None:
-        return one == other
-    ends = (ctypes.byref(ctypes.c_char.from_buffer(view)) for view in (one, other))
-    return len(one) == len(other) and not LIBC.memcmp(*ends, ctypes.c_size_t(len(one)))
+def bytes_to_read(tensor: torch.Tensor) -> memoryview:
+    """Return a flat tensor's memory. The view is valid only for as long as the tensor lives.
+
+    Nothing may be written to it, since a copy-on-write tensor shares this memory with another.
+    """
+    return _memory_at(private_api.read_only_address(tensor), tensor.nbytes)
+
+
+def _bytes_to_write(tensor: torch.Tensor) -> memoryview:
+    return _memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
 class Bounce:
-    """One thread's way between a file and a tensor that is not flat."""
+    """Presents any tensor as bytes in row-major order. Each thread needs its own.
+
+    A flat tensor is used where it lies. Any other passes through a small host buffer, part by part.
+    """
 
     def __init__(self) -> None:
-        self._rooms: dict[bool, torch.Tensor] = {}
+        self._buffers: dict[bool, torch.Tensor] = {}  # The key says whether the buffer is pinned.
 
-    def _like(self, part: torch.Tensor) -> torch.Tensor:
-        if part.is_cuda not in self._rooms:
-            self._rooms[part.is_cuda] = torch.empty(
-                BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=part.is_cuda
+    def _buffer_like(self, part: torch.Tensor) -> torch.Tensor:
+        pinned = part.is_cuda
+        if pinned not in self._buffers:
+            self._buffers[pinned] = torch.empty(
+                BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned
             )
-        return self._rooms[part.is_cuda][: part.nbytes].view(part.dtype).view(part.shape)
+        return self._buffers[pinned][: part.nbytes].view(part.dtype).view(part.shape)
 
     def out_of(self, tensor: torch.Tensor) -> Iterator[memoryview]:
-        """The tensor's bytes in row-major order. Each view is good until the next."""
-        if is_flat(tensor):
-            yield from [bytes_of(tensor)] if tensor.numel() else ()
+        """Yield the tensor's bytes. Each view is valid only until the next one is asked for."""
+        if tensor.numel() and is_flat(tensor):
+            yield bytes_to_read(tensor)
             return
-        for part in _parts(tensor):
-            yield bytes_of(self._like(part).copy_(part))
+        for part in split(tensor, BOUNCE_BYTES):
+            yield bytes_to_read(self._buffer_like(part).copy_(part))
 
     def into(self, tensor: torch.Tensor) -> Iterator[memoryview]:
-        """Views to be filled one after the other, with the tensor's bytes in row-major order."""
-        if is_flat(tensor):
-            yield from [bytes_of(tensor)] if tensor.numel() else ()
+        """Yield views for the tensor's bytes. The caller fills each before it asks for the next."""
+        if tensor.numel() and is_flat(tensor):
+            yield _bytes_to_write(tensor)
             return
-        for part in _parts(tensor):
-            yield bytes_of(room := self._like(part))
+        for part in split(tensor, BOUNCE_BYTES):
+            buffer = self._buffer_like(part)
+            yield _bytes_to_write(buffer)
             with torch.inference_mode(part.is_inference()):
-                part.copy_(room)
+                part.copy_(buffer)
 
 
-def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.nbytes <= BOUNCE_BYTES:
-        yield from [tensor] if tensor.numel() else ()
+def split(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
+    """Yield views that cover the tensor in row-major order. None is empty or above `most_bytes`."""
+    if not tensor.numel():
+        return
+    if tensor.nbytes <= most_bytes:
+        yield tensor
     elif tensor.shape[0] == 1:
-        yield from _parts(tensor[0])
+        yield from split(tensor[0], most_bytes)
     else:
-        for part in tensor.split(max(1, tensor.shape[0] * BOUNCE_BYTES // tensor.nbytes)):
-            yield from _parts(part)
+        rows_per_part = max(1, tensor.shape[0] * most_bytes // tensor.nbytes)
+        for part in tensor.split(rows_per_part):
+            yield from split(part, most_bytes)
 
 
 def slices(view: memoryview, size: int) -> Iterator[memoryview]:
@@ -86,44 +105,52 @@ def slices(view: memoryview, size: int) -> Iterator[memoryview]:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-    """A tensor that is about to be filled. Faulting it in by small pages takes longer than that."""
+    """Return an uninitialised tensor that is about to be filled.
+
+    A large one asks for huge pages, since faulting in small pages takes longer than filling them.
+    """
     tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE and LIBC and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        # madvise takes only whole pages.
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         start = ctypes.c_void_p(tensor.data_ptr() + skipped)
-        LIBC.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        linux.advise("madvise", start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
 
 
 class HostBuffer:
-    """Room for a copy of a tensor, kept from save to save, and pinned if that is on a GPU."""
+    """Host memory for a copy of the tensor `like`. It is pinned if that tensor is on a GPU."""
 
     def __init__(self, like: torch.Tensor) -> None:
         size = math.prod(like.shape) * like.element_size()
-        if size < _HUGE or not hasattr(mmap, "MAP_PRIVATE"):
+        if size < _HUGE_PAGE_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
             self.tensor = torch.empty(
                 like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda
             )
             return
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        # A forked loader worker would otherwise keep the old contents alive, as a second copy.
-        for advice in (
-            (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK) if hasattr(mmap, "MADV_HUGEPAGE") else ()
-        ):
-            with contextlib.suppress(OSError):
-                pages.madvise(advice)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            # Without WIPEONFORK, a forked loader worker would keep the old contents alive, as a
+            # second copy.
+            for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+                with contextlib.suppress(OSError):
+                    pages.madvise(advice)
         self.tensor = torch.frombuffer(pages, dtype=torch.uint8).view(like.dtype).view(like.shape)
         if like.is_cuda:
             self._pin(like.device)
 
     def _pin(self, device: torch.device) -> None:
-        """torch's own pinned memory is rounded up to a power of two."""
-        runtime, tensor = torch.cuda.cudart(), self.tensor
-        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE)) == 0:
-            unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(tensor.data_ptr()))
+        """Pin the buffer where it lies. torch's allocator would round it up to a power of two."""
+        cudart, tensor = torch.cuda.cudart(), self.tensor
+        status = cudart.cudaHostRegister(
+            tensor.data_ptr(), tensor.nbytes, _CUDA_HOST_REGISTER_PORTABLE
+        )
+        if int(status) == 0:
+            unpin = weakref.finalize(self, lambda: cudart.cudaHostUnregister(tensor.data_ptr()))
             unpin.atexit = False
             return
-        # Copies work without. But this thread's next kernel would report the failure as its own.
+        # Copies work without pinning. But the next kernel on this thread would report the failure
+        # as its own, so a kernel is launched here to clear it.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=device)

@@ -1,7 +1,8 @@
 """The `torch.distributed.checkpoint` writer. All use of that package's private API is here.
 
-torch's loader opens the checkpoint through `.metadata`, which is a pickle. Reprieve never reads
-that: each rank's index, in JSON, says where its tensors are.
+torch's loader opens a checkpoint through `.metadata`, which is a pickle. Reprieve writes that file
+but never reads it. Instead, each rank writes an index in JSON, which has the file, the offset, the
+length, the dtype and the shape of each of its tensors.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import io
 import json
 import pickle
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,71 +29,94 @@ class DcpWriter:
     background = True
 
     def write(self, folder: Path, stem: str, tensors: Mapping[str, Any]) -> dict[str, None]:
-        import torch.distributed.checkpoint as dcp
-        from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-
-        # Not dcp.save, which would use the training's process group, or warn that there is none.
-        planner: Any = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner(dict(tensors), is_coordinator=True)
+        # Every rank's files get the same names from torch, so they are written apart and renamed.
         scratch = folder / f"{stem}-scratch"
-        writer = dcp.FileSystemWriter(scratch, thread_count=_THREADS, sync_files=False)  # type: ignore[attr-defined]
-        writer.set_up_storage_writer(True)
-        (plan,) = writer.prepare_global_plan(
-            [writer.prepare_local_plan(planner.create_local_plan())]
-        )
         index = {}
-        names: dict[str, str] = {}
-        for result in writer.write_data(plan, planner).wait():
-            place, tensor = result.storage_data, tensors[result.index.fqn]
-            name = names.setdefault(place.relative_path, f"{stem}-{len(names)}.distcp")
-            form = str(tensor.dtype).removeprefix("torch."), tensor.shape
-            index[result.index.fqn] = name, place.offset, place.length, *form
+        new_names: dict[str, str] = {}
+        for result in _write_with_torch(scratch, tensors):
+            location, tensor = result.storage_data, tensors[result.index.fqn]
+            file = new_names.setdefault(location.relative_path, f"{stem}-{len(new_names)}.distcp")
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            index[result.index.fqn] = file, location.offset, location.length, dtype, tensor.shape
         if len(index) != len(tensors):
-            # torch drops what one of its threads raises, and returns the rest.
+            # If one of torch's threads raises, torch drops the error and returns the other results.
             raise ReprieveError(f"torch's writer left {len(tensors) - len(index)} tensors out")
-        for old, new in names.items():
-            (scratch / old).rename(folder / new)
+        for old_name, new_name in new_names.items():
+            (scratch / old_name).rename(folder / new_name)
         shutil.rmtree(scratch)
         (folder / f"{stem}.json").write_text(json.dumps(index))
-        return dict.fromkeys([*names.values(), f"{stem}.json"])
+        return dict.fromkeys([*new_names.values(), f"{stem}.json"])
 
     def read(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Any]:
-        index, found = json.loads((folder / f"{stem}.json").read_bytes()), {}
+        index = json.loads((folder / f"{stem}.json").read_bytes())
+        tensors = {}
         for name in names:
             file, offset, length, *_ = index[name]
             if not (manifest.is_plain_name(file) and file.startswith(stem)):
                 raise ReprieveError(f"{stem}.json names {file!r}, which is not one of its files")
             with (folder / file).open("rb") as stream:
                 stream.seek(offset)
-                item = io.BytesIO(stream.read(length))
-            found[name] = torch.load(item, map_location="cpu", weights_only=True)
-        return found
+                serialized = io.BytesIO(stream.read(length))
+            tensors[name] = torch.load(serialized, map_location="cpu", weights_only=True)
+        return tensors
 
-    @staticmethod
-    def describe(state: RankView, fetch: Callable[[int, str], bytes]) -> tuple[str, bytes]:
-        """`.metadata`, for the tensors of rank 0's state, each whole."""
-        from torch.distributed.checkpoint import metadata as kinds
-        from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-        ranks = range(state.manifest.world_size)
-        indices = [json.loads(fetch(rank, f"{manifest.stem(rank)}.json")) for rank in ranks]
-        tensors: dict[str, Any] = {}
-        places, paths = {}, {}
-        for key, own in state.trees.items():
-            for path, node in tree.leaves(own, key) if not key.startswith(".") else ():
-                if not (isinstance(node, dict) and node.get("$") == "tensor"):
-                    continue
-                # As torch names them: {"model": model.state_dict()} has "model.weight".
-                rest = path.removeprefix(key).removeprefix("/state").split("/")[1:]
-                full, chunks = ".".join([key, *rest]), []
-                for piece in state.pieces(node):
-                    file, offset, length, dtype, shape = indices[piece.rank][piece.name]
-                    starts = [start for start, _ in piece.box] + [0] * (len(shape) - len(piece.box))
-                    chunks.append(kinds.ChunkStorageMetadata(torch.Size(starts), torch.Size(shape)))
-                    places[kinds.MetadataIndex(full, starts)] = _StorageInfo(file, offset, length)
-                if chunks:
-                    size = torch.Size([*node["shape"], *shape[len(node["shape"]) :]])
-                    properties = kinds.TensorProperties(dtype=getattr(torch, dtype))
-                    tensors[full] = kinds.TensorStorageMetadata(properties, size, chunks)
-                    paths[full] = (key, *rest)
-        return ".metadata", pickle.dumps(kinds.Metadata(tensors, paths, places))
+def _write_with_torch(folder: Path, tensors: Mapping[str, Any]) -> Any:
+    """Write the tensors, and return torch's `WriteResult` for each.
+
+    `dcp.save` would use the training's process group, or warn that there is none.
+    """
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    planner: Any = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(dict(tensors), is_coordinator=True)
+    writer = dcp.FileSystemWriter(folder, thread_count=_THREADS, sync_files=False)  # type: ignore[attr-defined]
+    writer.set_up_storage_writer(True)
+    local_plan = writer.prepare_local_plan(planner.create_local_plan())
+    (plan,) = writer.prepare_global_plan([local_plan])
+    return writer.write_data(plan, planner).wait()
+
+
+def metadata_file(view: RankView, read_file: Callable[[int, str], bytes]) -> tuple[str, bytes]:
+    """Return the name and the contents of the file through which torch opens the checkpoint.
+
+    It describes the tensors of the view's state, each with all its parts. `read_file` takes a rank
+    and the name of one of that rank's files.
+    """
+    from torch.distributed.checkpoint import metadata
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    ranks = range(view.manifest.world_size)
+    indices = [json.loads(read_file(rank, f"{manifest.stem(rank)}.json")) for rank in ranks]
+    tensors: dict[str, Any] = {}
+    locations, paths = {}, {}
+    for path, node in _script_tensors(view):
+        name = ".".join(path)
+        chunks = []
+        for piece in view.pieces(node):
+            file, offset, length, dtype, shape = indices[piece.rank][piece.name]
+            starts = [start for start, _ in piece.box] + [0] * (len(shape) - len(piece.box))
+            chunks.append(metadata.ChunkStorageMetadata(torch.Size(starts), torch.Size(shape)))
+            locations[metadata.MetadataIndex(name, starts)] = _StorageInfo(file, offset, length)
+        if chunks:
+            # A complex tensor is stored with one more dimension than its node has.
+            size = torch.Size([*node["shape"], *shape[len(node["shape"]) :]])
+            properties = metadata.TensorProperties(dtype=getattr(torch, dtype))
+            tensors[name] = metadata.TensorStorageMetadata(properties, size, chunks)
+            paths[name] = path
+    return ".metadata", pickle.dumps(metadata.Metadata(tensors, paths, locations))
+
+
+def _script_tensors(view: RankView) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Yield the node of each tensor of the script's state, with the path that torch would give it.
+
+    For torch, the weight in `{"model": model.state_dict()}` has the path `("model", "weight")`.
+    """
+    for key, root in view.trees.items():
+        if key.startswith("."):
+            continue
+        for path, node in tree.leaves(root, key):
+            if tree.is_kind(node, "tensor"):
+                inner_path = path.removeprefix(key).removeprefix("/state")
+                yield (key, *inner_path.split("/")[1:]), node

@@ -1,4 +1,4 @@
-"""The head of a safetensors file: its length, then JSON that says where each tensor lies."""
+"""The header of a safetensors file: its length, and then JSON that says where each tensor lies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from reprieve.checkpoint.manifest import Damaged
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import ReprieveError
 
-# What every supported release of safetensors reads. Other dtypes are stored as bytes.
+# The dtypes that every supported release of safetensors reads. A tensor of any other dtype is
+# stored as a view in one of these.
 DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -30,61 +31,83 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_NAMED = {name: dtype for dtype, name in DTYPES.items()}
-LARGEST = 100_000_000  # the safetensors library's own limit
-_USUAL = 1 << 15
+_DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+
+# The safetensors library has the same limit.
+_MAX_HEADER_BYTES = 100_000_000
+# Most headers are shorter than this, and so take only one request.
+_FIRST_READ_BYTES = 1 << 15
+# torch allows 64, and a complex tensor is stored with one more.
+_MAX_DIMENSIONS = 65
+_LENGTH_FIELD = struct.Struct("<Q")
 
 
 @attrs.frozen
-class Slot:
+class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    size: int
+    nbytes: int
 
 
-def check_machine() -> None:
+def _check_byte_order() -> None:
     if sys.byteorder != "little":
         raise ReprieveError("checkpoints can only be used on little-endian machines")
 
 
 def build(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, list[torch.Tensor]]:
-    """The head, and the tensors in the order in which they follow it."""
-    check_machine()
-    # Widest first, so that each tensor is aligned for a reader that maps the file.
+    """Return the header, and the tensors in the order in which they follow it."""
+    _check_byte_order()
+    # The widest dtypes come first, so that each tensor is aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in names:
         tensor = tensors[name]
-        span = offset, offset + tensor.nbytes
-        offset = span[1]
-        fields[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        fields[name] = {
+            "dtype": DTYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (offset, offset + tensor.nbytes),
+        }
+        offset += tensor.nbytes
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text, [tensors[name] for name in names]
+    return _LENGTH_FIELD.pack(len(text)) + text, [tensors[name] for name in names]
 
 
-def read(storage: Storage, path: str, size: int) -> tuple[bytes, dict[str, Slot]]:
-    """The head and its tensors, in order. The file's checksum has yet to be verified."""
-    check_machine()
-    head = storage.read(path, min(size, _USUAL)) if size else b""
+def read(storage: Storage, path: str, file_size: int) -> tuple[bytes, dict[str, StoredTensor]]:
+    """Return a file's header, and its tensors in order. A malformed header raises `Damaged`.
+
+    The file's checksum has not been verified yet, so nothing in the header is trusted.
+    """
+    _check_byte_order()
+    start = storage.read(path, min(file_size, _FIRST_READ_BYTES)) if file_size else b""
     try:
-        end = 8 + struct.unpack_from("<Q", head)[0]
-        if end > min(size, LARGEST):
-            raise ValueError
-        head = head[:end] if end <= len(head) else storage.read(path, end)
-        fields = json.loads(head[8:])
-        fields.pop("__metadata__", None)
-        slots, offset = {}, 0
-        for name, field in fields.items():
-            dtype, shape = _NAMED[field["dtype"]], tuple(field["shape"])
-            if not all(type(length) is int and length >= 0 for length in shape) or len(shape) > 65:
-                raise ValueError
-            slots[name] = Slot(dtype, shape, math.prod(shape) * dtype.itemsize)
-            if field["data_offsets"] != [offset, offset := offset + slots[name].size]:
-                raise ValueError
-        if end + offset != size:
-            raise ValueError
+        header_size = _LENGTH_FIELD.size + _LENGTH_FIELD.unpack_from(start)[0]
+        if header_size > min(file_size, _MAX_HEADER_BYTES):
+            raise ValueError("the header is too long")
+        if header_size > len(start):
+            start = storage.read(path, header_size)
+        header = start[:header_size]
+        return header, _parse(header[_LENGTH_FIELD.size :], file_size - header_size)
     except (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{path.rpartition('/')[2]} has a broken header") from None
-    return head, slots
+
+
+def _parse(text: bytes, data_size: int) -> dict[str, StoredTensor]:
+    fields = json.loads(text)
+    fields.pop("__metadata__", None)
+    tensors = {}
+    offset = 0
+    for name, field in fields.items():
+        dtype, shape = _DTYPES_BY_NAME[field["dtype"]], tuple(field["shape"])
+        are_sizes = all(type(size) is int and size >= 0 for size in shape)
+        if not are_sizes or len(shape) > _MAX_DIMENSIONS:
+            raise ValueError("a shape is malformed")
+        nbytes = math.prod(shape) * dtype.itemsize
+        if field["data_offsets"] != [offset, offset + nbytes]:
+            raise ValueError("a tensor does not follow the one before it")
+        tensors[name] = StoredTensor(dtype, shape, nbytes)
+        offset += nbytes
+    if offset != data_size:
+        raise ValueError("the tensors do not fill the file")
+    return tensors

@@ -1,4 +1,4 @@
-"""Reads safetensors files into the tensors that are waiting for them, and verifies on the way."""
+"""Reads safetensors files straight into their destinations, and verifies them on the way."""
 
 from __future__ import annotations
 
@@ -12,100 +12,124 @@ import xxhash
 from reprieve.checkpoint.folder import Checkpoint
 from reprieve.checkpoint.manifest import Damaged
 from reprieve.pytorch.io import buffers, safetensors_header
+from reprieve.pytorch.io.safetensors_header import StoredTensor
 from reprieve.pytorch.io.safetensors_writer import CHUNK_BYTES, File
 from reprieve.util import threads
 from reprieve.util.progress_log import log_progress
 
 
 @attrs.frozen(kw_only=True)
-class Want:
-    """One stored tensor, and where it goes: straight into `tensor`, or else through `take`."""
+class ReadItem:
+    """A request for one stored tensor, which must have this shape and dtype.
+
+    A reader either fills `destination`, if there is one, or passes the whole tensor to `receive`.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    take: Callable[[torch.Tensor], object]
-    tensor: torch.Tensor | None = None
-    live: bool = False  # `tensor` holds what the script has put there
+    receive: Callable[[torch.Tensor], object]
+    destination: torch.Tensor | None = None
+    is_live: bool = False  # Whether `destination` holds values that the script has put there.
 
 
-Wanted = Mapping[int, Mapping[str, Want]]
+# The items to read, by the rank whose files have them and by their stored names.
+Reads = Mapping[int, Mapping[str, ReadItem]]
 
 
 @attrs.frozen
-class _Reading:
+class _FilePlan:
     name: str
-    entry: Mapping[str, Any]
-    head: bytes
-    slots: list[tuple[safetensors_header.Slot, Want | None]]
+    entry: Mapping[str, Any]  # What the manifest says of the file.
+    header: bytes
+    tensors: dict[str, StoredTensor]  # All that the file has, in order.
+    items: dict[str, ReadItem]  # Those of them that are to be read.
 
 
-def read(checkpoint: Checkpoint, wanted: Wanted, *, shown: bool) -> None:
+def read(checkpoint: Checkpoint, reads: Reads, *, shown: bool) -> None:
+    """Carry out `reads`, several files at a time. With `shown`, a long load logs its progress."""
     storage = checkpoint.storage
-    missing = {(rank, name) for rank, wants in wanted.items() for name in wants}
-
-    def look(item: tuple[int, str]) -> _Reading:
-        rank, name = item
-        entry, path = checkpoint.manifest.files[rank][name], f"{checkpoint.folder}/{name}"
-        storage.await_visible(path, entry["bytes"])
-        head, slots = storage.retry(lambda: safetensors_header.read(storage, path, entry["bytes"]))
-        for key, slot in slots.items():
-            want = wanted[rank].get(key)
-            if want and (want.dtype, want.shape) != (slot.dtype, slot.shape):
-                raise Damaged(f"{name} has {key!r} in another shape than the manifest says")
-            missing.discard((rank, key))
-        return _Reading(name, entry, head, [(s, wanted[rank].get(k)) for k, s in slots.items()])
-
-    def fill(reading: _Reading) -> None:
-        if not _is_in_place(reading):
-            storage.retry(lambda: _fill(checkpoint, reading))
-        advance(reading.entry["bytes"])
-
-    files = [(rank, name) for rank in wanted for name in checkpoint.manifest.files[rank]]
-    readings = threads.each(look, files, storage.streams)
+    files = [(rank, name) for rank in reads for name in checkpoint.manifest.files[rank]]
+    plans = threads.each(lambda file: _plan_file(checkpoint, reads, *file), files, storage.streams)
+    missing = {(rank, key) for rank, items in reads.items() for key in items}
+    for (rank, _), plan in zip(files, plans, strict=True):
+        missing -= {(rank, key) for key in plan.items}
     if missing:
-        raise Damaged("no file of rank {} holds {!r}".format(*min(missing)))
-    readings = [each for each in readings if any(want for _, want in each.slots)]
-    readings.sort(key=lambda each: -each.entry["bytes"])
-    total = sum(each.entry["bytes"] for each in readings)
+        rank, key = min(missing)
+        raise Damaged(f"no file of rank {rank} holds {key!r}")
+
+    plans = [plan for plan in plans if plan.items]
+    # With the largest files first, the threads finish at about the same time.
+    plans.sort(key=lambda plan: -plan.entry["bytes"])
+    total = sum(plan.entry["bytes"] for plan in plans)
     with log_progress(f"loading {checkpoint.name}", total, shown=shown) as advance:
-        threads.each(fill, readings, storage.streams)
+
+        def load(plan: _FilePlan) -> None:
+            if not _is_already_loaded(plan):
+                storage.retry(lambda: _read_file(checkpoint, plan))
+            advance(plan.entry["bytes"])
+
+        threads.each(load, plans, storage.streams)
 
 
-def _is_in_place(reading: _Reading) -> bool:
-    """Frozen weights that the script has just loaded need not be read.
+def _plan_file(checkpoint: Checkpoint, reads: Reads, rank: int, name: str) -> _FilePlan:
+    """Read the header of one of a rank's files, and match its tensors with the items."""
+    storage = checkpoint.storage
+    entry, path = checkpoint.manifest.files[rank][name], f"{checkpoint.folder}/{name}"
+    storage.await_visible(path, entry["bytes"])
+    header, tensors = storage.retry(lambda: safetensors_header.read(storage, path, entry["bytes"]))
+    items = {key: reads[rank][key] for key in tensors if key in reads[rank]}
+    for key, item in items.items():
+        if (item.dtype, item.shape) != (tensors[key].dtype, tensors[key].shape):
+            raise Damaged(f"{name} has {key!r} in another shape or dtype than the manifest says")
+    return _FilePlan(name, entry, header, tensors, items)
 
-    All kept checkpoints share the one copy of those, so this also survives damage to it.
+
+def _is_already_loaded(plan: _FilePlan) -> bool:
+    """Whether the live tensors already hold the whole file, as frozen weights often do.
+
+    Only a reused file is worth checking. All kept checkpoints share the one copy of such a file, so
+    skipping it also lets a run survive damage to that copy.
     """
-    live = [w.tensor for _, w in reading.slots if w and w.live and w.tensor is not None]
-    if not reading.entry.get("reused") or len(live) < len(reading.slots):
+    if not plan.entry.get("reused"):
         return False
-    return bool(File(reading.head, live).checksum() == reading.entry["xxh3_128"])
+    live = [
+        item.destination
+        for item in plan.items.values()
+        if item.is_live and item.destination is not None
+    ]
+    if len(live) < len(plan.tensors):
+        return False
+    return bool(File(plan.header, live).checksum() == plan.entry["xxh3_128"])
 
 
-def _fill(checkpoint: Checkpoint, reading: _Reading) -> None:
-    digest, bounce = xxhash.xxh3_128(), buffers.Bounce()
-    spare = memoryview(bytearray(CHUNK_BYTES))
-
-    def skipped(size: int) -> Iterator[memoryview]:
-        return (spare[: size - start] for start in range(0, size, CHUNK_BYTES))
-
-    def views() -> Iterator[memoryview]:
-        yield from skipped(len(reading.head))
-        for slot, want in reading.slots:
-            if want is None:
-                yield from skipped(slot.size)
-            elif want.tensor is not None:
-                yield from bounce.into(want.tensor)
-            else:
-                whole = buffers.empty(slot.shape, slot.dtype, "cpu")
-                yield from bounce.into(whole)
-                want.take(whole)
-
-    with checkpoint.storage.reading(f"{checkpoint.folder}/{reading.name}") as file:
-        for view in views():
+def _read_file(checkpoint: Checkpoint, plan: _FilePlan) -> None:
+    digest = xxhash.xxh3_128()
+    with checkpoint.storage.reading(f"{checkpoint.folder}/{plan.name}") as file:
+        for view in _views_to_fill(plan):
             for chunk in buffers.slices(view, CHUNK_BYTES):
                 if file.readinto(chunk) != len(chunk):
-                    raise Damaged(f"{reading.name} is cut short")
+                    raise Damaged(f"{plan.name} is cut short")
                 digest.update(chunk)
-    if digest.hexdigest() != reading.entry["xxh3_128"]:
-        raise Damaged(f"{reading.name} does not match its checksum")
+    if digest.hexdigest() != plan.entry["xxh3_128"]:
+        raise Damaged(f"{plan.name} does not match its checksum")
+
+
+def _views_to_fill(plan: _FilePlan) -> Iterator[memoryview]:
+    """Yield memory for each byte of the file, in order. The checksum needs unwanted bytes too."""
+    bounce = buffers.Bounce()
+    scratch = memoryview(bytearray(CHUNK_BYTES))
+
+    def discard(size: int) -> Iterator[memoryview]:
+        return (scratch[: size - start] for start in range(0, size, CHUNK_BYTES))
+
+    yield from discard(len(plan.header))
+    for key, stored in plan.tensors.items():
+        item = plan.items.get(key)
+        if item is None:
+            yield from discard(stored.nbytes)
+        elif item.destination is not None:
+            yield from bounce.into(item.destination)
+        else:
+            tensor = buffers.empty(stored.shape, stored.dtype, "cpu")
+            yield from bounce.into(tensor)
+            item.receive(tensor)

@@ -1,11 +1,12 @@
-"""Writes a rank's tensors as safetensors files: several at once, hashed on the way.
+"""Writes a rank's tensors as safetensors files, several at a time, and hashes them on the way.
 
-The library's own `save_file` cannot hash while it writes, and wants every tensor contiguous and on
-the CPU at once, which is a copy of the whole state.
+The library's `save_file` cannot hash while it writes. It also needs all tensors to be contiguous
+and on the CPU at once, which can take a copy of the whole state.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,19 +21,22 @@ from reprieve.pytorch.io import buffers, safetensors_header
 from reprieve.util import threads
 from reprieve.util.log import log
 
+# The usual size of a file. Files get larger if one kind of tensor would need too many of them.
 FILE_BYTES = 64 << 20
-# Less than this is written every time, so that each checkpoint has its own copy.
+_FILES_PER_KIND = 32
+# A smaller file is never reused, so that each checkpoint has its own copy of it.
 REUSE_BYTES = 1 << 20
-# Small enough to be still in the processor's cache when it is used the second time.
+# A chunk is used twice, such as to be hashed and written. At this size it stays in the CPU's cache.
 CHUNK_BYTES = 1 << 19
-_MOST_FILES_OF_A_KIND = 32
 
 Tensors = dict[str, torch.Tensor]
 
 
 @attrs.frozen
 class File:
-    head: bytes
+    """The contents of a safetensors file, which are produced from the tensors on demand."""
+
+    header: bytes
     tensors: list[torch.Tensor]
 
     @classmethod
@@ -41,10 +45,11 @@ class File:
 
     @property
     def size(self) -> int:
-        return len(self.head) + sum(tensor.nbytes for tensor in self.tensors)
+        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
 
     def chunks(self) -> Iterator[memoryview]:
-        yield from buffers.slices(memoryview(bytearray(self.head)), CHUNK_BYTES)
+        """Yield the file's bytes. Each chunk is valid only until the next one is asked for."""
+        yield from buffers.slices(memoryview(self.header), CHUNK_BYTES)
         bounce = buffers.Bounce()
         for tensor in self.tensors:
             for view in bounce.out_of(tensor):
@@ -65,61 +70,92 @@ class File:
 
         return storage.write_chunks(path, self.size, checked_chunks())
 
-    def is_at(self, storage: Storage, path: str) -> bool:
-        """Byte for byte, which shows both that nothing changed and that the copy is sound."""
-        room = memoryview(bytearray(CHUNK_BYTES))
+    def equals_stored(self, storage: Storage, path: str) -> bool:
+        """Compare the contents with a stored file, byte for byte.
+
+        A checksum would show that the tensors are unchanged, but not that the file is still sound.
+        """
+        buffer = bytearray(CHUNK_BYTES)
+        view = memoryview(buffer)
         with storage.reading(path) as file:
             for chunk in self.chunks():
-                found = room[: len(chunk)]
-                if file.readinto(found) != len(chunk) or not buffers.are_equal(found, chunk):
+                # startswith() is a memcmp, whereas `==` on memoryviews loops over single bytes.
+                if file.readinto(view[: len(chunk)]) != len(chunk) or not buffer.startswith(chunk):
                     return False
-            return not file.readinto(room[:1])
+            return not file.readinto(view[:1])
 
 
 def write(plan: WritePlan) -> Files:
-    rest, *groups = _grouped(plan.tensors, plan.kinds)
-    files = {f"{plan.stem}.safetensors": File.of(rest)}
+    """Write the plan's tensors, but reuse each unchanged file of the previous checkpoint."""
+    small_tensors, groups = _group_into_files(plan.tensors, plan.kinds)
+    files = {f"{plan.stem}.safetensors": File.of(small_tensors)}
     for file in map(File.of, groups):
-        # Named for what it holds, so that the same file of the checkpoint before is found.
-        files[f"{plan.stem}-{xxhash.xxh3_64_hexdigest(file.head)}.safetensors"] = file
-    earlier = dict(plan.previous.manifest.entries()) if plan.previous else {}
+        # A file is named after its header, so the same tensors get the same name in every save.
+        files[f"{plan.stem}-{xxhash.xxh3_64_hexdigest(file.header)}.safetensors"] = file
+    previous_entries = dict(plan.previous.manifest.entries()) if plan.previous else {}
 
-    def store(name: str) -> dict[str, Any]:
-        file, path = files[name], f"{plan.folder}/{name}"
-        old = earlier.get(name, {}) if file.size >= REUSE_BYTES else {}
-        if old and plan.previous:
-            storage, source = plan.previous.storage, f"{plan.previous.folder}/{name}"
-            try:
-                if file.is_at(storage, source):
-                    storage.reuse(source, path)
-                    return old | {"reused": True}
-            except OSError:
-                old = {}  # it is gone, or this filesystem has no hard links
+    def write_one(name: str) -> dict[str, Any]:
+        return _reuse_or_write(plan, name, files[name], previous_entries.get(name))
+
+    # With the largest files first, the threads finish at about the same time.
+    names = sorted(files, key=lambda name: -files[name].size)
+    entries = threads.each(write_one, names, plan.storage.streams)
+    return dict(sorted(zip(names, entries, strict=True)))
+
+
+def _reuse_or_write(
+    plan: WritePlan, name: str, file: File, previous_entry: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Return the file's entry for the manifest."""
+    path = f"{plan.folder}/{name}"
+
+    def write_anew() -> dict[str, Any]:
         digest = plan.storage.retry(lambda: file.write(plan.storage, path, plan.check))
-        if digest == old.get("xxh3_128"):
-            log.warning("%s has gone bad, so it is written anew", storage.show(source))
         return {"bytes": file.size, "xxh3_128": digest}
 
-    names = sorted(files, key=lambda name: -files[name].size)
-    return dict(sorted(zip(names, threads.each(store, names, plan.storage.streams), strict=True)))
+    if plan.previous is None or previous_entry is None or file.size < REUSE_BYTES:
+        return write_anew()
+    storage, previous_path = plan.previous.storage, f"{plan.previous.folder}/{name}"
+    was_different = False
+    # The previous file may be gone, or the filesystem may have no hard links.
+    with contextlib.suppress(OSError):
+        if file.equals_stored(storage, previous_path):
+            storage.reuse(previous_path, path)
+            return previous_entry | {"reused": True}
+        was_different = True
+    entry = write_anew()
+    # If the tensors still have their old checksum, it is the stored file that has changed.
+    if was_different and entry["xxh3_128"] == previous_entry["xxh3_128"]:
+        log.warning("%s has gone bad, so it is written anew", storage.show(previous_path))
+    return entry
 
 
-def _grouped(tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, object]) -> list[Tensors]:
-    """One group for each file. The first takes every kind of which there is little."""
+def _group_into_files(
+    tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, object]
+) -> tuple[Tensors, list[Tensors]]:
+    """Return the tensors of all kinds that are too small to reuse, and the other files' tensors."""
     by_kind: dict[object, Tensors] = {}
     for name, tensor in tensors.items():
         by_kind.setdefault(kinds[name], {})[name] = tensor
-    groups: list[Tensors] = [{}]
+    small_tensors: Tensors = {}
+    groups: list[Tensors] = []
     for members in by_kind.values():
         total = sum(tensor.nbytes for tensor in members.values())
         if total < REUSE_BYTES:
-            groups[0] |= members
-            continue
-        full, filled = max(FILE_BYTES, total // _MOST_FILES_OF_A_KIND), total
-        for index, (name, tensor) in enumerate(members.items()):
-            if not index or (filled >= REUSE_BYTES and filled + tensor.nbytes > full):
-                groups.append({})
-                filled = 0
-            groups[-1][name] = tensor
-            filled += tensor.nbytes
+            small_tensors |= members
+        else:
+            groups += _split_by_size(members, max(FILE_BYTES, total // _FILES_PER_KIND))
+    return small_tensors, groups
+
+
+def _split_by_size(tensors: Tensors, file_bytes: int) -> list[Tensors]:
+    """Fill one file after the other. No file is closed while it is too small to be reused."""
+    groups: list[Tensors] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if filled >= REUSE_BYTES and filled + tensor.nbytes > file_bytes:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = tensor
+        filled += tensor.nbytes
     return groups

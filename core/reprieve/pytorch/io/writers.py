@@ -1,7 +1,7 @@
-"""From a `CheckpointWriter` to what the core drives.
+"""Turns a `CheckpointWriter` into the `TensorIO` that the runtime drives.
 
-The default writer streams to any storage. Every other gets a local folder, and the core does the
-checksums, the syncs and the transfers for it.
+The default writer streams to any storage. Every other writer gets a local folder, and its
+`TensorIO` does the checksums, the syncs and the transfers for it.
 """
 
 from __future__ import annotations
@@ -21,14 +21,17 @@ from reprieve.checkpoint.shards import RankView
 from reprieve.checkpoint.storage import Storage
 from reprieve.errors import ReprieveError
 from reprieve.hooks import CheckpointWriter
-from reprieve.pytorch.io import safetensors_reader, safetensors_writer
-from reprieve.pytorch.io.dcp import DcpWriter
+from reprieve.pytorch.io import dcp, safetensors_reader, safetensors_writer
+from reprieve.pytorch.io.safetensors_reader import ReadItem, Reads
 from reprieve.util import threads
 from reprieve.util.progress_log import log_progress
 
 
 class SafetensorsWriter:
-    """The default, in the form in which a plugin can call it."""
+    """The default writer, in the form in which a plugin can call it.
+
+    The runtime itself does not call these methods. It uses `_StreamingIO` in their place.
+    """
 
     name = "safetensors"
     background = True
@@ -39,26 +42,27 @@ class SafetensorsWriter:
 
     def read(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Any]:
         wanted = set(names)
-        found: dict[str, Any] = {}
+        tensors = {}
         for path in (folder / f"{stem}.safetensors", *folder.glob(f"{stem}-*.safetensors")):
             with safetensors.safe_open(path, framework="pt") as file:
-                found |= {name: file.get_tensor(name).clone() for name in wanted & {*file.keys()}}
-        return found
+                for name in wanted.intersection(file.keys()):
+                    tensors[name] = file.get_tensor(name).clone()
+        return tensors
 
 
 def built_in() -> list[CheckpointWriter]:
-    return [SafetensorsWriter(), DcpWriter()]
+    return [SafetensorsWriter(), dcp.DcpWriter()]
 
 
 def tensor_io(writer: CheckpointWriter, storage: Storage, *, shown: bool) -> TensorIO:
-    """`shown`: whether this rank reports a load's progress."""
-    return (
-        _Streaming(shown) if type(writer) is SafetensorsWriter else _Staged(writer, storage, shown)
-    )
+    """Return the `TensorIO` for `writer`. With `shown`, this rank logs the progress of a load."""
+    if type(writer) is SafetensorsWriter:
+        return _StreamingIO(shown)
+    return _LocalFolderIO(writer, storage, shown)
 
 
 @attrs.frozen
-class _Streaming:
+class _StreamingIO:
     shown: bool
     name: str = SafetensorsWriter.name
     background: bool = True
@@ -70,12 +74,12 @@ class _Streaming:
     def finish(self, folder: str, files: list[Files], state: RankView) -> Files:
         return {}
 
-    def read(self, checkpoint: Checkpoint, wanted: safetensors_reader.Wanted) -> None:
+    def read(self, checkpoint: Checkpoint, wanted: Reads) -> None:
         safetensors_reader.read(checkpoint, wanted, shown=self.shown)
 
 
 @attrs.frozen
-class _Staged:
+class _LocalFolderIO:
     writer: CheckpointWriter
     storage: Storage
     shown: bool
@@ -87,25 +91,25 @@ class _Staged:
 
     @property
     def background(self) -> bool:
-        # It has to say so, since it may use the training's process group.
+        # A writer has to opt in, since it may be using the training's process group.
         return getattr(self.writer, "background", False) is True
 
     def write(self, plan: WritePlan) -> Files:
         with self.storage.working_folder(plan.folder) as folder:
             written = self.writer.write(folder, plan.stem, plan.tensors)
-            self._check(written, plan.stem)
+            self._check_names(written, plan.stem)
 
-            def store(name: str) -> dict[str, Any]:
+            def upload(name: str) -> dict[str, Any]:
                 plan.check()
-                size, digest = (folder / name).stat().st_size, written[name]
-                digest = digest or checksums.checksum(Disk(folder).read_chunks(name))
+                size = (folder / name).stat().st_size
+                digest = written[name] or checksums.checksum(Disk(folder).read_chunks(name))
                 self.storage.upload(folder / name, f"{plan.folder}/{name}")
                 return {"bytes": size, "xxh3_128": digest}
 
-            entries = threads.each(store, list(written), plan.storage.streams)
+            entries = threads.each(upload, list(written), plan.storage.streams)
         return dict(zip(written, entries, strict=True))
 
-    def _check(self, written: object, stem: str) -> None:
+    def _check_names(self, written: object, stem: str) -> None:
         if not isinstance(written, Mapping) or not written:
             raise ReprieveError(
                 f"the writer {self.name!r} returned {written!r}; return the names of its files as "
@@ -119,48 +123,49 @@ class _Staged:
                 )
 
     def finish(self, folder: str, files: list[Files], state: RankView) -> Files:
-        if not isinstance(self.writer, DcpWriter):
+        if not isinstance(self.writer, dcp.DcpWriter):
             return {}
         storage = self.storage
 
-        def fetch(rank: int, name: str) -> bytes:
+        def read_file(rank: int, name: str) -> bytes:
             storage.await_visible(f"{folder}/{name}", files[rank][name]["bytes"])
             return storage.retry(lambda: storage.read(f"{folder}/{name}"))
 
-        name, data = self.writer.describe(state, fetch)
+        name, data = dcp.metadata_file(state, read_file)
         storage.retry(lambda: storage.create(f"{folder}/{name}", data))
         return {name: {"bytes": len(data), "xxh3_128": checksums.checksum([data])}}
 
-    def read(self, checkpoint: Checkpoint, wanted: safetensors_reader.Wanted) -> None:
-        total = sum(map(len, wanted.values()))
+    def read(self, checkpoint: Checkpoint, wanted: Reads) -> None:
+        total = sum(len(items) for items in wanted.values())
         with log_progress(f"loading {checkpoint.name}", total, shown=self.shown) as advance:
-            for rank, wants in wanted.items():
-                self._read(checkpoint, rank, wants, advance)
+            for rank, items in wanted.items():
+                self._read_rank(checkpoint, rank, items, advance)
 
-    def _read(
+    def _read_rank(
         self,
         checkpoint: Checkpoint,
         rank: int,
-        wants: Mapping[str, safetensors_reader.Want],
+        items: Mapping[str, ReadItem],
         advance: Callable[[int], None],
     ) -> None:
+        """Verify all files of `rank`, and only then have the writer read `items` from them."""
         storage, files = checkpoint.storage, checkpoint.manifest.files[rank]
         with storage.working_folder(checkpoint.folder) as folder:
 
-            def fetch(name: str) -> None:
-                path, size = f"{checkpoint.folder}/{name}", files[name]["bytes"]
-                storage.download(path, folder / name, size)
+            def download(name: str) -> None:
+                storage.download(f"{checkpoint.folder}/{name}", folder / name, files[name]["bytes"])
                 checksums.verify(Disk(folder), name, files[name])
 
-            threads.each(fetch, list(files), storage.streams)
-            found = dict(self.writer.read(folder, manifest.stem(rank), list(wants)))
-            for name, want in wants.items():
-                tensor = found.pop(name, None)
-                if tensor is None or (tensor.dtype, tensor.shape) != (want.dtype, want.shape):
-                    form = "nothing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+            threads.each(download, list(files), storage.streams)
+            tensors = dict(self.writer.read(folder, manifest.stem(rank), list(items)))
+            for name, item in items.items():
+                # The tensor leaves the dict, so that its memory is freed once it has been copied.
+                tensor = tensors.pop(name, None)
+                if tensor is None or (tensor.dtype, tensor.shape) != (item.dtype, item.shape):
+                    got = "nothing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
                     raise ReprieveError(
-                        f"the writer returned {name!r} as {form}, and it was saved as "
-                        f"{want.dtype} {list(want.shape)}"
+                        f"the writer returned {name!r} as {got}, and it was saved as "
+                        f"{item.dtype} {list(item.shape)}"
                     )
-                want.take(tensor)
+                item.receive(tensor)
                 advance(1)

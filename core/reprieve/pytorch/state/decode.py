@@ -1,4 +1,4 @@
-"""From a checkpoint's trees back to values."""
+"""Decodes a checkpoint's trees into values, with real tensors or with placeholders for them."""
 
 from __future__ import annotations
 
@@ -13,25 +13,36 @@ from reprieve.checkpoint.manifest import FILE, Damaged
 from reprieve.checkpoint.tree import Codec, ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
-from reprieve.pytorch.state.encode import ON_CPU, dtype_of, named
+from reprieve.pytorch.state.encode import ON_CPU, dtype_of, torch_constant
+
+# The tensors of these kinds of object are not moved to the device that they were saved from. A
+# module or an optimizer copies what it is given, so a second copy there would only use up memory.
+_KINDS_NOT_MOVED = ("module", "optimizer", ON_CPU)
 
 
 class Decoder(Codec):
-    """`unwanted` tensors belong to entries of a scattered dict that are another rank's."""
+    """Builds values around `tensors`, which have been read from the checkpoint's files.
+
+    `skipped` names the tensors that were not read, because they are in entries of a `Scattered`
+    dict that belong to another rank. Those entries are left out. With `to_device`, a tensor that
+    was read to the CPU is moved to the type of device that it was saved from.
+    """
 
     def __init__(
         self,
         tensors: Mapping[str, torch.Tensor],
-        unwanted: Collection[str] = (),
+        skipped: Collection[str] = (),
         *,
         to_device: bool = True,
     ) -> None:
-        self._stored, self._unwanted = tensors, unwanted
-        self._built: dict[tuple[str, bool], torch.Tensor] = {}
-        self._nodes: dict[int, Mapping[str, Any]] = {}
+        self._tensors, self._skipped = tensors, skipped
         self._to_device = to_device
+        # A name is decoded once if it is moved and once if it is not, so tied tensors stay tied.
+        self._decoded: dict[tuple[str, bool], torch.Tensor] = {}
+        self._nodes_by_id: dict[int, Mapping[str, Any]] = {}
 
     def decode_all(self, trees: Mapping[str, Any]) -> dict[str, Any]:
+        """Decode the tree of each key. A tree that cannot be decoded raises `Damaged`."""
         values = {}
         for key, node in trees.items():
             try:
@@ -47,41 +58,41 @@ class Decoder(Codec):
             return super().decode(node)
         kind = node.get("$")
         if kind == "scattered":
-            node = node | {"items": list(filter(self._is_wanted, node["items"]))}
+            node = node | {"items": [item for item in node["items"] if not self._is_skipped(item)]}
         if kind == "object" and self._to_device:
-            # These copy what they are given, so a second copy on the device would only use memory.
-            self._to_device = node["kind"] not in ("module", "optimizer", ON_CPU)
+            self._to_device = node["kind"] not in _KINDS_NOT_MOVED
             try:
                 return ObjectState(node["kind"], self.decode(node["state"]))
             finally:
                 self._to_device = True
         return super().decode(node)
 
-    def _is_wanted(self, item: Any) -> bool:
-        return not any(node["name"] in self._unwanted for node in tree.tensor_nodes(item))
+    def _is_skipped(self, item: Any) -> bool:
+        return any(node["name"] in self._skipped for node in tree.tensor_nodes(item))
 
     def node_of(self, value: object) -> Mapping[str, Any] | None:
-        return self._nodes.get(id(value))
+        """Return the node that a tensor was decoded from, or None for any other value."""
+        return self._nodes_by_id.get(id(value))
 
     def origin(self, value: object) -> object:
-        """Equal for two decoded tensors that were one when they were saved."""
+        """Return a key that is equal for two decoded tensors that were tied when saved."""
         node = self.node_of(value)
         return node["name"] if node else id(value)
 
     def decode_other(self, node: dict[str, Any]) -> Any:
         match node["$"]:
             case "tensor":
-                return self._tensor(node)
+                return self._decode_tensor(node)
             case "size":
                 return torch.Size(node["items"])
             case "dtype":
-                return named(node["name"], torch.dtype)
+                return torch_constant(node["name"], torch.dtype)
             case "device":
                 return torch.device(node["name"])
             case "lazy":
                 return UninitializedParameter() if node["parameter"] else UninitializedBuffer()
             case "quantized":
-                return private_api.quantized(*self.decode(node["parts"]))
+                return private_api.make_quantized(*self.decode(node["parts"]))
             case "coo":
                 indices, values = self.decode(node["parts"])
                 return torch.sparse_coo_tensor(
@@ -93,28 +104,29 @@ class Decoder(Codec):
                 )
             case "compressed":
                 outer, inner, values = self.decode(node["parts"])
-                layout = named(node["layout"], torch.layout)
+                layout = torch_constant(node["layout"], torch.layout)
                 return torch.sparse_compressed_tensor(
                     outer, inner, values, node["shape"], layout=layout, check_invariants=True
                 )
             case "numpy":
-                return self._numpy(node)
+                return self._decode_numpy(node)
         return super().decode_other(node)
 
-    def _tensor(self, node: dict[str, Any]) -> torch.Tensor:
-        move = self._to_device and "device" in node
-        key = (node["name"], move)
-        if key not in self._built:
-            tensor = self._read(node)
-            if move and tensor.is_cpu and _is_available(node["device"]):
+    def _decode_tensor(self, node: dict[str, Any]) -> torch.Tensor:
+        should_move = self._to_device and "device" in node
+        key = node["name"], should_move
+        if key not in self._decoded:
+            tensor = self._tensor_for(node)
+            if should_move and tensor.is_cpu and _is_available(node["device"]):
                 tensor = tensor.to(node["device"])
-            self._built[key], self._nodes[id(tensor)] = tensor, node
-        return self._built[key]
+            self._decoded[key] = tensor
+            self._nodes_by_id[id(tensor)] = node
+        return self._decoded[key]
 
-    def _read(self, node: dict[str, Any]) -> torch.Tensor:
-        return self._stored[node["name"]]
+    def _tensor_for(self, node: dict[str, Any]) -> torch.Tensor:
+        return self._tensors[node["name"]]
 
-    def _numpy(self, node: dict[str, Any]) -> Any:
+    def _decode_numpy(self, node: dict[str, Any]) -> Any:
         try:
             import numpy
         except ImportError:
@@ -122,17 +134,21 @@ class Decoder(Codec):
         dtype = numpy.dtype(node["dtype"])
         if dtype.hasobject:
             raise ReprieveError("it holds a NumPy array of objects, which is never loaded")
-        array = self._array(numpy, node, dtype)
+        array = self._array_for(numpy, node, dtype)
         return array[()] if node["scalar"] else array
 
-    def _array(self, numpy: Any, node: dict[str, Any], dtype: Any) -> Any:
+    def _array_for(self, numpy: Any, node: dict[str, Any], dtype: Any) -> Any:
         data = self.decode(node["data"])
         buffer = data.numpy() if isinstance(data, torch.Tensor) else bytearray(memoryview(data))
         return numpy.ndarray(node["shape"], dtype, buffer)
 
 
-class Rehearsal(Decoder):
-    """Decodes before anything is read. Each tensor is a stand-in of its shape and dtype."""
+class PlaceholderDecoder(Decoder):
+    """Decodes a checkpoint without its data, so that it can be checked before anything is read.
+
+    Each tensor or array becomes a placeholder of the right shape, which takes the memory of one
+    element. The placeholder of a dense tensor or an array has the right dtype too.
+    """
 
     def __init__(self) -> None:
         super().__init__({}, to_device=False)
@@ -141,18 +157,19 @@ class Rehearsal(Decoder):
         if node["$"] in ("coo", "compressed"):
             return torch.empty((), device="cpu").expand(node["shape"])
         if node["$"] == "quantized":
+            # The detached tensor has no node, so no live tensor is matched with the raw integers.
             return self.decode(node["parts"])[0].detach()
         return super().decode_other(node)
 
-    def _read(self, node: dict[str, Any]) -> torch.Tensor:
+    def _tensor_for(self, node: dict[str, Any]) -> torch.Tensor:
         shape = node["shape"]
         return torch.empty_strided(shape, [0] * len(shape), dtype=dtype_of(node), device="cpu")
 
-    def _array(self, numpy: Any, node: dict[str, Any], dtype: Any) -> Any:
+    def _array_for(self, numpy: Any, node: dict[str, Any], dtype: Any) -> Any:
         return numpy.broadcast_to(numpy.zeros((), dtype), node["shape"])
 
 
 def _is_available(device_type: str) -> bool:
-    return device_type in ("cuda", "xpu", "mps") and bool(
-        getattr(torch, device_type).is_available()
-    )
+    if device_type not in ("cuda", "xpu", "mps"):
+        return False
+    return bool(getattr(torch, device_type).is_available())

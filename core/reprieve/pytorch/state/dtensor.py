@@ -1,4 +1,4 @@
-"""State that the ranks hold between them: DTensors, and ZeroRedundancyOptimizer."""
+"""State that is sharded over the ranks: DTensors, and that of ZeroRedundancyOptimizer."""
 
 from __future__ import annotations
 
@@ -17,132 +17,160 @@ from reprieve.pytorch import private_api
 
 
 def is_dtensor(value: object) -> bool:
-    # Not imported here: that takes a second, and a job that has one has done it.
+    # Importing the module takes a second, and a job that has a DTensor has already done so.
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's part of a tensor of any kind."""
+    """Return this rank's shard of a DTensor. Any other value is returned as it is."""
     return private_api.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 @attrs.frozen(kw_only=True)
 class Layout:
-    """How a tensor of some shape is spread over a mesh, and this rank's place in that."""
+    """How a tensor of some shape is sharded over a device mesh, and which part this rank holds."""
 
-    name: str
-    mesh: str
+    name: str  # A hash of the mesh, the placements and the shape. It is the same on all ranks.
+    mesh: str  # A hash of the mesh's ranks.
     mesh_size: int
-    placements: tuple[str, ...]
-    box: Box | None  # None: it holds nothing
-    fills_all: bool  # no rank of the mesh holds nothing
-    copies: int  # how many ranks hold each shard
-    copy: int  # which of those this one is
+    placements: tuple[str, ...]  # As a checkpoint stores them.
+    box: Box | None  # This rank's shard, or None if this rank holds nothing.
+    has_empty_shard: bool  # Whether some rank of the mesh holds nothing.
+    replica_count: int  # How many ranks hold each shard.
+    replica: int | None  # This rank's index among those ranks, or None if it is outside the mesh.
 
 
-_layouts: dict[object, Layout] = {}
+_layout_cache: dict[object, Layout] = {}
 
 
 def layout_of(tensor: Any) -> Layout:
-    """Raises ValueError, with the rest of a sentence about the tensor."""
+    """Return the layout of a DTensor.
+
+    One that cannot be saved raises ValueError, whose text continues a sentence about the tensor.
+    """
     key = tensor.device_mesh, tensor.placements, tensor.shape, dist.get_rank()
-    if key not in _layouts:
-        _layouts[key] = _layout(tensor)
-    return _layouts[key]
+    if key not in _layout_cache:
+        _layout_cache[key] = _compute_layout(tensor)
+    return _layout_cache[key]
 
 
-def _layout(tensor: Any) -> Layout:
+def _compute_layout(tensor: Any) -> Layout:
     mesh, placements = tensor.device_mesh, tensor.placements
     if any(placement.is_partial() for placement in placements):
         raise ValueError("is a partial sum; redistribute it to Replicate() or Shard() first")
-    ranks, place = mesh.mesh, mesh.get_coordinate()
-    box, holders = None, []
-    if place is not None:
-        whole = [placement.is_replicate() for placement in placements]
-        index = tuple(slice(None) if same else at for same, at in zip(whole, place, strict=True))
-        holders = sorted(ranks[index].flatten().tolist())
-        starts, sizes = private_api.shard_place(tensor)
-        if tuple(sizes) != local(tensor).shape:
-            raise ValueError("is sharded in a way that its placements do not describe")
-        if all(sizes):
-            box = tuple((start, start + size) for start, size in zip(starts, sizes, strict=True))
-    words = tuple(map(_word, placements))
-    name = _short(ranks.tolist())
+    ranks, coordinate = mesh.mesh, mesh.get_coordinate()
+    box = None
+    replica_ranks = []
+    if coordinate is not None:
+        # The ranks with the same shard are those that differ only along replicated dimensions.
+        index = tuple(
+            slice(None) if placement.is_replicate() else position
+            for placement, position in zip(placements, coordinate, strict=True)
+        )
+        replica_ranks = sorted(ranks[index].flatten().tolist())
+        box = _shard_box(tensor)
+    mesh_name = short_hash(ranks.tolist())
     return Layout(
-        name=_short((name, repr(placements), tuple(tensor.shape))),
-        mesh=name,
+        name=short_hash((mesh_name, repr(placements), tuple(tensor.shape))),
+        mesh=mesh_name,
         mesh_size=ranks.numel(),
-        placements=words,
+        placements=tuple(map(_encode_placement, placements)),
         box=box,
-        fills_all=_fills_all(tensor),
-        copies=max(1, len(holders)),
-        copy=holders.index(dist.get_rank()) if holders else -1,
+        has_empty_shard=_has_empty_shard(tensor),
+        replica_count=max(1, len(replica_ranks)),
+        replica=replica_ranks.index(dist.get_rank()) if replica_ranks else None,
     )
 
 
-def _fills_all(tensor: Any) -> bool:
-    smallest = list(tensor.shape)
+def _shard_box(tensor: Any) -> Box | None:
+    offsets, sizes = private_api.shard_offsets_and_sizes(tensor)
+    if tuple(sizes) != local(tensor).shape:
+        raise ValueError("is sharded in a way that its placements do not describe")
+    if 0 in sizes:
+        return None
+    return tuple((offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+def _has_empty_shard(tensor: Any) -> bool:
+    smallest_shape = list(tensor.shape)
     for placement, count in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
-        if (dim := getattr(placement, "dim", None)) is not None:
-            smallest[dim] -= -(-smallest[dim] // count) * (count - 1)  # torch.chunk's last
-            if smallest[dim] <= 0:
-                return False
-    return all(smallest)
+        dim = getattr(placement, "dim", None)
+        if dim is None:
+            continue
+        # As in torch.chunk, the size is rounded up, and the last rank gets what is left.
+        chunk_size = (smallest_shape[dim] + count - 1) // count
+        smallest_shape[dim] -= chunk_size * (count - 1)
+        if smallest_shape[dim] <= 0:
+            return True
+    return 0 in smallest_shape
 
 
-def _word(placement: Any) -> str:
+def _encode_placement(placement: Any) -> str:
     if placement.is_replicate():
         return "replicate"
     return f"shard {placement.dim}" if type(placement).__name__ == "Shard" else "other"
 
 
-def _short(value: object) -> str:
+def short_hash(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
-def example(shape: Sequence[int], mesh: Any, words: Sequence[str]) -> Any:
-    """A DTensor with these saved placements on `mesh`, or None if they do not suit it."""
-    import torch.distributed.tensor as kinds
+def template(shape: Sequence[int], mesh: Any, saved_placements: Sequence[str]) -> Any:
+    """Return an uninitialised DTensor with these placements, or None if they do not suit `mesh`."""
+    from torch.distributed.tensor import Replicate, Shard, empty
 
-    if len(words) != mesh.ndim or "other" in words:
+    if len(saved_placements) != mesh.ndim or "other" in saved_placements:
         return None
-    placements = [kinds.Replicate() if w == "replicate" else kinds.Shard(int(w[6:])) for w in words]
-    return kinds.empty(tuple(shape), dtype=torch.uint8, device_mesh=mesh, placements=placements)
+    placements = [
+        Replicate() if text == "replicate" else Shard(int(text.removeprefix("shard ")))
+        for text in saved_placements
+    ]
+    return empty(tuple(shape), dtype=torch.uint8, device_mesh=mesh, placements=placements)
 
 
-def wrap(part: torch.Tensor, like: Any) -> torch.Tensor:
-    found: torch.Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        part,
+def from_local(shard: torch.Tensor, like: Any) -> torch.Tensor:
+    """Return a DTensor that is laid out as `like` is, and has `shard` as this rank's part."""
+    tensor: torch.Tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        shard,
         like.device_mesh,
         like.placements,
         run_check=False,
         shape=like.shape,
         stride=like.stride(),
     )
-    return found
+    return tensor
 
 
 def zero_inside(optimizer: Any) -> Any:
-    """The ZeroRedundancyOptimizer that `optimizer` is or wraps, or None."""
+    """Return the ZeroRedundancyOptimizer that `optimizer` is or wraps, or None."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    kind = getattr(module, "ZeroRedundancyOptimizer", ())
-    candidates = optimizer, getattr(optimizer, "optimizer", None)
-    return next((each for each in candidates if isinstance(each, kind)), None)
+    zero_class = getattr(module, "ZeroRedundancyOptimizer", ())
+    for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
+        if isinstance(candidate, zero_class):
+            return candidate
+    return None
 
 
-def own_optimizer(optimizer: Any) -> Any:
-    """The one whose state and parameters are this rank's."""
+def local_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer with this rank's parameters and state, which ZeRO keeps inside it."""
     return getattr(zero_inside(optimizer), "optim", optimizer)
 
 
 def optimizer_state(optimizer: Any) -> Mapping[str, Any]:
-    """Its `state_dict`. ZeRO's own would first gather everything on one rank."""
+    """Return the optimizer's `state_dict`, or under ZeRO one with only this rank's entries.
+
+    ZeRO's own `state_dict` needs all entries to be gathered on one rank first.
+    """
     zero = zero_inside(optimizer)
     if zero is None:
         return optimizer.state_dict()  # type: ignore[no-any-return]
     if not isinstance(getattr(zero, "optim", None), torch.optim.Optimizer):
         raise ValueError("overlap_with_ddp keeps its state out of reach; turn it off")
     parameters = (parameter for group in zero.param_groups for parameter in group["params"])
-    own = {i: zero.optim.state[p] for i, p in enumerate(parameters) if p in zero.optim.state}
-    return torch.optim.Optimizer.state_dict(zero) | {"state": Scattered(own)}
+    entries = {
+        index: zero.optim.state[parameter]
+        for index, parameter in enumerate(parameters)
+        if parameter in zero.optim.state
+    }
+    return torch.optim.Optimizer.state_dict(zero) | {"state": Scattered(entries)}

@@ -1,7 +1,7 @@
-"""Tensors and NumPy values in a checkpoint's trees.
+"""Encodes tensors and NumPy values in a checkpoint's trees.
 
 A writer only ever sees plain, dense tensors of the common dtypes. Everything else is taken apart
-here, so it works with every writer.
+here, so that it works with every writer.
 """
 
 from __future__ import annotations
@@ -16,210 +16,267 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from reprieve.checkpoint.shards import stored_name
-from reprieve.checkpoint.tree import DEEPEST, Codec
+from reprieve.checkpoint.tree import MAX_DEPTH, Codec
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
+from reprieve.pytorch.io import buffers
 from reprieve.pytorch.io.safetensors_header import DTYPES
 from reprieve.pytorch.state import dtensor
 
-# The kind of a `ObjectState` whose tensors are to be loaded on the CPU, wherever they were.
+# The stored kind of an `ObjectState` whose tensors are loaded on the CPU, wherever they were saved.
 ON_CPU = "on the CPU"
 
-_COMPRESSED = {
-    torch.sparse_csr: ("crow_indices", "col_indices"),
-    torch.sparse_bsr: ("crow_indices", "col_indices"),
-    torch.sparse_csc: ("ccol_indices", "row_indices"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+# For each compressed sparse layout, the methods that return a tensor's parts.
+_COMPRESSED_PARTS = {
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A NumPy value of up to this size is kept in the manifest. A larger one is written as a tensor.
+_INLINE_BYTES = 64
+
+Identity = tuple[object, ...]
 
 
-def identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Equal for two tensors that are the same view of the same memory."""
-    t = tensor
-    return t.data_ptr(), t.device, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
-
-
-def is_plain(tensor: object) -> bool:
-    """A dense tensor that has memory of its own to write."""
+def identity(tensor: torch.Tensor) -> Identity:
+    """Return a key that is equal for two tensors that are the same view of the same memory."""
     return (
-        isinstance(tensor, torch.Tensor)
-        # A subclass that takes over dispatch (DTensor) is a wrapper around other tensors.
-        and (
-            type(tensor) in _ORDINARY
-            or (
-                type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-                and not is_lazy(tensor)
-            )
-        )
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        tensor.data_ptr(),
+        tensor.device,
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.is_conj(),
+        tensor.is_neg(),
     )
 
 
+def _unique_identity() -> Identity:
+    """Return the key for a tensor that is to count as tied to no other."""
+    return (object(),)
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is a dense tensor whose values lie in memory of its own."""
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    if type(tensor) not in _ORDINARY_TYPES:
+        # A subclass that takes over dispatch, such as DTensor, is a wrapper around other tensors.
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_wrapper or is_lazy(tensor):
+            return False
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return tensor.layout is torch.strided and not is_special
+
+
 @functools.cache
-def _short(value: object) -> str:
+def _torch_name(value: object) -> str:
+    """Return the name of a dtype, a device or a layout, without the prefix `torch.`."""
     return str(value).removeprefix("torch.")
 
 
 class Encoder(Codec):
-    """Encodes one snapshot. Tied tensors get one name, and are written once.
+    """Encodes one capture, and collects its tensors. Tied tensors get one name, and one copy.
 
-    `buffers` are the addresses of the modules' buffers.
+    `buffer_addresses` says which tensors are the buffers of modules.
     """
 
-    def __init__(self, buffers: Collection[int] = ()) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}  # by the names that they are stored under
-        self.names: dict[tuple[object, ...], str] = {}  # of the plain ones, by identity
-        self.layouts: dict[str, dtensor.Layout] = {}
-        self.on_meshes: dict[str, list[tuple[str, str]]] = {}  # each DTensor's name and layout
-        self._buffers = buffers
-        self._taken = {"__metadata__"}
-        self._sharded: dict[tuple[object, ...], dict[str, Any]] = {}
-        self._loads: dict[object, list[tuple[int, int]]] = {}
-        # Held so that no address is reused, which would make two tensors look tied.
-        self._seen: list[torch.Tensor] = []
+    def __init__(self, buffer_addresses: Collection[int] = ()) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}  # What this rank can write, by stored name.
+        self.names: dict[Identity, str] = {}  # The names of the plain tensors.
+        self.layouts: dict[str, dtensor.Layout] = {}  # Those whose meshes include this rank.
+        self._buffer_addresses = buffer_addresses
+        self._used_names = {"__metadata__"}  # safetensors reserves this name.
+        # For each mesh, the name of each DTensor on it and the name of that DTensor's layout.
+        self._dtensors_by_mesh: dict[str, list[tuple[str, str]]] = {}
+        self._dtensor_nodes: dict[Identity, dict[str, Any]] = {}
+        # For each group of ranks that hold the same shards, a heap of (bytes to write, replica).
+        self._replica_loads: dict[object, list[tuple[int, int]]] = {}
+        # If a tensor were freed, another could get its address, and the two would look tied.
+        self._kept_alive: list[torch.Tensor] = []
 
     def encode(self, value: Any, path: tuple[str, ...]) -> Any:
-        # First, since most values are these, and a periodic save holds training for all of them.
-        if type(value) is torch.Tensor and is_plain(value) and len(path) <= DEEPEST:
-            return self._dense(value, path)
+        # This is a shortcut. Most values are plain tensors, and training waits while they are
+        # encoded.
+        if type(value) is torch.Tensor and is_plain(value) and len(path) <= MAX_DEPTH:
+            return self._encode_plain(value, path)
         return super().encode(value, path)
 
     def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
         if isinstance(value, torch.Tensor):
             if is_plain(value):
-                return self._dense(value, path)
+                return self._encode_plain(value, path)
             if dtensor.is_dtensor(value) and is_plain(dtensor.local(value)):
-                return self._shard(value, path)
-            return self._composite(value, path)
+                return self._encode_dtensor(value, path)
+            return self._encode_special(value, path)
         if isinstance(value, torch.Size):
             return {"$": "size", "items": list(value)}
         if isinstance(value, (torch.dtype, torch.device)):
-            return {"$": type(value).__name__, "name": _short(value)}
+            return {"$": type(value).__name__, "name": _torch_name(value)}
         numpy = sys.modules.get("numpy")
         if numpy and (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
-            return self._numpy(numpy, value, path)
+            return self._encode_numpy(numpy, value, path)
         return super().encode_other(value, path)
 
-    def _name(self, tensor: torch.Tensor, path: tuple[str, ...]) -> str:
+    def describe_meshes(self) -> dict[str, tuple[int, str, str]]:
+        """Return `StateMetadata.meshes` for the DTensors that have been encoded."""
+        meshes = {}
+        for mesh, dtensors in self._dtensors_by_mesh.items():
+            first_name, first_layout = dtensors[0]
+            size = self.layouts[first_layout].mesh_size
+            meshes[mesh] = size, dtensor.short_hash(dtensors), first_name
+        return meshes
+
+    def _new_name(self, tensor: torch.Tensor, path: tuple[str, ...]) -> str:
         name = "/".join(path)
         if not name.isascii():
             name = name.encode(errors="replace").decode()
-        while name in self._taken or name.endswith("]"):  # as the name of a part does
+        # A name that ends in a bracket would be taken for that of a part of a tensor.
+        while name in self._used_names or name.endswith("]"):
             name += "~"
-        self._taken.add(name)
-        self._seen.append(tensor)
+        self._used_names.add(name)
+        self._kept_alive.append(tensor)
         return name
 
-    def _node(self, name: str, tensor: torch.Tensor, part: torch.Tensor) -> dict[str, Any]:
-        node: dict[str, Any] = {"$": "tensor", "name": name, "dtype": _short(tensor.dtype)}
-        node["shape"] = list(tensor.shape)
-        if not part.is_cpu:
-            node["device"] = part.device.type
-        if not part.is_contiguous():
+    def _tensor_node(self, name: str, tensor: torch.Tensor, local: torch.Tensor) -> dict[str, Any]:
+        """`local` is this rank's shard of a DTensor, and otherwise `tensor` itself."""
+        node: dict[str, Any] = {
+            "$": "tensor",
+            "name": name,
+            "dtype": _torch_name(tensor.dtype),
+            "shape": list(tensor.shape),
+        }
+        if not local.is_cpu:
+            node["device"] = local.device.type
+        if not local.is_contiguous():
             # Kernels may round differently for another memory order, such as channels-last.
-            strides = part.stride()
-            node["order"] = sorted(range(part.ndim), key=lambda dim: -strides[dim])
+            node["order"] = buffers.memory_order(local)
         return node
 
-    def _dense(self, tensor: torch.Tensor, path: tuple[str, ...]) -> dict[str, Any]:
-        key = identity(tensor) if tensor.numel() else (object(),)
+    def _encode_plain(self, tensor: torch.Tensor, path: tuple[str, ...]) -> dict[str, Any]:
+        # All empty tensors have the same address.
+        key = identity(tensor) if tensor.numel() else _unique_identity()
         name = self.names.get(key)
         if name is None:
-            name = self.names[key] = self._name(tensor, path)
+            name = self.names[key] = self._new_name(tensor, path)
             self.tensors[name] = storable(tensor.detach())
-        node = self._node(name, tensor, tensor)
-        return node | {"buffer": True} if tensor.data_ptr() in self._buffers else node
+        node = self._tensor_node(name, tensor, tensor)
+        if tensor.data_ptr() in self._buffer_addresses:
+            node["buffer"] = True
+        return node
 
-    def _shard(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
+    def _encode_dtensor(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
         try:
             layout = dtensor.layout_of(tensor)
         except ValueError as error:
-            raise self.refuse(path, str(error)) from None
-        part = dtensor.local(tensor)
-        # Where a rank's part may be empty, it could not tell what is tied, and all must agree.
-        key = (layout.name, *identity(part)) if layout.fills_all else (object(),)
-        if key in self._sharded:
-            return self._sharded[key]
-        name = self._name(tensor, path)
-        # Of the ranks that hold the same shard, the one that has written least so far.
-        loads = self._loads.setdefault(
-            (layout.mesh, tuple(word == "replicate" for word in layout.placements)),
-            [(0, copy) for copy in range(layout.copies)],
-        )
-        load, copy = loads[0]
-        heapq.heapreplace(loads, (load + tensor.numel() * tensor.element_size(), copy))
-        if layout.box is not None and layout.copy == copy:
-            self.tensors[stored_name(name, layout.box)] = storable(part.detach())
-        if layout.copy >= 0:
+            raise self.refusal(path, str(error)) from None
+        shard = dtensor.local(tensor)
+        # All ranks must agree on which DTensors are tied, and a rank with an empty shard cannot
+        # tell. So if any rank's shard is empty, no rank takes the DTensor for tied.
+        key = _unique_identity() if layout.has_empty_shard else (layout.name, *identity(shard))
+        if key in self._dtensor_nodes:
+            return self._dtensor_nodes[key]
+        name = self._new_name(tensor, path)
+        writing_replica = self._pick_replica(layout, tensor.numel() * tensor.element_size())
+        if layout.box is not None and layout.replica == writing_replica:
+            self.tensors[stored_name(name, layout.box)] = storable(shard.detach())
+        if layout.replica is not None:
             self.layouts[layout.name] = layout
-            self.on_meshes.setdefault(layout.mesh, []).append((name, layout.name))
-        about = {"layout": layout.name, "copy": copy, "mesh": layout.mesh}
-        node = self._node(name, tensor, part) | about | {"placements": list(layout.placements)}
-        self._sharded[key] = node
+            self._dtensors_by_mesh.setdefault(layout.mesh, []).append((name, layout.name))
+        node = self._dtensor_nodes[key] = self._tensor_node(name, tensor, shard) | {
+            "layout": layout.name,
+            "copy": writing_replica,
+            "mesh": layout.mesh,
+            "placements": list(layout.placements),
+        }
         return node
 
-    def _composite(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
+    def _pick_replica(self, layout: dtensor.Layout, size: int) -> int:
+        """Of the ranks that hold the same shard, pick the one with the least to write so far."""
+        group = layout.mesh, tuple(placement == "replicate" for placement in layout.placements)
+        if group not in self._replica_loads:
+            self._replica_loads[group] = [(0, replica) for replica in range(layout.replica_count)]
+        loads = self._replica_loads[group]
+        load, replica = loads[0]
+        heapq.heapreplace(loads, (load + size, replica))
+        return replica
+
+    def _encode_special(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
+        """Encode a lazy, quantized or sparse tensor, and refuse any other kind."""
         if is_lazy(tensor):
             return {"$": "lazy", "parameter": isinstance(tensor, torch.nn.Parameter)}
-        node: dict[str, Any]
         if tensor.is_meta:
-            raise self.refuse(path, "is on the meta device and has no data; materialize it first")
+            raise self.refusal(path, "is on the meta device and has no data; materialize it first")
+        node: dict[str, Any]
         if tensor.is_quantized and tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
-            node, parts = {"$": "quantized"}, [tensor.int_repr()]
-            if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-                parts += [tensor.q_scale(), tensor.q_zero_point()]
-            else:
-                parts += [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
-                parts += [tensor.q_per_channel_axis()]
+            node = {"$": "quantized"}
+            parts = [tensor.int_repr(), *_quantization_parameters(tensor)]
         elif tensor.layout is torch.sparse_coo:
             node = {"$": "coo", "shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
             parts = private_api.sparse_parts(tensor)
-        elif tensor.layout in _COMPRESSED:
-            node = {"$": "compressed", "shape": list(tensor.shape), "layout": _short(tensor.layout)}
-            parts = [getattr(tensor, name)() for name in (*_COMPRESSED[tensor.layout], "values")]
+        elif tensor.layout in _COMPRESSED_PARTS:
+            layout = _torch_name(tensor.layout)
+            node = {"$": "compressed", "shape": list(tensor.shape), "layout": layout}
+            parts = [getattr(tensor, method)() for method in _COMPRESSED_PARTS[tensor.layout]]
         else:
-            raise self.refuse(
+            raise self.refusal(
                 path,
-                f"is a {type(tensor).__name__} ({_short(tensor.dtype)}) that is nested or packed, "
-                "which is not supported; give it to the guard as plain tensors or DTensors",
+                f"is a {type(tensor).__name__} ({_torch_name(tensor.dtype)}) that is nested or "
+                "packed, which is not supported; give it to the guard as plain tensors or DTensors",
             )
         return node | {"parts": self.encode(parts, path)}
 
-    def _numpy(self, numpy: Any, value: Any, path: tuple[str, ...]) -> dict[str, Any]:
+    def _encode_numpy(self, numpy: Any, value: Any, path: tuple[str, ...]) -> dict[str, Any]:
         array = numpy.asarray(value)
         if array.dtype.hasobject or array.dtype.names:
-            raise self.refuse(path, "is a NumPy array of objects or records; use plain arrays")
-        node = {"$": "numpy", "dtype": array.dtype.str, "shape": list(array.shape)}
-        raw = numpy.require(array, requirements="CW").reshape(-1)
-        data = (
-            array.tobytes()
-            if array.nbytes <= 64
-            else torch.from_numpy(raw.view(numpy.uint8))  # the array's own memory
-        )
-        return node | {"scalar": isinstance(value, numpy.generic), "data": self.encode(data, path)}
+            raise self.refusal(path, "is a NumPy array of objects or records; use plain arrays")
+        if array.nbytes <= _INLINE_BYTES:
+            data = array.tobytes()
+        else:
+            # The tensor shares the array's memory, provided that is contiguous and writable.
+            flat = numpy.require(array, requirements="CW").reshape(-1)
+            data = torch.from_numpy(flat.view(numpy.uint8))
+        return {
+            "$": "numpy",
+            "dtype": array.dtype.str,
+            "shape": list(array.shape),
+            "scalar": isinstance(value, numpy.generic),
+            "data": self.encode(data, path),
+        }
+
+
+def _quantization_parameters(tensor: Any) -> list[Any]:
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        return [tensor.q_scale(), tensor.q_zero_point()]
+    return [
+        tensor.q_per_channel_scales(),
+        tensor.q_per_channel_zero_points(),
+        tensor.q_per_channel_axis(),
+    ]
 
 
 def storable(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of `tensor` in a dtype that every writer knows."""
+    """Return a view of `tensor` in a dtype that every writer knows."""
     if tensor.dtype in DTYPES:
         return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
-    return tensor.view(INTEGERS[tensor.element_size()])
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
-def named(name: str, kind: type) -> Any:
+def torch_constant(name: str, kind: type) -> Any:
+    """Return the dtype or the layout that a checkpoint names. `kind` says which it must be."""
     value = vars(torch).get(name)
     if not isinstance(value, kind):
         raise ReprieveError(
-            f"it holds the {kind.__name__} {name!r}, which this torch does not have"
+            f"it holds the {kind.__name__} {name!r}, which this version of torch does not have"
         )
     return value
 
 
 def dtype_of(node: Mapping[str, Any]) -> torch.dtype:
-    dtype: torch.dtype = named(node["dtype"], torch.dtype)
+    dtype: torch.dtype = torch_constant(node["dtype"], torch.dtype)
     return dtype

@@ -1,8 +1,8 @@
-"""Where each saved tensor is to be read to.
+"""Plans a load: into which memory each saved tensor goes, and which stored pieces fill it.
 
-The state is first decoded with stand-ins for its tensors, and walked beside the live objects. A
-tensor goes straight into the live one where that is sure to be overwritten anyway. Otherwise it
-gets new memory, on the device and the mesh of its live counterpart.
+The state is first decoded with placeholders for its tensors, and walked side by side with the live
+objects. A saved tensor is read straight into its live counterpart if the restore is sure to
+overwrite that anyway. Otherwise it gets new memory, on the device and the mesh of its counterpart.
 """
 
 from __future__ import annotations
@@ -21,194 +21,249 @@ from reprieve.checkpoint.tree import ObjectState, Scattered
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
-from reprieve.pytorch.io.safetensors_reader import Want
+from reprieve.pytorch.io.safetensors_reader import ReadItem, Reads
 from reprieve.pytorch.state import dtensor, objects
 from reprieve.pytorch.state.encode import dtype_of, is_plain, storable
 
 Node = Mapping[str, Any]
 
 
-class Homes:
-    """`node_of` gives the node that a stand-in stands for, and None for any other value."""
+class LoadPlanner:
+    """Call `match` if there are live objects to load into, and then `plan`.
+
+    `node_of` returns the node that a placeholder was decoded from, and None for any other value.
+    """
 
     def __init__(self, node_of: Callable[[object], Node | None]) -> None:
         self._node_of = node_of
-        self._own: dict[str, torch.Tensor] = {}  # live tensors to be filled
-        self._like: dict[str, torch.Tensor] = {}
-        # What each saved layout and mesh has become.
-        self._successors: dict[str, torch.Tensor] = {}
-        self._opaque: list[tuple[Any, Any]] = []
-        self.unwanted: set[str] = set()
+        # The live counterpart of each saved tensor, and those counterparts that are read into.
+        self._counterparts: dict[str, torch.Tensor] = {}
+        self._in_place: dict[str, torch.Tensor] = {}
+        # For the name of each saved layout or mesh, the counterpart of some tensor that had it.
+        self._counterparts_by_sharding: dict[str, torch.Tensor] = {}
+        # The user's stateful objects that have yet to be matched, each with its saved state.
+        self._unmatched_objects: list[tuple[Any, Any]] = []
+        # The saved tensors that are not read, since ZeRO gives their parameters to other ranks.
+        self.skipped: set[str] = set()
 
     @property
-    def filled(self) -> set[str]:
-        return set(self._own)
+    def filled_in_place(self) -> set[str]:
+        """The names of the saved tensors that are read straight into live tensors."""
+        return set(self._in_place)
 
-    def find(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: RankView) -> None:
+    def match(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: RankView) -> None:
+        """Find the live counterparts of the placeholders in `saved`."""
         for key, value in live.items():
-            self._pair(value, saved[key], fill=isinstance(value, torch.Tensor))
-        if view.manifest.layouts or any(map(dtensor.is_dtensor, self._like.values())):
-            while self._opaque:
-                holder, state = self._opaque.pop()
-                self._pair(holder.state_dict(), state, fill=False)
-        self._drop_overlaps()
+            self._match(value, saved[key], in_place=isinstance(value, torch.Tensor))
+        # A user's object is asked for its `state_dict` only if it may have DTensors to lay out.
+        if view.manifest.layouts or any(map(dtensor.is_dtensor, self._counterparts.values())):
+            while self._unmatched_objects:
+                stateful, state = self._unmatched_objects.pop()
+                self._match(stateful.state_dict(), state, in_place=False)
+        self._exclude_overlapping()
 
-    def _pair(self, live: Any, saved: Any, *, fill: bool) -> None:
+    def _match(self, live: Any, saved: Any, *, in_place: bool) -> None:
         if isinstance(saved, ObjectState):
-            if saved.kind == "module" and isinstance(live, torch.nn.Module):
-                module = objects.unwrap(live)
-                fill = private_api.loads_plainly(module)
-                self._pair(module.state_dict(), saved.state["state"], fill=fill)
-            elif saved.kind == "optimizer":
-                self._pair(live, saved.state["state"], fill=True)
-            elif isinstance(live, objects.Guided):
-                self._pair(live.live_state(), saved.state, fill=live.loads_plainly())
-            elif objects.kind_of(live) == "object":
-                self._opaque.append((live, saved.state))
-            else:
-                self._pair(live, saved.state, fill=fill)
+            self._match_object(live, saved, in_place=in_place)
         elif isinstance(live, torch.optim.Optimizer):
-            self._pair_optimizer(live, saved)
+            self._match_optimizer(live, saved)
         elif isinstance(live, dict) and isinstance(saved, dict):
-            for key in (key for key in saved if key in live):
-                self._pair(live[key], saved[key], fill=fill)
+            for key, saved_item in saved.items():
+                if key in live:
+                    self._match(live[key], saved_item, in_place=in_place)
         elif isinstance(live, (list, tuple)) and isinstance(saved, (list, tuple)):
-            for pair in zip(live, saved, strict=False):
-                self._pair(*pair, fill=fill)
+            for live_item, saved_item in zip(live, saved, strict=False):
+                self._match(live_item, saved_item, in_place=in_place)
         elif isinstance(live, torch.Tensor) and (node := self._node_of(saved)):
-            self._pair_tensor(live, node, fill=fill and live.dtype == saved.dtype)
+            self._match_tensor(live, node, in_place=in_place and live.dtype == saved.dtype)
 
-    def _pair_tensor(self, live: torch.Tensor, node: Node, *, fill: bool) -> None:
-        part = dtensor.local(live)
-        if not is_plain(part) or list(live.shape) != node["shape"]:
+    def _match_object(self, live: Any, saved: ObjectState, *, in_place: bool) -> None:
+        if saved.kind == "module" and isinstance(live, torch.nn.Module):
+            module = objects.unwrap(live)
+            in_place = private_api.loads_plainly(module)
+            self._match(module.state_dict(), saved.state["state"], in_place=in_place)
+        elif saved.kind == "optimizer":
+            self._match(live, saved.state["state"], in_place=True)
+        elif isinstance(live, objects.Guided):
+            self._match(live.live_state(), saved.state, in_place=live.loads_plainly())
+        elif objects.kind_of(live) == "object":
+            self._unmatched_objects.append((live, saved.state))
+        else:
+            self._match(live, saved.state, in_place=in_place)
+
+    def _match_tensor(self, live: torch.Tensor, node: Node, *, in_place: bool) -> None:
+        local = dtensor.local(live)
+        if not is_plain(local) or list(live.shape) != node["shape"]:
             return
-        self._like.setdefault(node["name"], live)
+        self._counterparts.setdefault(node["name"], live)
         if "layout" in node:
-            self._successors.setdefault(node["layout"], live)
-            self._successors.setdefault(str(node.get("mesh")), live)
-        if fill and not (part.is_conj() or part.is_neg() or 0 in part.stride()):
-            self._own.setdefault(node["name"], live.detach())
+            self._counterparts_by_sharding.setdefault(node["layout"], live)
+            self._counterparts_by_sharding.setdefault(str(node.get("mesh")), live)
+        # The memory of a conjugated, negated or expanded view does not hold its values one by one.
+        if in_place and not (local.is_conj() or local.is_neg() or 0 in local.stride()):
+            self._in_place.setdefault(node["name"], live.detach())
 
-    def _pair_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    def _match_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any) -> None:
         if not (isinstance(saved, dict) and isinstance(saved.get("state"), dict)):
             return
-        own = dtensor.own_optimizer(optimizer)
-        plainly = type(own).load_state_dict is torch.optim.Optimizer.load_state_dict
-        mine = {id(parameter) for group in own.param_groups for parameter in group["params"]}
-        for group, old in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
-            for parameter, index in zip(group["params"], old["params"], strict=False):
+        local = dtensor.local_optimizer(optimizer)
+        in_place = type(local).load_state_dict is torch.optim.Optimizer.load_state_dict
+        local_ids = {id(parameter) for group in local.param_groups for parameter in group["params"]}
+        saved_groups = saved.get("param_groups", ())
+        for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=False):
+            for parameter, index in zip(group["params"], saved_group["params"], strict=False):
                 entry = saved["state"].get(index)
-                nodes = (
-                    {k: self._node_of(v) for k, v in entry.items()} if type(entry) is dict else {}
-                )
-                if isinstance(saved["state"], Scattered) and id(parameter) not in mine:
-                    self.unwanted |= {node["name"] for node in nodes.values() if node}
+                nodes = self._tensor_nodes_of(entry)
+                if isinstance(saved["state"], Scattered) and id(parameter) not in local_ids:
+                    self.skipped |= {node["name"] for node in nodes.values()}
                     continue
-                self._pair(own.state.get(parameter), entry, fill=plainly)
+                self._match(local.state.get(parameter), entry, in_place=in_place)
+                # A new optimizer has no state yet, so state of a parameter's shape is laid out as
+                # that parameter is. The step count is not, though a scalar parameter has its shape.
                 for key, node in nodes.items():
-                    if node and key != "step":  # which has a scalar parameter's shape too
-                        self._pair_tensor(parameter, node, fill=False)
+                    if key != "step":
+                        self._match_tensor(parameter, node, in_place=False)
 
-    def _drop_overlaps(self) -> None:
-        """Tensors that are tied here may not have been. Two files must not fill one place."""
+    def _tensor_nodes_of(self, entry: Any) -> dict[Any, Node]:
+        """Return the nodes of the tensors in one parameter's optimizer state."""
+        if type(entry) is not dict:
+            return {}
+        return {key: node for key, value in entry.items() if (node := self._node_of(value))}
+
+    def _exclude_overlapping(self) -> None:
+        """Read into no live tensor that shares memory with the destination of another.
+
+        Tensors that are tied in this job may have been saved apart. Two reads into the same memory
+        would overwrite each other, and then fail their checksums.
+        """
         spans = []
-        for name, tensor in self._own.items():
-            part = dtensor.local(tensor)
-            last = sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
-            if part.numel():
-                start = part.data_ptr()
-                spans.append((start, start + (last + 1) * part.element_size(), name))
-        reach, holder = 0, ""
+        for name, tensor in self._in_place.items():
+            local = dtensor.local(tensor)
+            if local.numel():
+                spans.append((*_address_range(local), name))
+        furthest_end, furthest_name = 0, ""
         for start, end, name in sorted(spans):
-            if start < reach:
-                self._own.pop(name, None)
-                self._own.pop(holder, None)
-            if end > reach:
-                reach, holder = end, name
+            if start < furthest_end:
+                self._in_place.pop(name, None)
+                self._in_place.pop(furthest_name, None)
+            if end > furthest_end:
+                furthest_end, furthest_name = end, name
 
-    def prepare(
-        self, view: RankView, *, whole: bool = False
-    ) -> tuple[dict[str, torch.Tensor], dict[int, dict[str, Want]]]:
-        """The tensors by name, and the reads that will fill them. `whole`: none is sharded."""
+    def plan(
+        self, view: RankView, *, unsharded: bool = False
+    ) -> tuple[dict[str, torch.Tensor], Reads]:
+        """Return a destination for each saved tensor, by name, and the reads that will fill them.
+
+        With `unsharded`, a saved DTensor that has no counterpart becomes one plain tensor.
+        """
         tensors: dict[str, torch.Tensor] = {}
-        wanted: dict[int, dict[str, Want]] = {}
-        room = view.manifest.size
+        reads: dict[int, dict[str, ReadItem]] = {}
+        bytes_left = view.manifest.size
         for node in tree.tensor_nodes(list(view.trees.values())):
             name = node["name"]
-            if name in tensors or name in self.unwanted:
+            if name in tensors or name in self.skipped:
                 continue
-            # Before any memory is asked for.
-            if (room := room - math.prod(node["shape"]) * dtype_of(node).itemsize) < 0:
+            # A malformed manifest must be refused before its tensors are allocated.
+            bytes_left -= math.prod(node["shape"]) * dtype_of(node).itemsize
+            if bytes_left < 0:
                 raise Damaged(f"{FILE} lists more than the files can hold, at {name[:80]!r}")
-            tensors[name] = self._own[name] if name in self._own else self._new(node, whole)
-            for piece, want in _wants(view, node, tensors[name], live=name in self._own):
-                wanted.setdefault(piece.rank, {})[piece.name] = want
-        return tensors, wanted
+            is_live = name in self._in_place
+            tensors[name] = self._in_place[name] if is_live else self._allocate(node, unsharded)
+            for piece, item in _read_items(view, node, tensors[name], is_live=is_live):
+                reads.setdefault(piece.rank, {})[piece.name] = item
+        return tensors, reads
 
-    def _new(self, node: Node, whole: bool) -> torch.Tensor:
-        like = self._like.get(node["name"])
-        if like is None and "layout" in node and not whole:
-            like = self._guess(node)
-        part = None if like is None else dtensor.local(like)
-        shape, device = (node["shape"], "cpu") if part is None else (part.shape, part.device)
+    def _allocate(self, node: Node, unsharded: bool) -> torch.Tensor:
+        """Return an uninitialised tensor with the saved dtype and memory order."""
+        like = self._counterparts.get(node["name"])
+        if like is None and "layout" in node and not unsharded:
+            like = self._guess_sharding(node)
+        shape = node["shape"] if like is None else dtensor.local(like).shape
+        device = "cpu" if like is None else dtensor.local(like).device
         order = node.get("order") or range(len(shape))
         if sorted(order) != list(range(len(shape))):
             raise Damaged(f"{FILE} has a malformed order for {node['name'][:80]!r}")
-        fresh = buffers.empty([shape[dim] for dim in order], dtype_of(node), device)
+        tensor = buffers.empty([shape[dim] for dim in order], dtype_of(node), device)
         if "order" in node:
-            fresh = fresh.permute([order.index(dim) for dim in range(len(shape))])
-        return dtensor.wrap(fresh, like) if dtensor.is_dtensor(like) else fresh
+            tensor = tensor.permute([order.index(dim) for dim in range(len(shape))])
+        return dtensor.from_local(tensor, like) if dtensor.is_dtensor(like) else tensor
 
-    def _guess(self, node: Node) -> torch.Tensor | None:
-        """A DTensor with no live counterpart is laid out as its peers of that time now are."""
-        if node["layout"] in self._successors:
-            return self._successors[node["layout"]]
-        peer: Any = self._successors.get(str(node.get("mesh")))
-        if peer is not None and not dtensor.is_dtensor(peer):
-            return None
-        if peer is not None:
-            like = dtensor.example(node["shape"], peer.device_mesh, node["placements"])
+    def _guess_sharding(self, node: Node) -> torch.Tensor | None:
+        """Return a tensor that shows how to lay out a saved DTensor with no live counterpart.
+
+        The best guide is the counterpart of a tensor that was saved with the same layout. The next
+        best is that of a tensor from the same mesh. None means that it is not to be sharded.
+        """
+        if node["layout"] in self._counterparts_by_sharding:
+            return self._counterparts_by_sharding[node["layout"]]
+        from_same_mesh: Any = self._counterparts_by_sharding.get(str(node.get("mesh")))
+        if from_same_mesh is not None:
+            if not dtensor.is_dtensor(from_same_mesh):
+                return None
+            like = dtensor.template(node["shape"], from_same_mesh.device_mesh, node["placements"])
             if like is not None:
                 return like  # type: ignore[no-any-return]
         raise ReprieveError(
-            f"{node['name']!r} was saved as a DTensor, and nothing shows how to lay it out; put "
-            "one of its shape there before the guard"
+            f"{node['name']!r} was saved as a DTensor, and nothing in this job shows how to shard "
+            "it; put a DTensor of its shape there before the guard"
         )
 
 
-def _wants(
-    view: RankView, node: Node, tensor: torch.Tensor, *, live: bool
-) -> list[tuple[Piece, Want]]:
+def _address_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the address of a tensor's first byte, and the address after its last."""
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    last_offset = sum((size - 1) * stride for size, stride in dimensions)
+    start = tensor.data_ptr()
+    return start, start + (last_offset + 1) * tensor.element_size()
+
+
+def _read_items(
+    view: RankView, node: Node, tensor: torch.Tensor, *, is_live: bool
+) -> list[tuple[Piece, ReadItem]]:
+    """Return the stored pieces that overlap this rank's part of `tensor`, and how to read each."""
     whole: Box = tuple((0, size) for size in node["shape"])
-    box = dtensor.layout_of(tensor).box if dtensor.is_dtensor(tensor) else whole
-    target = storable(dtensor.local(tensor).detach())
-    if box is None or not target.numel():
+    local_box = dtensor.layout_of(tensor).box if dtensor.is_dtensor(tensor) else whole
+    local = storable(dtensor.local(tensor).detach())
+    if local_box is None or not local.numel():
         return []
-    wants, covered = [], 0
-    for piece in view.pieces(node, box):
-        held = piece.box + whole[len(piece.box) :]
-        if len(held) != len(box):
+    items = []
+    covered_elements = 0
+    for piece in view.pieces(node, local_box):
+        piece_box = piece.box + whole[len(piece.box) :]
+        if len(piece_box) != len(local_box):
             raise Damaged(f"{FILE} has a part of {node['name'][:80]!r} with too many dimensions")
-        common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, held, strict=True))
-        into = target if common == box else target[_within(box, common)]
-        covered += into.numel()
-        want = Want(
-            shape=(*(end - start for start, end in held), *target.shape[len(box) :]),
-            dtype=target.dtype,
-            take=functools.partial(_copy, into, _within(held, common)),
-            tensor=into if common == held else None,
-            live=live,
+        common = _intersection(local_box, piece_box)
+        destination = local if common == local_box else local[_index_within(local_box, common)]
+        covered_elements += destination.numel()
+        item = ReadItem(
+            # A complex tensor is stored with one more dimension, for its two components.
+            shape=(*(end - start for start, end in piece_box), *local.shape[len(local_box) :]),
+            dtype=local.dtype,
+            receive=functools.partial(_copy_part, destination, _index_within(piece_box, common)),
+            destination=destination if common == piece_box else None,
+            is_live=is_live,
         )
-        wants.append((piece, want))
-    if covered != target.numel():
-        raise Damaged(f"the parts of {node['name'][:80]!r} do not add up to it")
-    return wants
+        items.append((piece, item))
+    if covered_elements != local.numel():
+        raise Damaged(f"the stored parts of {node['name'][:80]!r} do not add up to the tensor")
+    return items
 
 
-def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
-    return tuple(slice(a - at, b - at) for (at, _), (a, b) in zip(outer, inner, strict=True))
+def _intersection(first: Box, second: Box) -> Box:
+    return tuple(
+        (max(first_start, second_start), min(first_end, second_end))
+        for (first_start, first_end), (second_start, second_end) in zip(first, second, strict=True)
+    )
 
 
-def _copy(into: torch.Tensor, index: tuple[slice, ...], piece: torch.Tensor) -> None:
-    with torch.inference_mode(into.is_inference()):
-        into.copy_(piece[index])
+def _index_within(outer: Box, inner: Box) -> tuple[slice, ...]:
+    """Return the index that selects `inner` from a tensor that holds `outer`."""
+    return tuple(
+        slice(start - origin, end - origin)
+        for (origin, _), (start, end) in zip(outer, inner, strict=True)
+    )
+
+
+def _copy_part(destination: torch.Tensor, index: tuple[slice, ...], piece: torch.Tensor) -> None:
+    with torch.inference_mode(destination.is_inference()):
+        destination.copy_(piece[index])

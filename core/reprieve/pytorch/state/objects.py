@@ -1,4 +1,4 @@
-"""Takes the state out of live objects."""
+"""Takes the state out of live objects: modules, optimizers, generators and stateful objects."""
 
 from __future__ import annotations
 
@@ -12,36 +12,42 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from reprieve.checkpoint.tree import DEEPEST, Codec, ObjectState
+from reprieve.checkpoint.tree import MAX_DEPTH, Codec, ObjectState
 from reprieve.errors import describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor
 
 
 class Guided(abc.ABC):
-    """An adapter's state, which can show the live tensors and optimizers that it stands for."""
+    """A framework's state that can show a load the live tensors and optimizers inside it."""
 
     @abc.abstractmethod
     def live_state(self) -> Any:
-        """Shaped like its `state_dict`, as far as it goes."""
+        """Return them nested as in its `state_dict`. Other entries may be left out."""
 
     @abc.abstractmethod
     def loads_plainly(self) -> bool:
-        """Whether those may stand in for the saved ones, as no code of the user's sees both."""
+        """Whether a load may read straight into the live tensors.
+
+        That is safe only if none of the user's code gets to see both the live and the saved ones.
+        """
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
-    """Without DDP and `torch.compile`, so that either can come or go between attempts."""
+    """Return the module inside any DDP, DataParallel and `torch.compile` wrappers.
+
+    Only that module is saved, so a script can add or remove a wrapper between attempts.
+    """
     while True:
-        wrapped = isinstance(module, (DistributedDataParallel, DataParallel))
-        inner = module.module if wrapped else private_api.uncompiled(module)
+        is_parallel = isinstance(module, (DistributedDataParallel, DataParallel))
+        inner = module.module if is_parallel else private_api.uncompiled(module)
         if inner is module:
             return module
         module = inner  # type: ignore[assignment]
 
 
 def kind_of(value: object) -> str | None:
-    """How `value` gives up its state, or None if it is data."""
+    """Return the kind of a live object, or None for plain data. Checkpoints store these words."""
     if isinstance(value, torch.nn.Module):
         return "module"
     if isinstance(value, torch.optim.Optimizer):
@@ -59,67 +65,78 @@ def kind_of(value: object) -> str | None:
 
 
 def is_stateful(value: object) -> bool:
+    """Whether `value` is an instance that has `state_dict` and `load_state_dict`."""
     return not isinstance(value, type) and all(
         callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")
     )
 
 
 def is_restorable(value: object) -> bool:
+    """Whether a load can change `value` in place."""
     return bool(kind_of(value)) or isinstance(value, (dict, list, torch.Tensor)) or is_array(value)
 
 
 def is_array(value: object) -> bool:
+    """Whether `value` is a NumPy array. NumPy is optional, so it is not imported."""
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
 
 
 def live_objects(value: object, depth: int = 0) -> Iterator[object]:
+    """Yield the live objects and the tensors in nested dicts, lists and tuples."""
     if kind_of(value) or isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, (dict, list, tuple)) and depth < DEEPEST:
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, (dict, list, tuple)) and depth < MAX_DEPTH:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from live_objects(item, depth + 1)
 
 
-def capture(value: Any, path: tuple[str, ...], found: list[str]) -> Any:
-    """`value` with each live object replaced by its state. Their paths are added to `found`."""
+def capture(value: Any, path: tuple[str, ...], object_paths: list[str]) -> Any:
+    """Return `value` with each live object replaced by its `ObjectState`.
+
+    The paths of those objects are appended to `object_paths`.
+    """
     if type(value) in (int, float, str):
         return value
-    if len(path) > DEEPEST:
-        raise Codec.refuse(path[:4], f"is nested more than {DEEPEST} deep, or contains itself")
+    if len(path) > MAX_DEPTH:
+        raise Codec.too_deep(path)
     if kind := kind_of(value):
-        found.append("/".join(path))
+        object_paths.append("/".join(path))
         try:
             return ObjectState(kind, _state_of(kind, value))
         except Exception as error:
-            raise Codec.refuse(path, f"cannot give its state: {describe(error)}") from error
+            raise Codec.refusal(path, f"cannot give its state: {describe(error)}") from error
     if type(value) in (list, tuple):
-        return type(value)(capture(item, (*path, str(i)), found) for i, item in enumerate(value))
-    if isinstance(value, dict):
-        captured = {key: capture(item, (*path, str(key)), found) for key, item in value.items()}
-        # Left as it is where possible, so that a Counter stays a Counter.
-        return (
-            value if all(captured[key] is value[key] for key in value) else _like(value, captured)
+        return type(value)(
+            capture(item, (*path, str(index)), object_paths) for index, item in enumerate(value)
         )
+    if isinstance(value, dict):
+        items = {key: capture(item, (*path, str(key)), object_paths) for key, item in value.items()}
+        return _with_items(value, items)
     return value
 
 
-def _like(mapping: Any, items: dict[Any, Any]) -> Any:
+def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
+    """Return `items` in a dict of the same type as `mapping`, so that a Counter stays a Counter."""
+    if all(items[key] is mapping[key] for key in mapping):
+        return mapping
     copy = mapping.copy()
-    dict.update(copy, items)
+    dict.update(copy, items)  # A Counter's own update() would add the values.
     return copy
 
 
 def _state_of(kind: str, value: Any) -> Any:
     match kind:
         case "module":
-            return {"state": unwrap(value).state_dict(), **switches(unwrap(value))}
+            module = unwrap(value)
+            return {"state": module.state_dict(), **switches(module)}
         case "optimizer":
-            about = {
+            return {
+                "state": dtensor.optimizer_state(value),
                 "type": type(value).__name__,
                 "shapes": parameter_shapes(value),
                 "dtypes": parameter_dtypes(value),
             }
-            return {"state": dtensor.optimizer_state(value), **about}
         case "torch generator":
             return value.get_state()
         case "Python generator":
@@ -132,26 +149,25 @@ def _state_of(kind: str, value: Any) -> Any:
 
 
 def switches(module: torch.nn.Module) -> dict[str, list[str]]:
-    """What a loop may have changed about a module, and `state_dict` leaves out."""
+    """Return the names of the submodules in eval mode, and of the frozen parameters.
+
+    A training loop may change either, and `state_dict` has neither.
+    """
+    parameters = module.named_parameters()
     return {
-        "eval": [name for name, part in module.named_modules() if not part.training],
-        "frozen": [name for name, p in module.named_parameters() if not p.requires_grad],
+        "eval": [name for name, submodule in module.named_modules() if not submodule.training],
+        "frozen": [name for name, parameter in parameters if not parameter.requires_grad],
     }
 
 
 def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[Any]]:
+    """Return the shapes of each group's parameters, with None for one that is not initialised."""
     return [
-        [None if is_lazy(p) else list(p.shape) for p in group["params"]]
+        [None if is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
         for group in optimizer.param_groups
     ]
 
 
 def parameter_dtypes(optimizer: torch.optim.Optimizer) -> list[str]:
-    return sorted({str(p.dtype) for group in optimizer.param_groups for p in group["params"]})
-
-
-def family(kind: Any) -> Iterator[type]:
-    """`kind` and all its subclasses."""
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from family(subclass)
+    groups = optimizer.param_groups
+    return sorted({str(parameter.dtype) for group in groups for parameter in group["params"]})

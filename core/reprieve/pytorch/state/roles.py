@@ -1,4 +1,4 @@
-"""What each tensor is to the training, as far as the live modules and optimizers show it."""
+"""Works out which tensors are buffers, which are trained, and which are frozen."""
 
 from __future__ import annotations
 
@@ -14,40 +14,51 @@ from reprieve.pytorch.state.encode import is_plain
 
 @attrs.frozen(kw_only=True)
 class Roles:
-    """Tensors by their addresses. A wrong guess here costs time, and never correctness."""
+    """Sets of tensors, each given by its address.
+
+    The last two are guesses. A wrong guess makes a save slower, but never incorrect.
+    """
 
     buffers: set[int]
-    steady: set[int]  # expected to change only in an optimizer's step
-    idle: set[int]  # not expected to change at all
+    constant_between_steps: set[int]  # These are expected to change only in `optimizer.step()`.
+    idle: set[int]  # These are not expected to change at all.
 
 
 def _addresses(values: Iterable[Any]) -> set[int]:
-    found = set()
+    """Return the addresses of the plain tensors among `values`, and of the DTensors' shards."""
+    addresses = set()
     for value in values:
-        if is_plain(value) or is_plain(value := dtensor.local(value)):
-            found.add(value.data_ptr())
-    return found
+        if is_plain(value):
+            addresses.add(value.data_ptr())
+        elif is_plain(shard := dtensor.local(value)):
+            addresses.add(shard.data_ptr())
+    return addresses
 
 
 def find(objects: list[object]) -> Roles:
+    """Return the roles of the tensors of the modules and optimizers among `objects`."""
     modules = [item for item in objects if isinstance(item, torch.nn.Module)]
     optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
-    stepped = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    states = [dtensor.own_optimizer(each).state for each in optimizers]
-    moments = [
-        value
-        for state in states
-        for entry in state.values()
-        if isinstance(entry, dict)
-        for value in entry.values()
-    ]
-    parameters = [parameter for module in modules for parameter in module.parameters()]
-    trained = {id(p) for p in (stepped if optimizers else parameters) if p.requires_grad}
-    weights = {id(p): p for p in parameters + stepped}
-    idle = _addresses(p for key, p in weights.items() if key not in trained)
-    moving = _addresses([*(p for key, p in weights.items() if key in trained), *moments])
+    in_modules = [parameter for module in modules for parameter in module.parameters()]
+    in_optimizers: list[Any] = []
+    optimizer_state: list[Any] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            in_optimizers += group["params"]
+        for entry in dtensor.local_optimizer(optimizer).state.values():
+            if isinstance(entry, dict):
+                optimizer_state += entry.values()
+
+    candidates = in_optimizers if optimizers else in_modules
+    trained = {id(parameter): parameter for parameter in candidates if parameter.requires_grad}
+    parameters = {id(parameter): parameter for parameter in in_modules + in_optimizers}
+    idle = _addresses(parameter for key, parameter in parameters.items() if key not in trained)
+    # Without an optimizer, there is no `step()` that could wait for a copy.
+    constant: set[int] = set()
+    if optimizers:
+        constant = idle | _addresses([*trained.values(), *optimizer_state])
     return Roles(
         buffers=_addresses(buffer for module in modules for buffer in module.buffers()),
-        steady=idle | moving if optimizers else set(),
+        constant_between_steps=constant,
         idle=idle,
     )

@@ -1,4 +1,4 @@
-"""Whether an object of the user's gives back the state that it was just loaded with."""
+"""Checks that a user's object gives back the state that it was just loaded with."""
 
 from __future__ import annotations
 
@@ -7,40 +7,51 @@ from typing import Any
 
 import torch
 
-from reprieve.checkpoint.tree import DEEPEST
+from reprieve.checkpoint.tree import MAX_DEPTH
 from reprieve.pytorch.state.dtensor import local
 from reprieve.pytorch.state.encode import is_plain, storable
+from reprieve.pytorch.state.fingerprint import hash_contents
 from reprieve.pytorch.state.objects import is_array
-from reprieve.pytorch.state.staging import fingerprint
+
+# Returns the path of a value that an object has lost, relative to that object, or None.
+Check = Callable[[], str | None]
 
 
-def load(live: Any, state: Any) -> Callable[[], str | None]:
-    """Load `state` into `live`. Returns a check that gives the path of a part that it lost.
+def load(live: Any, state: Any) -> Check:
+    """Load `state` into `live`, and return a check of whether `live` has kept all of it.
 
-    The check must wait until all is restored: a loader's `state_dict` may start its workers.
+    The caller must run the check only once everything is restored, since the `state_dict` of a data
+    loader may start its workers.
     """
-    saved = dict(_outline(state))  # first: loading may take the dict apart
+    # This comes first, because `load_state_dict` may take the dict apart.
+    saved = dict(_digests(state))
     live.load_state_dict(state)
 
     def check() -> str | None:
-        now = dict(_outline(live.state_dict()))
-        lost = [path for path, mark in saved.items() if now.get(path) != mark]
-        # What changes by itself, such as the time, has not been lost.
-        again = dict(_outline(live.state_dict())) if lost else {}
-        return next((path for path in lost if again.get(path) == now.get(path)), None)
+        loaded = dict(_digests(live.state_dict()))
+        differing = [path for path, digest in saved.items() if loaded.get(path) != digest]
+        if not differing:
+            return None
+        # A value that changes by itself, such as the time, has not been lost.
+        again = dict(_digests(live.state_dict()))
+        return next((path for path in differing if again.get(path) == loaded.get(path)), None)
 
     return check
 
 
-def _outline(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if path.count("/") > DEEPEST:
+def _digests(value: Any, path: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the path and a small, comparable stand-in for each tensor, array and scalar."""
+    if path.count("/") > MAX_DEPTH:
         return
     if isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _outline(item, f"{path}/{key}")
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
+            yield from _digests(item, f"{path}/{key}")
     elif isinstance(value, torch.Tensor) and is_plain(local(value)):
-        yield path, fingerprint({"": storable(local(value).detach())})
+        # The object may move the tensor to another device, which must not change the digest.
+        tensor = storable(local(value).detach())
+        yield path, (tensor.shape, hash_contents(tensor))
     elif is_array(value):
-        yield path, str(hash(value.tobytes()))
+        yield path, hash(value.tobytes())
     elif isinstance(value, (bool, int, float, str, bytes)):
         yield path, repr(value)

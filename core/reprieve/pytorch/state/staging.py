@@ -1,21 +1,25 @@
-"""The tensors of a safe point: as they lie, or copied so that training can go on.
+"""The tensors of a capture: either used where they lie, or staged in host memory.
 
-Parameters and optimizer state do not change before the next `optimizer.step()`, so a background
-save copies them meanwhile, and that call waits for what is left. Other code may write to them all
-the same, also through `.data`, which no version counter shows. So:
+A save that holds the training thread writes straight from the live tensors (`LiveCapture`). A
+background save first copies them to host buffers (`StagedCapture`), which is called staging.
 
-- On the CPU they are made copy-on-write. torch gives whoever writes a copy of its own, at once.
-- On a GPU, where that could run out of memory, their bits are summed at the safe point, and the
-  host's copy is summed again. If the sums differ, the save is dropped and made anew.
+Parameters and optimizer state normally do not change before the next `optimizer.step()`. Their
+copy therefore overlaps the next forward and backward pass, and `optimizer.step()` waits for what is
+left of it. Other code may write to them all the same, even through `.data`, which no version
+counter shows. There are two guards against that:
 
-After either, every later snapshot is complete before training goes on.
+- On the CPU the tensors are made copy-on-write. torch then moves a tensor that is written to, and
+  the capture keeps the old contents.
+- On a GPU, where such a move could run out of memory, their rows are checksummed at the safe point,
+  and the host's copy is checksummed again. If the two differ, the save is dropped and made anew.
+
+Once either guard has seen a write, every later capture is copied before training goes on.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,44 +27,21 @@ from typing import Any
 
 import attrs
 import torch
-import xxhash
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reprieve.checkpoint.interfaces import RetrySave, StateMetadata
 from reprieve.checkpoint.shards import Box
 from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
-from reprieve.pytorch.state.encode import INTEGERS
+from reprieve.pytorch.state.fingerprint import fingerprint, row_checksums
 from reprieve.util.log import log
 
-# Copying less takes no longer than arranging to do it later.
+# A smaller tensor is copied at once, since that takes no longer than arranging to copy it later.
 SMALL_BYTES = 1 << 16
 
 Tensors = dict[str, torch.Tensor]
+# For each stored name, the name of a tensor and the box of it that is stored.
 Parts = Mapping[str, tuple[str, Box]]
-
-
-def _sums(tensor: torch.Tensor, *, by_row: bool) -> torch.Tensor:
-    """Of its bits, in their own width, where they wrap around. A wider sum would copy it first."""
-    bits = tensor.resolve_neg().view(INTEGERS[tensor.element_size()])
-    kept = 1 if by_row and bits.ndim > 1 else 0
-    total = bits.sum(tuple(range(kept, bits.ndim)), dtype=bits.dtype)
-    # A change of sign, or by a power of two, adds the same to each term, and an even number of
-    # those can wrap around to nothing. So then the first counts twice.
-    if bits.numel() and math.prod(bits.shape[kept:]) % 2 == 0:
-        total += bits[(slice(None),) * kept + (0,) * (bits.ndim - kept)]
-    return total
-
-
-def fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of names, shapes and each tensor's bits, summed where they lie. Hashing would be slower."""
-    digest = xxhash.xxh3_64(repr([(name, tuple(t.shape)) for name, t in tensors.items()]).encode())
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors.values():
-        sums.setdefault(tensor.device, []).append(_sums(tensor, by_row=False).long())
-    for totals in sums.values():
-        digest.update(repr(torch.stack(totals).tolist()).encode())
-    return digest.hexdigest()
 
 
 def _part(tensor: torch.Tensor, box: Box) -> torch.Tensor:
@@ -73,17 +54,18 @@ def _gpus(tensors: Mapping[str, torch.Tensor]) -> set[torch.device]:
 
 @attrs.frozen(kw_only=True)
 class LiveCapture:
-    """For a save that holds the training thread. Nothing is copied."""
+    """The `Capture` for a save that holds the training thread. Nothing is copied."""
 
     metadata: StateMetadata
     tensors: Tensors
-    steady: set[str]
+    # The names of the tensors that are not expected to change before the next `optimizer.step()`.
+    constant_between_steps: set[str]
 
     def fingerprint(self) -> str:
         return fingerprint({name: self.tensors[name] for name in self.metadata.replicated})
 
     def take(self, parts: Parts) -> Tensors:
-        # The threads that write know nothing of the training's stream.
+        # The threads that write the files do not wait for the training's CUDA stream.
         for device in _gpus(self.tensors):
             torch.cuda.current_stream(device).synchronize()
         return {stored: _part(self.tensors[name], box) for stored, (name, box) in parts.items()}
@@ -96,25 +78,28 @@ class LiveCapture:
 
 
 class Stager:
-    """The host buffers of a run's background saves, and the wait in `optimizer.step()`."""
+    """Keeps what a run's background saves share, and makes `optimizer.step()` wait for a copy."""
 
     def __init__(self, *, overlaps: bool) -> None:
-        self.overlaps = overlaps
-        self.waited = 0.0
-        self.buffers: dict[object, buffers.HostBuffer] = {}
-        self.streams: dict[torch.device, Any] = {}
+        self.overlaps = overlaps  # Whether a copy may go on while training does.
+        self.waited_s = 0.0  # How long `wait` has blocked, in all.
+        self.host_buffers: dict[object, buffers.HostBuffer] = {}
+        self.side_streams: dict[torch.device, Any] = {}
         self._pending: StagedCapture | None = None
-        self._hook: Any = None
+        self._step_hook: Any = None
 
-    def snapshot(self, live: LiveCapture) -> StagedCapture:
-        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+    def start(self, live: LiveCapture) -> StagedCapture:
+        """Copy or guard each tensor of `live`, and return the capture that the save is to use."""
+        if self._step_hook is None:
+            self._step_hook = register_optimizer_step_pre_hook(self._before_step)
         self._pending = StagedCapture(live, self)
         return self._pending
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._pending is None:
             return None
-        # With a closure, as under Lightning, forward and backward are still to come.
+        # With a closure, as under Lightning, the forward and backward pass are still to come. The
+        # copy can overlap them, so the wait moves to the end of the closure.
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._then_wait(kwargs["closure"])}
         if len(args) == 2 and callable(args[1]):
@@ -131,135 +116,167 @@ class Stager:
         return call
 
     def wait(self) -> None:
-        """Until the live tensors may change."""
+        """Block until the pending capture, if there is one, no longer needs the live tensors."""
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        began, name = time.monotonic(), pending.finish()
-        self.waited += time.monotonic() - began
-        if name and self.overlaps:
+        began = time.monotonic()
+        written_name = pending.finish()
+        self.waited_s += time.monotonic() - began
+        if written_name and self.overlaps:
             self.overlaps = False
             log.info(
                 "%r may be written to outside optimizer.step(), so from now on training waits "
                 "while a save copies the state",
-                name,
+                written_name,
             )
 
     def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook = self._pending = None
-        self.buffers = {}
+        if self._step_hook is not None:
+            self._step_hook.remove()
+        self._step_hook = self._pending = None
+        self.host_buffers = {}
 
 
-def is_checked_by_sums(tensor: torch.Tensor) -> bool:
+def is_guarded_by_checksums(tensor: torch.Tensor) -> bool:
+    """Whether checksums guard the tensor's copy. Tests replace this, to use them on the CPU."""
     return tensor.is_cuda
 
 
 class StagedCapture:
-    """Made on the training thread. `fingerprint`, `take` and `release` run on the save's."""
+    """The `Capture` for a background save.
 
-    def __init__(self, live: LiveCapture, stage: Stager) -> None:
-        self.metadata, self._stage = live.metadata, stage
-        self._copied = threading.Event()
-        self._spare, stage.buffers = stage.buffers, {}
-        self._early: Tensors = {}
-        self._late: Tensors = {}
-        self._sums: Tensors = {}
-        self._addresses: dict[str, tuple[torch.Tensor, int]] = {}
-        self._holds = False
+    The constructor, `settle` and `finish` run on the training thread. `fingerprint`, `take` and
+    `release` run on the save's thread.
+    """
+
+    def __init__(self, live: LiveCapture, stager: Stager) -> None:
+        self.metadata, self._stager = live.metadata, stager
+        self._copy_done = threading.Event()
+        # The buffers that this save uses again go back to the stager, and the rest are freed.
+        self._spare_buffers, stager.host_buffers = stager.host_buffers, {}
+        self._copied: Tensors = {}  # The host's copies that were made at the safe point.
+        self._deferred: Tensors = {}  # The tensors that `take` has to copy.
+        self._checksums: Tensors = {}  # The row checksums of deferred tensors at the safe point.
+        # Each live tensor that was made copy-on-write, with its address at the safe point.
+        self._copy_on_write: dict[str, tuple[torch.Tensor, int]] = {}
+        self._has_unguarded = False  # Training must then wait for the copy right away.
         for name, tensor in live.tensors.items():
-            large = tensor.nbytes >= SMALL_BYTES
-            if large and stage.overlaps and name in live.steady and self._protect(name, tensor):
+            is_large = tensor.nbytes >= SMALL_BYTES
+            may_overlap = is_large and stager.overlaps and name in live.constant_between_steps
+            if may_overlap and self._defer_with_guard(name, tensor):
                 continue
-            if large and name in live.metadata.replicated:
-                # Not yet known is which part is this rank's to copy.
-                self._late[name], self._holds = tensor, True
+            if is_large and name in live.metadata.replicated:
+                # The ranks have yet to agree on which part of it this rank has to copy.
+                self._deferred[name] = tensor
+                self._has_unguarded = True
             else:
-                self._early[name] = self._copy(name, tensor)
-        self._overlaps = bool(self._late)
-        self._ready = {
+                self._copied[name] = self._copy_to_host(name, tensor)
+        self._has_deferred = bool(self._deferred)
+        self._safe_point_events = {
             device: torch.cuda.current_stream(device).record_event()
             for device in _gpus(live.tensors)
         }
 
-    def _protect(self, name: str, tensor: torch.Tensor) -> bool:
-        if is_checked_by_sums(tensor):
-            self._late[name], self._sums[name] = tensor, _sums(tensor, by_row=True)
-        elif tensor.is_cpu and (found := private_api.copy_on_write(tensor)):
-            self._late[name], address = found
-            self._addresses[name] = tensor, address
-        return name in self._late
+    def _defer_with_guard(self, name: str, tensor: torch.Tensor) -> bool:
+        """Leave the tensor's copy to `take`. Returns False if no guard works for the tensor."""
+        if is_guarded_by_checksums(tensor):
+            self._deferred[name] = tensor
+            self._checksums[name] = row_checksums(tensor)
+        elif tensor.is_cpu and (clone_and_address := private_api.copy_on_write(tensor)):
+            self._deferred[name], address = clone_and_address
+            self._copy_on_write[name] = tensor, address
+        return name in self._deferred
 
-    def _copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_to_host(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         key = name, tensor.shape, tensor.dtype, tensor.is_cuda
-        buffer = self._spare.pop(key, None)
+        buffer = self._spare_buffers.pop(key, None)
         if buffer is None:
-            with torch.inference_mode(False):  # a save may be made inside an evaluation
+            # This save may be inside an evaluation, and the next one must be able to use the
+            # buffer.
+            with torch.inference_mode(False):
                 buffer = buffers.HostBuffer(tensor)
-        self._stage.buffers[key] = buffer
+        self._stager.host_buffers[key] = buffer
         return buffer.tensor.copy_(tensor, non_blocking=tensor.is_cuda)
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
-        """On side streams, after all that the training had queued at the safe point."""
-        streams = self._stage.streams
+    def _on_side_streams(self) -> Iterator[None]:
+        """Run the block's GPU work beside the training, after what was queued at the safe point."""
+        streams = self._stager.side_streams
         with contextlib.ExitStack() as stack:
-            for device, ready in self._ready.items():
-                torch.cuda.set_device(device)  # or else this thread would start a context on GPU 0
-                streams[device] = streams.get(device) or torch.cuda.Stream(device)
-                streams[device].wait_event(ready)
+            for device, event in self._safe_point_events.items():
+                torch.cuda.set_device(device)  # Otherwise this thread starts a context on GPU 0.
+                if device not in streams:
+                    streams[device] = torch.cuda.Stream(device)
+                streams[device].wait_event(event)
                 stack.callback(streams[device].synchronize)
                 stack.enter_context(torch.cuda.stream(streams[device]))
             yield
 
     def fingerprint(self) -> str:
-        tensors = self._early | self._late
-        for ready in self._ready.values():
-            ready.synchronize()
-        with self._aside():
-            return fingerprint({name: tensors[name] for name in self.metadata.replicated})
+        tensors = self._copied | self._deferred
+        # The copies that were started at the safe point must have reached the host.
+        for event in self._safe_point_events.values():
+            event.synchronize()
+        replicated = {name: tensors[name] for name in self.metadata.replicated}
+        # Training may have written to a tensor since the safe point. Its checksums are from then.
+        with self._on_side_streams():
+            return fingerprint(replicated, known=self._checksums)
 
     def take(self, parts: Parts) -> Tensors:
-        taken: Tensors = {}
-        uses = collections.Counter(name for name, _ in parts.values())
         try:
-            with self._aside():
-                # Each is let go as soon as can be, so that a later write to it copies nothing.
-                self._late = {name: t for name, t in self._late.items() if name in uses}
-                for stored, (name, box) in parts.items():
-                    if name in self._early:
-                        taken[stored] = _part(self._early[name], box)
-                        continue
-                    taken[stored] = self._copy(stored, _part(self._late[name], box))
-                    uses[name] -= 1
-                    if not uses[name] and name in self._addresses:
-                        del self._late[name]
-                sums = {name: found.cpu() for name, found in self._sums.items()}
+            with self._on_side_streams():
+                taken = self._copy_parts(parts)
+                expected = {name: checksums.cpu() for name, checksums in self._checksums.items()}
         finally:
             self.release()
         for stored, (name, box) in parts.items():
-            if name in sums and not _sums(taken[stored], by_row=True).equal(_part(sums[name], box)):
-                self._stage.overlaps = False
+            if name not in expected:
+                continue
+            if not row_checksums(taken[stored]).equal(_part(expected[name], box)):
+                self._stager.overlaps = False
                 raise RetrySave(
                     f"{name!r} was written to outside optimizer.step(), so from now on training "
                     "waits while a save copies the state"
                 )
         return taken
 
+    def _copy_parts(self, parts: Parts) -> Tensors:
+        taken: Tensors = {}
+        parts_left = collections.Counter(name for name, _ in parts.values())
+        # A copy-on-write clone is dropped as early as possible. After that, a write to the live
+        # tensor has nothing to copy.
+        self._deferred = {
+            name: tensor for name, tensor in self._deferred.items() if name in parts_left
+        }
+        for stored, (name, box) in parts.items():
+            if name in self._copied:
+                taken[stored] = _part(self._copied[name], box)
+                continue
+            taken[stored] = self._copy_to_host(stored, _part(self._deferred[name], box))
+            parts_left[name] -= 1
+            if not parts_left[name] and name in self._copy_on_write:
+                del self._deferred[name]
+        return taken
+
     def release(self) -> None:
-        self._late.clear()
-        self._sums.clear()
-        self._copied.set()
-        self._spare.clear()
+        self._deferred.clear()
+        self._checksums.clear()
+        self._copy_done.set()
+        self._spare_buffers.clear()
 
     def settle(self, *, for_certain: bool) -> None:
-        if self._holds or (for_certain and self._sums):
-            self._copied.wait()
+        if self._has_unguarded or (for_certain and self._checksums):
+            self._copy_done.wait()
 
     def finish(self) -> str | None:
-        """Wait for the copy. Returns the name of a tensor that was written to before that."""
-        if self._overlaps:
-            self._copied.wait()
-        # Asking for the address also ends the copy-on-write, which some kernels cannot do.
-        return [None, *(n for n, (t, was) in self._addresses.items() if t.data_ptr() != was)][-1]
+        """Wait for the copy, and return the name of a CPU tensor that was written to meanwhile."""
+        if self._has_deferred:
+            self._copy_done.wait()
+        written_name = None
+        # Every tensor is asked for its address, since that also ends its copy-on-write state. Some
+        # kernels cannot end that state themselves.
+        for name, (tensor, address) in self._copy_on_write.items():
+            if tensor.data_ptr() != address:
+                written_name = name
+        return written_name

@@ -1,4 +1,4 @@
-"""A run's state: the user's objects, and Reprieve's own beside them."""
+"""A run's training state: the script's objects, and Reprieve's internal state beside them."""
 
 from __future__ import annotations
 
@@ -10,30 +10,43 @@ from typing import Any
 
 import attrs
 import torch
-import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
-from reprieve.checkpoint.checksums import checksum
 from reprieve.checkpoint.interfaces import Capture, Fetch, StateMetadata
 from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError, SettingError, describe
 from reprieve.pytorch import ddp, rng
-from reprieve.pytorch.io import buffers
-from reprieve.pytorch.io.safetensors_reader import Want
+from reprieve.pytorch.io.safetensors_reader import ReadItem
 from reprieve.pytorch.state import objects, restoring, roles
-from reprieve.pytorch.state.decode import Decoder, Rehearsal
+from reprieve.pytorch.state.decode import Decoder, PlaceholderDecoder
 from reprieve.pytorch.state.encode import Encoder, dtype_of, storable
-from reprieve.pytorch.state.load_plan import Homes
-from reprieve.pytorch.state.staging import LiveCapture, Stager, fingerprint
+from reprieve.pytorch.state.fingerprint import fingerprint, hash_contents
+from reprieve.pytorch.state.load_plan import LoadPlanner
+from reprieve.pytorch.state.staging import LiveCapture, Stager
 from reprieve.settings import Settings
 from reprieve.util.log import log
 
+# `freeze` copies the tensors that have at most this many elements.
 _SMALL = 1 << 14
+
+# What restoring Reprieve's internal state raises if a manifest has the wrong values for it.
+_MALFORMED_STATE_ERRORS = (
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """So many new objects would start a full collection, which can outlast the work itself."""
+def _gc_paused() -> Iterator[None]:
+    """Turn the garbage collector off for the length of the block.
+
+    Encoding or decoding the state makes so many objects that it would start a full collection,
+    which can take longer than the work itself.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -52,7 +65,9 @@ def check_state(state: Mapping[str, object]) -> dict[str, object]:
         )
     for key, value in state.items():
         if not isinstance(key, str) or not key or key.startswith("."):
-            raise SettingError(f"state has the key {key!r}; use text that starts with no dot")
+            raise SettingError(
+                f"state has the key {key!r}; use a string that does not start with a dot"
+            )
         if value is not None and not objects.is_restorable(value):
             raise SettingError(
                 f"state[{key!r}] is a {type(value).__name__}, which cannot be restored in "
@@ -63,191 +78,230 @@ def check_state(state: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in state.items() if value is not None}
 
 
+@attrs.frozen(kw_only=True)
+class _FrozenState:
+    capture: LiveCapture
+    uncopied: dict[str, torch.Tensor]  # The capture's large tensors, which are the live ones.
+    fingerprint: str  # That of `uncopied`, when the state was frozen.
+
+
 class TorchState:
-    """Reprieve's own keys start with a dot. `own` holds objects with a `state_dict`."""
+    """The `StateProvider` for PyTorch.
+
+    `state` is the script's. `internal` has Reprieve's objects with a `state_dict`, under keys that
+    start with a dot. `trained` returns the modules and optimizers that are hidden inside a
+    framework's state. `per_rank` is added to the setting of that name.
+    """
 
     def __init__(
         self,
         state: Mapping[str, object],
-        own: Mapping[str, Any],
+        internal: Mapping[str, Any],
         settings: Settings,
         *,
         trained: Callable[[], Iterable[object]],
         per_rank: Iterable[str],
     ) -> None:
         self._state = state
-        self._own = own
-        self.per_rank = [*settings.per_rank, *per_rank]
+        self._internal = internal
+        self._trained = trained
+        self._per_rank = [*settings.per_rank, *per_rank]
         self.stage = Stager(overlaps=settings.overlap)
-        self.differing: frozenset[str] | None = None  # as the restored `RankView` had it
-        self.not_kept: list[str] = []  # restored, and not there afterwards
+        # The session sets this once the model has been wrapped, which may be after the load.
         self.wrappers: list[DistributedDataParallel] = []
+        # The random state with which the run's first attempt entered the guarded block.
+        self.entry_random: Mapping[str, Any] = {}
+
+        # A restore sets the next four.
+        self.differing: frozenset[str] | None = None  # As in `RankView`.
+        self.not_kept: list[str] = []  # The paths of values that an object was given, and lost.
         self.restored_random: Mapping[str, Any] | None = None
-        self.entry_random: Mapping[str, Any] = {}  # when the first attempt entered the block
-        self.trained = trained  # hidden inside a framework's state
-        self._restored_syncs: list[bool] = []
-        self._frozen: tuple[LiveCapture, dict[str, torch.Tensor], str] | None = None
-        self._places: set[str] | None = None
-        self._overwritten: set[str] = set()  # live tensors that a read has been let into
+        self._restored_ddp_syncs: list[bool] = []
+
+        self._frozen: _FrozenState | None = None
+        self._object_paths: set[str] | None = None  # Where earlier captures found live objects.
+        self._overwritten: set[str] = set()  # The names that a load has read into live tensors.
 
     def live_objects(self) -> list[object]:
-        return [*objects.live_objects(self._state), *self.trained()]
+        return [*objects.live_objects(self._state), *self._trained()]
 
-    @_uncollected()
+    @_gc_paused()
     def capture(self, *, background: bool = False) -> Capture:
         live = self.live()
-        return self.stage.snapshot(live) if background else live
+        return self.stage.start(live) if background else live
 
     def live(self) -> LiveCapture:
-        self.stage.wait()  # merely asking for a tensor's address counts as a write
+        """Capture the state without copying any tensor."""
+        # This asks each tensor for its address, which copy-on-write would take for a write.
+        self.stage.wait()
         if self._frozen is not None:
-            return self._frozen[0]
-        found: list[str] = []
-        # First, and put back last: a state_dict() that draws must not make a save change the run.
-        with rng.kept() as random_state:
-            values = {
-                key: objects.capture(value, (key,), found) for key, value in self._state.items()
-            }
-            values |= {key: value.state_dict() for key, value in self._own.items()}
-        self._check_places(found)
-        values[".random"], values[".entry"] = random_state, self.entry_random
-        # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
-        values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
-        live = self.live_objects()
-        role = roles.find(live)
-        encoder = Encoder(role.buffers)
+            return self._frozen.capture
+        values = self._collect_values()
+        live_objects = self.live_objects()
+        tensor_roles = roles.find(live_objects)
+        encoder = Encoder(tensor_roles.buffers)
         trees = {key: encoder.encode(value, (key,)) for key, value in values.items()}
 
         tensors = encoder.tensors
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        same = ddp.replicated(self.wrappers, live) if self.wrappers else set()
+
+        def names_at(wanted: set[int]) -> set[str]:
+            return {name for name, address in addresses.items() if address in wanted}
+
+        replicated = ddp.replicated(self.wrappers, live_objects) if self.wrappers else set()
         metadata = StateMetadata(
             trees=trees,
             sizes={name: tensor.nbytes for name, tensor in tensors.items()},
             replicated={
                 name: tensors[name].shape[0] if tensors[name].ndim > 1 else 1
-                for key, name in encoder.names.items()
-                if key in same
+                for identity, name in encoder.names.items()
+                if identity in replicated
             },
-            idle={name for name, address in addresses.items() if address in role.idle},
+            idle=names_at(tensor_roles.idle),
             boxes={name: layout.box for name, layout in encoder.layouts.items()},
-            meshes={
-                mesh: (encoder.layouts[found[0][1]].mesh_size, _digest(found), found[0][0])
-                for mesh, found in encoder.on_meshes.items()
-            },
+            meshes=encoder.describe_meshes(),
         )
-        steady = {name for name, address in addresses.items() if address in role.steady}
-        return LiveCapture(metadata=metadata, tensors=tensors, steady=steady)
+        return LiveCapture(
+            metadata=metadata,
+            tensors=tensors,
+            constant_between_steps=names_at(tensor_roles.constant_between_steps),
+        )
 
-    def _check_places(self, found: list[str]) -> None:
-        new = [path for path in found if self._places is not None and path not in self._places]
-        self._places = {*(self._places or ()), *found}
-        if new:
+    def _collect_values(self) -> dict[str, Any]:
+        """Return the value to be encoded for each key of a checkpoint."""
+        object_paths: list[str] = []
+        # The random state is captured first and put back last. A `state_dict` may draw random
+        # numbers, and a save must not change the run.
+        with rng.kept() as random_state:
+            values = {
+                key: objects.capture(value, (key,), object_paths)
+                for key, value in self._state.items()
+            }
+            values |= {key: value.state_dict() for key, value in self._internal.items()}
+        self._warn_of_new_objects(object_paths)
+        values[".random"] = random_state
+        values[".entry"] = self.entry_random
+        # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
+        values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
+        return values
+
+    def _warn_of_new_objects(self, paths: list[str]) -> None:
+        if self._object_paths is None:
+            self._object_paths = set(paths)
+        elif new_paths := [path for path in paths if path not in self._object_paths]:
+            self._object_paths.update(new_paths)
             log.warning(
                 "state %r is an object that was not there at start-up, so a resume will have "
                 "nothing to restore it into; keep a copy of its state_dict() there instead",
-                new[0],
+                new_paths[0],
             )
 
     def waited(self) -> float:
-        return self.stage.waited
+        return self.stage.waited_s
 
     def may_differ(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{prefix}/") for prefix in self.per_rank)
+        return any(f"{path}/".startswith(f"{prefix}/") for prefix in self._per_rank)
 
     def digests(self, nodes: list[Any], rank: int, fetch: Fetch) -> dict[str, str]:
-        found: dict[str, str] = {}
+        digests: dict[str, str] = {}
 
-        def note(name: str, tensor: torch.Tensor) -> None:
-            found[name] = checksum(buffers.Bounce().out_of(tensor))
+        def add_digest(name: str, tensor: torch.Tensor) -> None:
+            digests[name] = hash_contents(tensor).hex()
 
-        wants = {}
+        items = {}
         for node in nodes:
-            form = storable(torch.empty(node["shape"], dtype=dtype_of(node), device="meta"))
-            take = functools.partial(note, node["name"])
-            wants[node["name"]] = Want(shape=tuple(form.shape), dtype=form.dtype, take=take)
-        fetch({rank: wants} if wants else {})
-        return found
-
-    @_uncollected()
-    def read(self, view: RankView, fetch: Fetch) -> Callable[[], None]:
-        trees = view.trees
-        for key in self._state:
-            if key not in trees:
-                raise ReprieveError(f"state has {key!r}, which is not in the checkpoint")
-        for key in trees:
-            if key not in self._state and not key.startswith("."):
-                raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
-        rehearsal = Rehearsal()
-        stand_ins = rehearsal.decode_all(trees)
-        owners = restoring.check(self._state, stand_ins, rehearsal.origin)
-        homes = Homes(rehearsal.node_of)
-        homes.find(self._state, stand_ins, view)
-        tensors, wanted = homes.prepare(view)
-        if left := self._overwritten - tensors.keys():
-            raise ReprieveError(
-                f"it does not have {min(left)!r}, which a newer, damaged checkpoint was read "
-                "into; move that one away (`reprieve verify` names it)"
+            stored = storable(torch.empty(node["shape"], dtype=dtype_of(node), device="meta"))
+            items[node["name"]] = ReadItem(
+                shape=tuple(stored.shape),
+                dtype=stored.dtype,
+                receive=functools.partial(add_digest, node["name"]),
             )
-        self._overwritten |= homes.filled
-        # The threads that read know nothing of what is still being initialised on a GPU.
+        fetch({rank: items} if items else {})
+        return digests
+
+    @_gc_paused()
+    def read(self, view: RankView, fetch: Fetch) -> Callable[[], None]:
+        self._check_keys(view.trees)
+        # Whether the checkpoint fits is checked on placeholders, before any live tensor changes.
+        placeholder_decoder = PlaceholderDecoder()
+        placeholders = placeholder_decoder.decode_all(view.trees)
+        reserved = restoring.check(self._state, placeholders, placeholder_decoder.origin)
+
+        planner = LoadPlanner(placeholder_decoder.node_of)
+        planner.match(self._state, placeholders, view)
+        tensors, reads = planner.plan(view)
+        if unrepaired := self._overwritten - tensors.keys():
+            raise ReprieveError(
+                f"it does not have {min(unrepaired)!r}, which a newer, damaged checkpoint was read "
+                "into; move the damaged checkpoint away (`reprieve verify` names it)"
+            )
+        self._overwritten |= planner.filled_in_place
+        # The threads that read do not wait for kernels that are still initialising these tensors.
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
-        fetch(wanted)
-        decoder = Decoder(tensors, homes.unwanted)
-        saved = decoder.decode_all(trees)
+        fetch(reads)
+        decoder = Decoder(tensors, planner.skipped)
+        saved = decoder.decode_all(view.trees)
 
         def restore() -> None:
-            self.not_kept = restoring.restore(self._state, saved, decoder.origin, owners)
+            self.not_kept = restoring.restore(self._state, saved, decoder.origin, reserved)
             self.differing = view.differing
             try:
-                self._restore_own(saved)
-            except (
-                LookupError,
-                TypeError,
-                ValueError,
-                AttributeError,
-                OverflowError,
-                RuntimeError,
-            ) as error:
+                self._restore_internal(saved)
+            except _MALFORMED_STATE_ERRORS as error:
                 raise ReprieveError(
                     f"its record of the loop or of the random state is malformed: {describe(error)}"
                 ) from error
 
         return restore
 
-    def _restore_own(self, saved: Mapping[str, Any]) -> None:
-        for key, value in self._own.items():
+    def _check_keys(self, trees: Mapping[str, Any]) -> None:
+        for key in self._state:
+            if key not in trees:
+                raise ReprieveError(f"state has {key!r}, which is not in the checkpoint")
+        for key in trees:
+            if key not in self._state and not key.startswith("."):
+                raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
+
+    def _restore_internal(self, saved: Mapping[str, Any]) -> None:
+        for key, value in self._internal.items():
             value.load_state_dict(saved[key])
-        self._restored_syncs = saved[".ddp"]
-        self.restored_random, self.entry_random = saved[".random"], saved[".entry"]
-        rng.restore(self.entry_random)  # it is needed later, and must fail now
+        self._restored_ddp_syncs = saved[".ddp"]
+        self.restored_random = saved[".random"]
+        self.entry_random = saved[".entry"]
+        # This state is needed only later. It is tried out here, so that a malformed one fails now.
+        rng.restore(self.entry_random)
         self.restore_volatile()
 
     def restore_volatile(self) -> None:
-        """What set-up code can disturb between the load and the next step."""
-        for wrapper, sync in zip(self.wrappers, self._restored_syncs, strict=False):
+        """Restore again what set-up code may have changed between the load and the next step."""
+        for wrapper, sync in zip(self.wrappers, self._restored_ddp_syncs, strict=False):
             wrapper.require_forward_param_sync = sync
         if self.restored_random is not None:
             rng.restore(self.restored_random)
 
     def freeze(self) -> None:
-        """Until `thaw`, a capture gives the state as it is now, without a copy of all of it.
+        """Make every capture until `thaw` give the state as it is at this moment.
 
-        Small tensors are copied. Large ones are not expected to change, which is checked.
+        Only small tensors are copied. Large ones are not expected to change meanwhile, and
+        `is_still_frozen` checks that they have not.
         """
-        snapshot = self.live()
-        large = {name: t for name, t in snapshot.tensors.items() if t.numel() > _SMALL}
-        tensors = {name: t if name in large else t.clone() for name, t in snapshot.tensors.items()}
-        self._frozen = attrs.evolve(snapshot, tensors=tensors), large, fingerprint(large)
+        live = self.live()
+        large = {name: tensor for name, tensor in live.tensors.items() if tensor.numel() > _SMALL}
+        tensors = {
+            name: tensor if name in large else tensor.clone()
+            for name, tensor in live.tensors.items()
+        }
+        self._frozen = _FrozenState(
+            capture=attrs.evolve(live, tensors=tensors),
+            uncopied=large,
+            fingerprint=fingerprint(large),
+        )
 
     def is_still_frozen(self) -> bool:
-        """False if, say, averaged weights have been swapped in for an evaluation."""
-        return self._frozen is not None and fingerprint(self._frozen[1]) == self._frozen[2]
+        """Whether the frozen state is intact. An evaluation may swap in averaged weights, say."""
+        frozen = self._frozen
+        return frozen is not None and fingerprint(frozen.uncopied) == frozen.fingerprint
 
     def thaw(self) -> None:
         self._frozen = None
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())

@@ -1,4 +1,4 @@
-"""Optimizers, schedulers and scalers that are at work, and that no checkpoint would hold."""
+"""Finds optimizers, schedulers and gradient scalers that are in use, but are not being saved."""
 
 from __future__ import annotations
 
@@ -14,72 +14,108 @@ from torch.optim.lr_scheduler import LRScheduler
 from reprieve.event import Finding
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state import objects
+from reprieve.util.instances import find_instances
 
-_DEPTH, _WIDTH = 4, 256
+# These limit the search through the attributes of saved objects.
+_SEARCH_DEPTH = 4
+_LARGEST_CONTAINER = 256
 
 
-def held(saved: Iterable[object], depth: int = _DEPTH) -> dict[int, object]:
-    """`saved`, and what their `state_dict` is likely to take along, by identity."""
-    found: dict[int, object] = {}
+def held(saved: Iterable[object], depth: int = _SEARCH_DEPTH) -> dict[int, object]:
+    """Return `saved` and the objects that their `state_dict` is likely to include, by their ids."""
+    by_id: dict[int, object] = {}
     for value in saved:
-        found[id(value)] = value
-        inner: Iterable[object] = ()
+        by_id[id(value)] = value
         if isinstance(value, torch.nn.Module):
-            inner = value.modules()
-            found |= {id(part): part for part in inner}
-            continue
-        if isinstance(value, (dict, list, tuple)):
-            inner = value.values() if isinstance(value, dict) else value
-            inner = inner if len(value) <= _WIDTH else ()
-        elif isinstance(value, LRScheduler):  # it knows its optimizer, and does not save it
-            inner = (item for item in vars(value).values() if not isinstance(item, Optimizer))
-        elif objects.is_stateful(value) and not type(value).__module__.startswith("reprieve"):
-            inner = getattr(value, "__dict__", {}).values()
-        found |= held(inner, depth - 1) if depth else {}
-    return found
+            by_id |= {id(submodule): submodule for submodule in value.modules()}
+        elif depth > 0:
+            by_id |= held(_children(value), depth - 1)
+    return by_id
 
 
-def _parameters(optimizer: Any) -> set[int]:
-    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, (dict, list, tuple)):
+        if len(value) > _LARGEST_CONTAINER:
+            return ()
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, LRScheduler):
+        # A scheduler refers to its optimizer, but does not save it.
+        return (item for item in vars(value).values() if not isinstance(item, Optimizer))
+    if objects.is_stateful(value) and not type(value).__module__.startswith("reprieve"):
+        attributes: dict[str, object] = getattr(value, "__dict__", {})
+        return attributes.values()
+    return ()
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    groups = getattr(optimizer, "param_groups", ())
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def _missing_optimizers(
+    candidates: list[Optimizer], saved_optimizers: list[Optimizer], saved: list[object]
+) -> list[Optimizer]:
+    """Return the candidates that train a saved parameter which no saved optimizer trains.
+
+    An optimizer that has only the parameters of a saved one wraps that one, or is left over from an
+    earlier phase of the training.
+    """
+    saved_ids = {id(value) for value in saved}  # A parameter may be an entry of the state itself.
+    for value in saved:
+        if isinstance(value, torch.nn.Module):
+            saved_ids.update(id(parameter) for parameter in value.parameters())
+    uncovered_ids = saved_ids.difference(*map(_parameter_ids, saved_optimizers))
+    missing = [optimizer for optimizer in candidates if _parameter_ids(optimizer) & uncovered_ids]
+    # Of several optimizers for the same parameters, one that has stepped sorts last, and is kept.
+    missing.sort(key=lambda optimizer: bool(optimizer.state))
+    return list({frozenset(_parameter_ids(optimizer)): optimizer for optimizer in missing}.values())
+
+
+def _missing_schedulers(
+    candidates: list[LRScheduler], optimizers: list[Optimizer]
+) -> list[LRScheduler]:
+    """Return the candidates that drive one of `optimizers`, and are not part of another of them."""
+
+    def is_in_use(scheduler: LRScheduler) -> bool:
+        # The groups are compared, since a wrapper shares them with the optimizer inside it.
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+        return any(groups is optimizer.param_groups for optimizer in optimizers)
+
+    in_use = [scheduler for scheduler in candidates if is_in_use(scheduler)]
+    nested_ids: set[int] = set()
+    for scheduler in in_use:
+        nested_ids |= held([scheduler]).keys() - {id(scheduler)}
+    return [scheduler for scheduler in in_use if id(scheduler) not in nested_ids]
 
 
 def _scan(saved: list[object]) -> list[tuple[str, str]]:
-    kept = held(saved)
-    kinds = {kind for root in (Optimizer, LRScheduler, GradScaler) for kind in objects.family(root)}
-    # Not isinstance, which would wake every lazy module and proxy in the process.
-    live = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in kept]
-    optimizers = [each for each in kept.values() if isinstance(each, Optimizer)]
-    modules = [each for each in saved if isinstance(each, torch.nn.Module)]
-    covered = set().union(*map(_parameters, optimizers))
-    ours = {id(p) for module in modules for p in module.parameters()} | set(map(id, saved))
-    # One over the same parameters as a saved one wraps it, or is left from an earlier phase.
-    lost = [o for o in live if isinstance(o, Optimizer) and (_parameters(o) - covered) & ours]
-    lost.sort(key=lambda each: bool(each.state))  # of two for one model, the one that has stepped
-    lost = list({frozenset(_parameters(each)): each for each in lost}.values())
-    groups = [each.param_groups for each in (*optimizers, *lost)]
-    schedulers = [
-        each
-        for each in live
-        if isinstance(each, LRScheduler)
-        and any(getattr(getattr(each, "optimizer", 0), "param_groups", 0) is g for g in groups)
-    ]
-    parts = {key for each in schedulers for key in held([each]) if key != id(each)}
-    scalers = [
-        each for each in live if isinstance(each, GradScaler) and private_api.has_scaled(each)
-    ]
-    found: dict[str, Iterable[object]] = {
-        "optimizer": lost,
-        "scheduler": (each for each in schedulers if id(each) not in parts),
-        "scaler": scalers,
+    """Return the role and the class name of each object that is in use but is not saved."""
+    saved_by_id = held(saved)
+    instances = find_instances(Optimizer, LRScheduler, GradScaler)
+    others = [instance for instance in instances if id(instance) not in saved_by_id]
+
+    def others_of(kind: type) -> list[Any]:
+        return [instance for instance in others if isinstance(instance, kind)]
+
+    saved_optimizers = [value for value in saved_by_id.values() if isinstance(value, Optimizer)]
+    optimizers = _missing_optimizers(others_of(Optimizer), saved_optimizers, saved)
+    by_role: dict[str, list[Any]] = {
+        "optimizer": optimizers,
+        "scheduler": _missing_schedulers(others_of(LRScheduler), saved_optimizers + optimizers),
+        "scaler": [scaler for scaler in others_of(GradScaler) if private_api.has_scaled(scaler)],
     }
-    return [(role, type(each).__name__) for role, members in found.items() for each in members]
+    return [(role, type(each).__name__) for role, missing in by_role.items() for each in missing]
 
 
 def check(saved: list[object]) -> list[Finding]:
-    """Call it after a step. `saved` are the live objects of the state."""
+    """Return a finding for each such object. `saved` are the live objects of the state.
+
+    This must be called after a step, since only then does it show which objects are in use.
+    """
     if not _scan(saved):
         return []
-    gc.collect()  # what an earlier run in this process has left may only be waiting for this
+    # The objects may be garbage from an earlier run in this process.
+    gc.collect()
     return [
         Finding(
             "missing",

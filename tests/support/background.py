@@ -103,7 +103,7 @@ WRITES = {
     "through NumPy": lambda weight: weight.detach().numpy().fill(3),
     "of the sign": lambda weight: weight.data.neg_(),
     "through a view": lambda weight: weight.data[5:7].zero_(),
-    "of the order of columns": lambda weight: weight.data.copy_(weight.data.flip(1)),
+    "of the order of columns": lambda weight: weight.data[:, 5:7].copy_(weight.data[:, [6, 5]]),
     "by a collective": lambda weight: dist.all_reduce(weight.data),
 }
 

@@ -27,7 +27,7 @@ from reprieve.util import threads
 # The longest run of bytes that has weights of its own. A longer row is cut into such blocks, and
 # its checksum is the checksum of the blocks' checksums.
 _BLOCK_BYTES = 1 << 20
-# How much is multiplied at once. The temporary tensors take up to four times as much. On the CPU
+# How much is multiplied at once. The temporary tensors take a few times as much. On the CPU
 # they should stay in the cache, and on a device the number of kernel launches matters more.
 _CPU_BATCH_BYTES = 1 << 18
 _DEVICE_BATCH_BYTES = 16 << 20

@@ -146,8 +146,8 @@ def is_guarded_by_checksums(tensor: torch.Tensor) -> bool:
 class StagedCapture:
     """The `Capture` for a background save.
 
-    The constructor, `settle` and `finish` run on the training thread. `fingerprint`, `take` and
-    `release` run on the save's thread.
+    The constructor, `settle` and `finish` run on the training thread.
+    `fingerprint`, `take` and `release` run on the save's thread.
     """
 
     def __init__(self, live: LiveCapture, stager: Stager) -> None:

@@ -1,3 +1,5 @@
+"""The guard for Accelerate."""
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -25,7 +27,7 @@ def test_three_ranks_stopped_at_each_place_in_an_epoch(same_as_alone, variant):
     check = same_as_alone(train, ranks=3, epochs=2, **VARIANTS[variant])
     folder = check(*({"simulate": f"TERM@{step}"} for step in (1, 2, 3, 5)))
     rows = [trace(folder, rank)[:5] for rank in range(3)]
-    assert {index for own in rows for row in own for index in row[1]} == set(range(59))
+    assert {index for of_rank in rows for row in of_rank for index in row[1]} == set(range(59))
     assert [row[3] for row in rows[0]] == [False, True, False, True, True]
 
 
@@ -51,6 +53,7 @@ def test_one_process_stopped_after_each_step(same_as_alone, variant):
 
 
 def counting(directory):
+    """Return the accelerator's state on entry, and `run.steps` after each batch."""
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=8)
     model = accelerator.prepare(torch.nn.Linear(1, 1))

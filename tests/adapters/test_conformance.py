@@ -27,11 +27,8 @@ def test_a_stop_at_every_step(job, same_as_alone):
 
 def test_a_stop_at_every_epoch_end_and_inside_a_window(job, same_as_alone):
     check = same_as_alone(job)
-    for place in [
-        *(("epoch end", epoch) for epoch in range(EPOCHS - 1)),
-        ("batch", 1),
-        ("batch", 8),
-    ]:
+    epoch_ends = [("epoch end", epoch) for epoch in range(EPOCHS - 1)]
+    for place in [*epoch_ends, ("batch", 1), ("batch", 8)]:
         check({"stop_in": place})
 
 
@@ -71,9 +68,8 @@ def test_a_finished_run_can_be_extended(job, launch, folder):
 
 def test_plugins_and_settings_are_the_same_everywhere(job, launch, folder):
     plugins = [Recorder(folder), Watcher(folder), TorchFiles()]
-    launch(job, folder, plugins=plugins, env={"REPRIEVE_SIMULATE": "USR2@2"}, exit_code=99).expect(
-        99
-    )
+    env = {"REPRIEVE_SIMULATE": "USR2@2"}
+    launch(job, folder, plugins=plugins, env=env, exit_code=99).expect(99)
     assert requeues(folder) == [["requeue", "SIGUSR2", ["step-00000002"]]]
     assert [row[0] for row in trace(folder) if len(row) == 1][-4:] == [
         "SIGNALLED",

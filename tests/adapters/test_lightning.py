@@ -1,4 +1,8 @@
+"""The callback for Lightning. The module's plain attributes have a test module of their own."""
+
 import copy
+import functools
+import gc
 import json
 import os
 import signal
@@ -8,6 +12,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.fabric import Fabric
+from lightning.pytorch.trainer import call
 from torch.utils.data import DataLoader
 
 from harness import checkpoints, events
@@ -113,7 +118,7 @@ def test_a_notice_during_the_sanity_check(same_as_alone):
 def with_large_swapped_weights(directory, **options):
     from reprieve.pytorch.state import train_state
 
-    train_state._SMALL = 0  # none is copied, as with real weights
+    train_state._SMALL = 0  # No tensor is then copied, as with weights of a real size.
     return train(directory, callbacks=averaging, **options)
 
 
@@ -133,6 +138,8 @@ def test_a_ckpt_path_is_where_the_first_attempt_starts(launch, folder, tmp_path)
 
 
 class Plain(pl.LightningModule):
+    """Records the SIGTERM handler and the count of collectives in each training step."""
+
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1)
@@ -151,8 +158,8 @@ class Plain(pl.LightningModule):
 
 def trainer(*callbacks, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    options = {"accelerator": "cpu", "devices": world_size(), "max_epochs": 1} | options
-    return pl.Trainer(callbacks=list(callbacks), **quiet, **options)
+    defaults = {"accelerator": "cpu", "devices": world_size(), "max_epochs": 1}
+    return pl.Trainer(callbacks=list(callbacks), **quiet | defaults | options)
 
 
 def collectives_per_batch(directory):
@@ -238,7 +245,7 @@ def test_only_attributes_that_have_changed_are_restored(folder, caplog):
     assert "attribute 'during' has changed, and holds what cannot be saved" in caplog.text
 
 
-def test_trial_runs_leave_the_run_alone(folder):
+def test_a_fast_dev_run_and_a_tuner_leave_the_run_alone(folder):
     trainer(ReprieveCallback(folder), fast_dev_run=True).fit(Plain())
     module = Plain()
     module.lr, module.during = 0.1, type("Nothing", (), {"append": id})()
@@ -250,6 +257,53 @@ def test_trial_runs_leave_the_run_alone(folder):
 def test_a_misspelt_setting_is_named_at_once(folder):
     with pytest.raises(ReprieveError, match="did you mean keep"):
         ReprieveCallback(folder, kep=1)
+
+
+def test_the_setup_hook_is_patched_only_while_a_callback_waits_for_its_fit(tmp_path):
+    original = call._call_setup_hook
+    first, second = (ReprieveCallback(tmp_path / name, tensorboard=True) for name in "ab")
+    duplicate = copy.deepcopy(second)
+    trainer(first).fit(Plain())
+    del second
+    gc.collect()
+    assert call._call_setup_hook is not original
+    trainer(duplicate).fit(Plain())
+    assert call._call_setup_hook is original
+
+
+def patch_over_the_setup_hook(directory):
+    callback = ReprieveCallback(directory, tensorboard=True)
+    theirs = call._call_setup_hook = functools.partial(call._call_setup_hook)
+    trainer(callback).fit(Plain())
+    return call._call_setup_hook is theirs
+
+
+def test_another_librarys_patch_of_the_setup_hook_stays(launch, folder):
+    assert launch(patch_over_the_setup_hook, folder).value
+
+
+def plugins_imported(directory, **settings):
+    for name in [name for name in sys.modules if name.startswith("reprieve.plugins.wandb")]:
+        del sys.modules[name]
+    logger = pl.loggers.TensorBoardLogger(f"{directory}.boards")
+    trainer(ReprieveCallback(directory, **settings), logger=logger).fit(Plain())
+    return [name for name in sys.modules if name.startswith("reprieve.plugins.wandb")]
+
+
+def test_one_tracker_does_not_import_the_other(launch, folder):
+    assert launch(plugins_imported, folder, tensorboard=True).value == []
+
+
+def two_fits_on_version(directory, version):
+    sys.modules["lightning"].__version__ = version
+    for name in "ab":
+        trainer(ReprieveCallback(directory / name)).fit(Plain())
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("2.6.99", 0), ("2.10.0rc1", 1), ("3.0", 1)])
+def test_an_untested_version_gets_one_warning_from_one_rank(launch, folder, version, warnings):
+    job = launch(two_fits_on_version, folder, version, ranks=2).expect(0)
+    assert job.output.count(f"warning: lightning {version} is newer than 2.6") == warnings
 
 
 def from_a_config(path):

@@ -1,7 +1,11 @@
+"""The adapter for the Trainer of transformers."""
+
 import shutil
 import signal
+import sys
 
 import pytest
+import transformers
 
 from harness import events
 from training import trace
@@ -44,6 +48,13 @@ def test_a_notice_early_in_an_evaluation_stops_there(same_as_alone, ranks, argum
     assert events(folder, "end")[0].step == (2 if arguments else 3)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_stream_that_ends_inside_a_window_loses_no_gradients(same_as_alone, ranks):
+    """Before 5.27 the last batch's gradients are still pending in the epoch's evaluation."""
+    check = same_as_alone(train, ranks=ranks, **VARIANTS["stream"])
+    check({"stop_in": ("validation", 1)}, {"stop_in": ("validation", 2)})
+
+
 def test_a_larger_max_steps_goes_on_from_the_same_batch(launch, folder, tmp_path):
     def batches(directory):
         return [row for row in trace(directory) if len(row) == 1]
@@ -54,7 +65,7 @@ def test_a_larger_max_steps_goes_on_from_the_same_batch(launch, folder, tmp_path
     assert batches(folder) == batches(tmp_path / "alone")
 
 
-def test_a_half_written_checkpoint_of_the_trainers_own_is_passed_over(launch, folder, tmp_path):
+def test_a_half_written_checkpoint_of_the_trainers_own_is_skipped(launch, folder, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 2}
     launch(train, tmp_path / "base", arguments=saving, simulate="KILL@5").expect(-signal.SIGKILL)
     (tmp_path / "base.output/checkpoint-6").mkdir()
@@ -63,10 +74,8 @@ def test_a_half_written_checkpoint_of_the_trainers_own_is_passed_over(launch, fo
         shutil.copytree(tmp_path / "base.output", tmp_path / f"{name}.output")
     options = {"arguments": saving, "resume": True}
     expected = launch(train, tmp_path / "alone", **options).value
-    assert (
-        "checkpoint-6 is half written"
-        in launch(train, folder, simulate="TERM@1", **options).expect(75).output
-    )
+    stopped = launch(train, folder, simulate="TERM@1", **options).expect(75)
+    assert "checkpoint-6 is half written" in stopped.output
     assert launch(train, folder, **options).value == expected
     assert trace(folder) == trace(tmp_path / "alone")
     assert trace(folder)[0] == ["epoch begin", 4]
@@ -78,7 +87,29 @@ def test_asking_to_resume_does_not_fail_the_first_launch(launch, folder):
 
 @pytest.mark.parametrize("argument", ["auto_find_batch_size", "enable_jit_checkpoint"])
 def test_arguments_that_cannot_work_are_refused(launch, folder, argument):
-    assert (
-        argument
-        in launch(train, folder, arguments={argument: True}).expect(1).output.splitlines()[-1]
-    )
+    job = launch(train, folder, arguments={argument: True}).expect(1)
+    assert argument in job.output.splitlines()[-1]
+
+
+def twice_on_version(directory, version):
+    # transformers replaces its entry in sys.modules, so the name above may be an earlier object.
+    sys.modules["transformers"].__version__ = version
+    for name in "ab":
+        train(f"{directory}-{name}", epochs=1)
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("5.27.9", 0), ("5.100.0.dev0", 1)])
+def test_an_untested_version_gets_one_warning_from_one_rank(launch, folder, version, warnings):
+    job = launch(twice_on_version, folder, version, ranks=2).expect(0)
+    assert job.output.count(f"warning: transformers {version} is newer than 5.27") == warnings
+
+
+def without_a_method(directory):
+    del transformers.Trainer._finalize_training
+    train(directory)
+
+
+def test_a_missing_method_is_blamed_on_transformers_and_not_on_the_subclass(launch, folder):
+    message = launch(without_a_method, folder).expect(1).output.splitlines()[-1]
+    assert f"transformers {transformers.__version__} has no Trainer._finalize_training" in message
+    assert "with_transformers" not in message

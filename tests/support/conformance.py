@@ -1,4 +1,4 @@
-"""The same noisy job under each adapter."""
+"""The same noisy training job, once for each adapter."""
 
 import training
 import with_accelerate

@@ -11,7 +11,9 @@ from reprieve_accelerate import guard
 from training import EPOCHS, Flow, Noisy, digest, network, note, seed_apart, trap
 
 
-class Tally:
+class BatchCounter:
+    """An object for `register_for_checkpointing`."""
+
     batches = 0
 
     def state_dict(self):
@@ -35,6 +37,7 @@ def train(
     cpu=True,
     **settings,
 ):
+    """Train, and return a digest of the result. `loading` configures the prepared loaders."""
     accelerator = Accelerator(
         cpu=cpu,
         gradient_accumulation_steps=2,
@@ -44,26 +47,29 @@ def train(
     )
     ranks = accelerator.num_processes
     seed_apart()
-    model, tally, passing = network(), Tally(), trap(stop_in, to_group)
+    model = network()
+    counter = BatchCounter()
+    passing = trap(stop_in, to_group)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
-    # Five batches an epoch, and the last one does not go round.
-    size, batch = 20 * ranks - 1, 4 * ranks if accelerator.split_batches else 4
+    # An epoch has five batches, and the last is one sample short of filling all ranks.
+    size = 20 * ranks - 1
+    batch_size = 4 * ranks if accelerator.split_batches else 4
     data = Flow(size) if stream else Noisy(size)
-    plain = DataLoader(data, batch, shuffle=not stream, num_workers=workers)
-    model, optimizer, scheduler, plain, held_out = accelerator.prepare(
-        model, optimizer, scheduler, plain, DataLoader(range(7 * ranks + 1), batch)
+    prepared = DataLoader(data, batch_size, shuffle=not stream, num_workers=workers)
+    model, optimizer, scheduler, prepared, held_out = accelerator.prepare(
+        model, optimizer, scheduler, prepared, DataLoader(range(7 * ranks + 1), batch_size)
     )
-    accelerator.register_for_checkpointing(tally)
+    accelerator.register_for_checkpointing(counter)
     extra = {"epochs": []}
 
     with guard(directory, {"extra": extra}, accelerator=accelerator, **settings) as run:
-        loader, held_out = run.loader(plain), run.loader(held_out, name="held out")
+        loader, held_out = run.loader(prepared), run.loader(held_out, name="held out")
         for epoch in run.epochs(epochs):
             for index, (indices, x, y) in loader.enumerate():
                 each(run)
-                tally.batches += 1
-                passing("batch", tally.batches)
+                counter.batches += 1
+                passing("batch", counter.batches)
                 with accelerator.accumulate(model):
                     loss = nn.functional.cross_entropy(model(x), y)
                     accelerator.backward(loss * (1 + random.random() / 10))
@@ -78,4 +84,4 @@ def train(
                 gathered = torch.cat([accelerator.gather_for_metrics(part) for part in held_out])
             assert gathered.tolist() == list(range(7 * ranks + 1))
             extra["epochs"].append(epoch)
-    return digest(model.state_dict(), optimizer.state_dict(), extra, tally.batches, run.steps)
+    return digest(model.state_dict(), optimizer.state_dict(), extra, counter.batches, run.steps)

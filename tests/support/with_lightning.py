@@ -17,9 +17,10 @@ from training import EPOCHS, Flow, Noisy, digest, network, note, seed_apart, tra
 
 
 def classes(pl, directory, passing, each):
-    """Built per call, since they derive from whichever package is under test."""
+    """Return the job's classes, derived from `pl`, which is either of Lightning's packages."""
 
     class Module(pl.LightningModule):
+        # `anything` is a hyperparameter that no checkpoint can hold.
         def __init__(self, plateau, anything=print):
             super().__init__()
             self.save_hyperparameters(logger=False)
@@ -89,7 +90,7 @@ def classes(pl, directory, passing, each):
             ]
 
     class Manual(Module):
-        """Two optimizers, one of which accumulates over two batches."""
+        """Steps two optimizers itself. The second accumulates gradients over two batches."""
 
         def __init__(self, plateau):
             super().__init__(plateau)
@@ -106,7 +107,7 @@ def classes(pl, directory, passing, each):
             return [torch.optim.Adam(part.parameters(), lr=0.01) for part in parts]
 
     class Witness(pl.Callback):
-        """Notes what a user would see, and has state of its own."""
+        """Writes each hook and its metrics to the trace, and has state of its own to save."""
 
         seen = 0
 
@@ -122,7 +123,8 @@ def classes(pl, directory, passing, each):
             self.show("epoch start", trainer)
 
         def on_validation_batch_end(self, trainer, *_):
-            self.seen += not trainer.sanity_checking
+            if not trainer.sanity_checking:
+                self.seen += 1
 
         def on_validation_end(self, trainer, module):
             self.show("validation", trainer)
@@ -141,12 +143,13 @@ def classes(pl, directory, passing, each):
             self.seen = state["seen"]
 
     class Data(pl.LightningDataModule):
-        def __init__(self, make):
+        def __init__(self, make_loader):
             super().__init__()
-            self.make, self.secret = make, random.SystemRandom().random()
+            self.make_loader = make_loader
+            self.secret = random.SystemRandom().random()
 
         def train_dataloader(self):
-            return self.make()
+            return self.make_loader()
 
         def val_dataloader(self):
             return DataLoader(Noisy(12 * world_size()), 4)
@@ -181,6 +184,11 @@ def train(
     nodes=1,
     **settings,
 ):
+    """Fit, and return a digest of the result.
+
+    `data` is "map", "stream", or a CombinedLoader's mode together with one of those two. `trainer`
+    holds further arguments of the Trainer.
+    """
     warnings.simplefilter("ignore")
     pl = importlib.import_module(package)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -188,7 +196,7 @@ def train(
     pl.seed_everything(7, verbose=False)
     ranks = devices * nodes if devices else world_size()
 
-    def make():
+    def make_loader():
         if data == "map":
             return DataLoader(Noisy(size or 20 * ranks), 4, shuffle=True, num_workers=workers)
         if data == "stream":
@@ -212,13 +220,14 @@ def train(
         "enable_model_summary": False,
         "logger": pl.loggers.CSVLogger(f"{directory}.lightning"),
     } | (trainer or {})
-    own = [Witness(), ReprieveCallback(directory, **settings), *callbacks(pl)]
+    witness = Witness()
+    all_callbacks = [witness, ReprieveCallback(directory, **settings), *callbacks(pl)]
     if options.get("enable_checkpointing", True):
-        own.append(pl.callbacks.ModelCheckpoint(monitor="val", save_top_k=2))
-    fitter = pl.Trainer(callbacks=own, **options)
-    fitter.fit(module, datamodule=Data(make), ckpt_path=ckpt_path, weights_only=False)
+        all_callbacks.append(pl.callbacks.ModelCheckpoint(monitor="val", save_top_k=2))
+    fitter = pl.Trainer(callbacks=all_callbacks, **options)
+    fitter.fit(module, datamodule=Data(make_loader), ckpt_path=ckpt_path, weights_only=False)
     best = fitter.checkpoint_callback
     kept = best and sorted(map(os.path.basename, best.best_k_models))
     scores = best and (os.path.basename(best.best_model_path), best.best_model_score)
     optimizers = [optimizer.state_dict() for optimizer in fitter.optimizers]
-    return digest(module.state_dict(), optimizers, fitter.global_step, kept, scores, own[0].seen)
+    return digest(module.state_dict(), optimizers, fitter.global_step, kept, scores, witness.seen)

@@ -46,6 +46,7 @@ def train(
     resume=None,
     **settings,
 ):
+    """Train, and return a digest of the result. `arguments` holds further TrainingArguments."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -62,6 +63,8 @@ def train(
         model = peft.get_peft_model(model, config)
 
     class Witness(transformers.TrainerCallback):
+        """Writes each epoch and log entry to the trace, and has state of its own to save."""
+
         def __init__(self):
             self.counts = {"batch": 0, "validation": 0}
 
@@ -77,13 +80,13 @@ def train(
             passing("epoch end", round(state.epoch) - 1)
 
         def on_log(self, args, state, control, logs, **_):
-            shown = {
+            timeless = {
                 key: value
                 for key, value in logs.items()
                 if "second" not in key and "time" not in key
             }
             if "train_loss" not in logs:
-                note(directory, "log", state.global_step, shown)
+                note(directory, "log", state.global_step, timeless)
 
         def state_dict(self):
             return self.counts
@@ -116,15 +119,15 @@ def train(
         "disable_tqdm": True,
         "report_to": "none",
     } | (arguments or {})
+    callbacks = [witness]
+    if patience:
+        callbacks.append(transformers.EarlyStoppingCallback(patience, 10))
     trainer = Subclass(
         model,
         transformers.TrainingArguments(**options),
         train_dataset=TokenFlow() if stream else Tokens(20 * world_size()),
         eval_dataset=Tokens(12 * world_size()),
-        callbacks=[
-            witness,
-            *([transformers.EarlyStoppingCallback(patience, 10)] if patience else []),
-        ],
+        callbacks=callbacks,
     )
     trainer.remove_callback(transformers.PrinterCallback)
     result = attach(trainer, directory, **settings).train(resume)

@@ -1,5 +1,9 @@
+"""The distribution: its public names, its extras, what it imports, and a real install."""
+
+import ast
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +16,7 @@ import pytest
 import reprieve
 import reprieve_torch
 from harness import ROOT
+from reprieve.pytorch import framework, guard
 
 
 def test_the_public_names():
@@ -33,6 +38,44 @@ def test_an_adapter_has_one_name_and_asks_for_its_extra(monkeypatch, extra, name
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         importlib.import_module(f"reprieve_{extra}")
+
+
+def names_that_adapters_use(module):
+    """Return the names that are imported from `module`, or are read as its attributes."""
+    short_name = module.__name__.rpartition(".")[2]
+    names = set()
+    for path in ROOT.glob("adapters/*/*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module == module.__name__:
+                names.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == short_name:
+                names.add(node.attr)
+    return names
+
+
+@pytest.mark.parametrize("module", [framework, guard], ids=["framework", "guard"])
+def test_an_interface_lists_exactly_what_the_adapters_use(module):
+    assert sorted(module.__all__) == sorted(names_that_adapters_use(module))
+
+
+@pytest.mark.parametrize(
+    ("package", "module"),
+    [
+        ("lightning", "reprieve_lightning._packages"),
+        ("pytorch-lightning", "reprieve_lightning._packages"),
+        ("transformers", "reprieve_transformers._attach"),
+    ],
+)
+def test_the_newest_tested_version_is_the_one_that_the_tests_pin(package, module):
+    [pin] = re.findall(rf'"{package}==(.*)\.\*"', (ROOT / "pyproject.toml").read_text())
+    assert pin == importlib.import_module(module).NEWEST_TESTED
+
+
+def test_the_adapters_import_no_optional_plugin():
+    code = "import sys, reprieve_accelerate, reprieve_lightning, reprieve_transformers"
+    code += "; print(*(name for name in sys.modules if name.startswith('reprieve.plugins.')))"
+    imported = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE)
+    assert imported.stdout.split() == [b"reprieve.plugins.registry"]
 
 
 def test_the_core_and_the_command_import_no_torch():
@@ -68,8 +111,8 @@ def test_an_install_outside_the_checkout_runs_the_example(tmp_path, source):
         pytest.skip("not a git checkout")
     home = tmp_path / "env"
     venv.create(home, symlinks=True)
-    # The dependencies come from this environment. Its editable install does not: that is a .pth
-    # file, and those are not followed from a folder that is named in another.
+    # The dependencies come from this environment, but its editable install of Reprieve does not.
+    # That install is a .pth file, and Python reads none in a folder that another .pth file adds.
     site = next(home.glob("lib/*/site-packages"))
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

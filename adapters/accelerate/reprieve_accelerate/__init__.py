@@ -1,12 +1,8 @@
 """Reprieve for a training loop that uses Accelerate."""
 
-import importlib.util
-
-from reprieve.errors import missing_extra
-
-if importlib.util.find_spec("accelerate") is None:
-    raise missing_extra("accelerate")
-
+from reprieve.pytorch.framework import require_extra as _require_extra
 from reprieve_accelerate._guard import guard
+
+_require_extra("accelerate")
 
 __all__ = ["guard"]

@@ -1,11 +1,12 @@
-"""What an Accelerator has prepared. All use of its private API is here."""
+"""All use of Accelerate's private API in this adapter."""
 
 from __future__ import annotations
 
 from typing import Any
 
 
-def prepared(accelerator: Any) -> dict[str, list[Any]]:
+def prepared_objects(accelerator: Any) -> dict[str, list[Any]]:
+    """Return what an Accelerator has prepared or registered, by role. The roles are stored keys."""
     return {
         "model": accelerator._models,
         "optimizer": [wrapper.optimizer for wrapper in accelerator._optimizers],

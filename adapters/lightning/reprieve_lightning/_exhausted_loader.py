@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Lapped:
-    """Lightning learns that a loader has run out only by seeing a pass end, so the first is empty.
+class ExhaustedLoader:
+    """Shows Lightning's CombinedLoader again that one of its loaders has run out.
 
-    If the whole epoch is `over`, they all are.
+    A CombinedLoader learns this only by seeing a pass end, so the first pass here is empty. Later
+    passes are the real loader's. `cycles` says that the CombinedLoader starts a loader again when
+    it runs out. If `epoch_is_over`, every pass is empty.
     """
 
-    def __init__(self, loader: Any, *, cycles: bool, over: bool) -> None:
-        self._loader, self._cycles, self._over, self._first = loader, cycles, over, True
-        self._rest: Iterator[Any] | None = None
+    def __init__(self, loader: Any, *, cycles: bool, epoch_is_over: bool) -> None:
+        self._loader = loader
+        self._cycles = cycles
+        self._epoch_is_over = epoch_is_over
+        self._is_first_pass = True
+        self._interrupted_pass: Iterator[Any] | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -24,13 +29,18 @@ class Lapped:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._over:
+        if self._epoch_is_over:
             return
-        first, rest, self._first, self._rest = self._first, self._rest, False, None
-        if not first:
-            yield from rest or self._loader
-        elif self._cycles:
-            # Two empty passes in a row would end the epoch, so see if the open one has more.
-            batches = iter(self._loader)
-            if head := list(itertools.islice(batches, 1)):
-                self._rest = itertools.chain(head, batches)
+        if self._is_first_pass:
+            self._is_first_pass = False
+            if self._cycles:
+                self._interrupted_pass = self._rest_of_open_pass()
+            return
+        batches, self._interrupted_pass = self._interrupted_pass, None
+        yield from self._loader if batches is None else batches
+
+    def _rest_of_open_pass(self) -> Iterator[Any] | None:
+        """Return None if no batch is left, since two empty passes in a row would end the epoch."""
+        batches = iter(self._loader)
+        first = list(itertools.islice(batches, 1))
+        return itertools.chain(first, batches) if first else None

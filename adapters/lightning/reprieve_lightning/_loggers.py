@@ -1,6 +1,8 @@
-"""Points Lightning's loggers at the run's trackers, before they start new ones.
+"""Points Lightning's loggers at the W&B run and the TensorBoard folder of earlier attempts.
 
-The Trainer starts them before it calls any callback, so this gets in by way of its private API.
+The Trainer starts its loggers before it calls any callback, in the private module-level function
+`_call_setup_hook`. So that function is patched, for as long as any ReprieveCallback with a tracker
+switched on is waiting for its fit.
 """
 
 from __future__ import annotations
@@ -10,50 +12,81 @@ import functools
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from reprieve import dry_run
-from reprieve.plugins import tensorboard
-from reprieve.plugins.wandb import plugin
-from reprieve.settings import Settings
+from reprieve.pytorch.framework import RunFolderView
+from reprieve_lightning._packages import is_a
+
+# It is given a Trainer, and returns None if that Trainer's loggers are to be left alone.
+FindFolder = Callable[[Any], RunFolderView | None]
+
+# These are the callbacks that are waiting for their fit, by id.
+_waiting: dict[int, Callable[[], object]] = {}
+# Each module that is patched has its replacement here. The original is the first of its `args`.
+_replacements: dict[Any, functools.partial[None]] = {}
 
 
-def watch(settings_of: Callable[[Any], Settings | None]) -> None:
-    """`settings_of(trainer)` is None for a Trainer that is to be left alone."""
+def watch(callback: object, find_folder: FindFolder) -> None:
+    """Keep the patch in place until `callback` is passed to `unwatch`, or is garbage collected."""
+    _waiting[id(callback)] = weakref.finalize(callback, _release, id(callback))
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        calls: Any = sys.modules.get(f"{package}.trainer.call")
-        if calls is not None and not isinstance(calls._call_setup_hook, functools.partial):
-            calls._call_setup_hook = functools.partial(_set_up, calls._call_setup_hook, settings_of)
+        module: Any = sys.modules.get(f"{package}.trainer.call")
+        if module is not None and module not in _replacements:
+            replacement = functools.partial(_call_setup_hook, module._call_setup_hook, find_folder)
+            module._call_setup_hook = _replacements[module] = replacement
 
 
-def _set_up(plain: Callable[[Any], None], settings_of: Callable[..., Any], trainer: Any) -> None:
-    if trainer.is_global_zero and (settings := settings_of(trainer)):
-        scratch = dry_run.scratch()
-        directory = scratch / dry_run.RUN if scratch else settings.directory
-        # The guard comes next, and has more to say about a folder that cannot be read.
-        with contextlib.suppress(OSError):
-            for logger in _of_kind(trainer.loggers, "WandbLogger") if settings.wandb else ():
-                known = plugin.recall(directory).get("id")
-                logger._wandb_init = plugin.steered(logger._wandb_init, known)
-            for logger in _of_kind(trainer.loggers, "TensorBoardLogger"):
-                if settings.tensorboard and logger._experiment is None:
-                    _keep_version(trainer, logger, tensorboard.recall(directory))
-    plain(trainer)
+def unwatch(callback: object) -> None:
+    """Undo `watch`. Nothing happens for a callback that is not waiting."""
+    if release := _waiting.get(id(callback)):
+        release()
 
 
-def _keep_version(trainer: Any, logger: Any, folders: list[str]) -> None:
-    root = logger.root_dir if "://" in logger.root_dir else os.path.abspath(logger.root_dir)
-    if isinstance(logger.version, str):  # the script's own
+def _release(callback_id: int) -> None:
+    del _waiting[callback_id]
+    if _waiting:
         return
-    for folder in folders:
+    for module, replacement in list(_replacements.items()):
+        # If another library has patched over the replacement, putting the original back would
+        # remove that patch too. The replacement then stays, and only calls the original.
+        if module._call_setup_hook is replacement:
+            module._call_setup_hook = replacement.args[0]
+            del _replacements[module]
+
+
+def _call_setup_hook(
+    original: Callable[[Any], None], find_folder: FindFolder, trainer: Any
+) -> None:
+    if trainer.is_global_zero and (folder := find_folder(trainer)):
+        # The run is opened next, and gives a better message for a folder that cannot be read.
+        with contextlib.suppress(OSError):
+            _steer_loggers(trainer, folder)
+    original(trainer)
+
+
+def _steer_loggers(trainer: Any, folder: RunFolderView) -> None:
+    settings = folder.settings
+    for logger in trainer.loggers:
+        if settings.wandb and is_a(logger, "WandbLogger"):
+            logger._wandb_init = folder.wandb_init_arguments(logger._wandb_init)
+        if settings.tensorboard and is_a(logger, "TensorBoardLogger"):
+            has_started = logger._experiment is not None
+            if not has_started:
+                _keep_version(trainer, logger, folder.tensorboard_folders())
+
+
+def _keep_version(trainer: Any, logger: Any, earlier_folders: list[str]) -> None:
+    """Have a TensorBoardLogger write to the `version_N` folder that an earlier attempt used."""
+    if isinstance(logger.version, str):  # The script has named the version itself.
+        return
+    root = logger.root_dir if "://" in logger.root_dir else os.path.abspath(logger.root_dir)
+    for folder in earlier_folders:
         if match := re.match(rf"{re.escape(root.rstrip('/'))}/version_(\d+)(/|$)", folder):
             logger._version = int(match[1])
-            # LightningCLI refuses a folder that has a config.yaml already.
-            for callback in _of_kind(trainer.callbacks, "SaveConfigCallback"):
-                callback.overwrite = True
+            # Without this, LightningCLI refuses a folder that has a config.yaml already.
+            for callback in trainer.callbacks:
+                if is_a(callback, "SaveConfigCallback"):
+                    callback.overwrite = True
             return
-
-
-def _of_kind(objects: list[Any], name: str) -> list[Any]:
-    return [each for each in objects if name in (kind.__name__ for kind in type(each).__mro__)]

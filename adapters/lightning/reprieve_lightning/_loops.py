@@ -1,88 +1,78 @@
-"""Lightning's safe points. All use of the private API of its loops is here.
+"""Lightning's safe points, and the way back to the saved one. This uses its loops' private API.
 
-Lightning's own restart logic guesses from counters where it was stopped, and loses a validation, an
-epoch's end or a scheduler step at some positions. So it is never told that it is restarting. There
-are two positions, and the loops are put back at the one that was saved:
+Lightning's own restart logic guesses from counters where it was stopped, and at some positions it
+loses a validation, the end of an epoch or a scheduler step. So it is never told that it is
+restarting. A checkpoint is at one of two positions, and the loops are put back there:
 
-- after a batch, with its validation and plateau step (`on_advance_end`) still to come;
+- after a batch, with its validation and its plateau scheduler's step (`on_advance_end`) to come;
 - between two epochs.
+
+The methods that take an `original` replace Lightning's, and stand in the order in which it calls
+them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from reprieve.errors import SettingError
-from reprieve.pytorch import framework
-from reprieve.pytorch.framework import HostedRun
-from reprieve.util.patching import patched, skip
-from reprieve_lightning._exhausted_loader import Lapped
+from reprieve.pytorch.framework import FrameworkRun, patched, skip
+from reprieve_lightning._loaders import TrainLoaders
 from reprieve_lightning._state import PER_RANK, TrainerState
 
-Plain = Callable[..., Any]
+Original = Callable[..., Any]
 
 
-class Fit:
-    """One guarded call of `Trainer.fit`."""
+class GuardedFit:
+    """Patches a Trainer for one call of `fit`."""
 
     def __init__(self, trainer: Any, callback: object, settings: Mapping[str, Any]) -> None:
+        self._trainer = trainer
         self._callback = callback
-        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._state = TrainerState(trainer, self._place)
-        self._run = HostedRun(
+        self._state = TrainerState(trainer, self._capture_position)
+        self._run = FrameworkRun(
             {"trainer": self._state},
             settings,
             trained=self._state.trained,
-            total=lambda: trainer.estimated_stepping_batches,
+            estimate_steps=lambda: trainer.estimated_stepping_batches,
             per_rank=PER_RANK,
-            started_peers=bool(getattr(trainer.strategy.launcher, "procs", None)),
+            started_other_ranks=bool(getattr(trainer.strategy.launcher, "procs", None)),
         )
+        self._loaders = TrainLoaders(trainer, self._run)
         self._patches = contextlib.ExitStack()
-        self._placed = False  # the loops have been put where they were saved
+        self._automatic_optimization = True
         self._in_epoch = False
-        self._continuing = False  # the saved epoch has yet to be taken up
-        self._validation_due = False  # after the batch that was saved
-        self._owed = False  # the run was stopped, so its closing hooks have yet to be called
-        self._iterated = False  # the data fetcher is ready for the coming epoch
-        self._loaded_at: int | None = None  # the epoch in which the loaders were made
-        self._loaders: list[Any] = []
-        self._unwrap: Callable[[], None] = skip
-        self._batches_seen = 0
-        self._automatic = True
-        self._even: dict[object, bool] = {}
+        self._batches_completed = 0
+        # Whether Lightning has just made the loaders, and has begun a pass over them.
+        self._fetcher_is_fresh = False
+        # For each set of validation loaders: whether all ranks have equally many batches.
+        self._validation_is_even: dict[object, bool] = {}
 
-    @staticmethod
-    def is_tuning(trainer: Any) -> bool:
-        for callback in trainer.callbacks:
-            if {"LearningRateFinder", "BatchSizeFinder"} & {
-                k.__name__ for k in type(callback).__mro__
-            }:
-                if not callback._early_exit:
-                    raise SettingError(
-                        f"{type(callback).__name__} runs the loop inside fit, which cannot be "
-                        "resumed; use Tuner beforehand instead"
-                    )
-                return True
-        return False
+        # The attributes from here on matter only after a resume.
+        self._position_restored = False
+        self._continuing_epoch = False  # The interrupted epoch has yet to be taken up.
+        self._validation_was_due = False  # A validation was to follow the saved batch.
+        self._end_hooks_due = False  # The fit was stopped, so `on_train_end` has yet to be called.
 
     def attach(self) -> None:
+        """Patch the Trainer and its loops. `detach` undoes it."""
         trainer, enter = self._trainer, self._patches.enter_context
         enter(patched(trainer._signal_connector, register_signal_handlers=skip))
         enter(patched(trainer, _run_stage=self._run_stage, _run_sanity_check=self._sanity_check))
         enter(
             patched(
                 trainer._checkpoint_connector,
-                resume_start=self._resume_start,
-                restore_lr_schedulers=self._restore_schedules,
+                resume_start=self._open_run,
+                restore_lr_schedulers=self._restore_schedulers,
             )
         )
         enter(
             patched(
-                self._loop,
+                self._fit_loop,
                 setup_data=self._set_up_data,
                 _load_combined_loader_states=self._wrap_loaders,
                 on_run_start=self._start_training,
@@ -93,10 +83,10 @@ class Fit:
         enter(
             patched(
                 self._epoch_loop,
-                reset=lambda plain: None if self._continuing else plain(),
+                reset=self._reset_batch_counters,
                 on_run_start=self._start_batches,
-                on_advance_end=self._after_batch,
                 _on_before_fetch=self._before_fetch,
+                on_advance_end=self._after_batch,
                 _broadcast_sigterm_tensor=skip,
             )
         )
@@ -105,218 +95,245 @@ class Fit:
                 self._epoch_loop.val_loop, run=self._validate, _evaluation_step=self._validate_batch
             )
         )
-        # At its limit the loop would not be entered, though the last epoch has not been seen out.
-        kind = type(self._loop)
-        overrides = {
-            "done": property(lambda loop: not self._continuing and kind.done.fget(loop)),
-            "skip": property(lambda loop: not self._owed and kind.skip.fget(loop)),
-        }
-        self._loop.__class__ = type(kind.__name__, (kind,), overrides)
-        self._patches.callback(setattr, self._loop, "__class__", kind)
+        enter(self._entering_loop_at_its_limit())
 
     def detach(self, error: BaseException | None) -> None:
+        """Close the run and undo the patches. A second call does no harm."""
         with self._patches:
-            self._patches.callback(self._unwrap)
+            self._patches.callback(self._loaders.unwrap)
             self._run.close(error)
 
-    def _resume_start(self, plain: Plain, *arguments: Any, **options: Any) -> None:
-        self._state.divert_checkpoints()
+    @contextlib.contextmanager
+    def _entering_loop_at_its_limit(self) -> Iterator[None]:
+        """Let a fit that was stopped at its last step still end its epoch and its training.
+
+        Lightning does not enter a loop that has reached its limit. The two properties that decide
+        this cannot be patched on an instance, so the loop gets a subclass.
+        """
+        loop, kind = self._fit_loop, type(self._fit_loop)
+        overrides = {
+            "done": property(lambda loop: not self._continuing_epoch and kind.done.fget(loop)),
+            "skip": property(lambda loop: not self._end_hooks_due and kind.skip.fget(loop)),
+        }
+        loop.__class__ = type(kind.__name__, (kind,), overrides)
+        try:
+            yield
+        finally:
+            loop.__class__ = kind
+
+    def _capture_position(self) -> dict[str, Any]:
+        """Return where the loops are. The keys are stored."""
+        trainer, loop = self._trainer, self._fit_loop
+        accumulating = validation_due = False
+        if self._in_epoch:
+            accumulating = self._epoch_loop._should_accumulate()
+            validation_due = bool(self._epoch_loop._should_check_val_fx(loop._data_fetcher))
+        return {
+            "counters": loop.state_dict(),
+            "in_epoch": self._in_epoch,
+            "validation_due": validation_due,
+            "loaded_at": self._loaders.made_in_epoch,
+            "should_stop": trainer.should_stop,
+            "limits": (loop.max_epochs, loop.max_steps),
+            # A callback may set this at the start of an epoch, which a resume does not repeat.
+            "accumulate": trainer.accumulate_grad_batches,
+            # Under manual optimization, only the user knows whether the gradients have been used.
+            "gradients_pending": accumulating or not self._automatic_optimization,
+        }
+
+    def _restore_position(self, position: Mapping[str, Any]) -> None:
+        trainer, loop, epoch_loop = self._trainer, self._fit_loop, self._epoch_loop
+        self._loaders.discard_early_setup()
+        self._position_restored = True
+        loop.load_state_dict(position["counters"])
+        # Loading the counters has switched Lightning's own restart logic on.
+        optimization_loops = (epoch_loop.automatic_optimization, epoch_loop.manual_optimization)
+        for each in (loop, epoch_loop, epoch_loop.val_loop, *optimization_loops):
+            each._restarting = each._loaded_from_state_dict = each._resuming_from_checkpoint = False
+        self._continuing_epoch = self._in_epoch = position["in_epoch"]
+        self._validation_was_due = position.get("validation_due", False)
+        self._end_hooks_due = not self._run.finished
+
+        limits = (loop.max_epochs, loop.max_steps)
+        was_extended = self._run.finished and any(map(_has_grown, position["limits"], limits))
+        trainer.should_stop = position["should_stop"] and not was_extended
+
+        reload_every = trainer.reload_dataloaders_every_n_epochs
+        made_in_epoch = position["loaded_at"]
+        loaders_are_current = (
+            self._in_epoch
+            or not reload_every
+            or trainer.current_epoch - made_in_epoch < reload_every
+        )
+        if loaders_are_current:
+            self._loaders.made_in_epoch = made_in_epoch
+        self._state.restore_metrics()
+
+    def _open_run(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        """Open the run at the point where Lightning would read a checkpoint of its own."""
+        self._state.divert_checkpoints_in_dry_run()
         self._run.open()
         if self._state.saved is None:
-            plain(*arguments, **options)  # the user's ckpt_path, if any
+            # A new run starts from the user's ckpt_path, if there is one.
+            original(*args, **kwargs)
         else:
-            plain(None)
+            original(None)
             self._state.hand_to_lightning()
 
-    def _restore_schedules(self, plain: Plain) -> None:
+    def _restore_schedulers(self, original: Original) -> None:
         if self._run.resized:
-            self._state.rescale_schedules(plain)
+            self._state.restore_rescaled_schedulers(original)
         else:
-            plain()
+            original()
 
-    def _run_stage(self, plain: Plain) -> None:
-        # Lightning spends microseconds on each hook of each callback, and ours has no more to do.
+    def _run_stage(self, original: Original) -> None:
+        """Run the whole of the training, and close the run."""
+        # Lightning spends microseconds on each hook of each callback, so the ReprieveCallback,
+        # which has nothing more to do, is taken off the list until `detach`.
         callbacks = self._trainer.callbacks
-        place = callbacks.index(self._callback)
-        self._patches.callback(callbacks.insert, place, callbacks.pop(place))
+        index = callbacks.index(self._callback)
+        self._patches.callback(callbacks.insert, index, callbacks.pop(index))
         try:
-            self._run.settle()
+            self._run.find_ddp()
             if self._state.saved is not None:
-                self._take_place(self._state.saved["place"])
-            plain()
+                self._restore_position(self._state.saved["place"])
+            original()
+            self._state.after_training()
         except BaseException as error:
             self.detach(error)
             raise
         self.detach(None)
 
-    def _place(self) -> dict[str, Any]:
-        trainer, loop = self._trainer, self._loop
-        accumulating = self._in_epoch and self._epoch_loop._should_accumulate()
-        return {
-            "counters": loop.state_dict(),
-            "in_epoch": self._in_epoch,
-            "validation_due": self._in_epoch
-            and bool(self._epoch_loop._should_check_val_fx(loop._data_fetcher)),
-            "loaded_at": self._loaded_at,
-            "should_stop": trainer.should_stop,
-            "limits": (loop.max_epochs, loop.max_steps),
-            # A callback may set this at the start of an epoch.
-            "accumulate": trainer.accumulate_grad_batches,
-            # Under manual optimization only the user knows when gradients are spent.
-            "gradients_pending": accumulating or not self._automatic,
-        }
-
-    def _take_place(self, place: Mapping[str, Any]) -> None:
-        trainer, loop = self._trainer, self._loop
-        if loop._data_fetcher is not None:
-            # `estimated_stepping_batches` had the loaders made, when the epoch was not yet known.
-            loop._data_fetcher.teardown()
-            loop._combined_loader = loop._data_fetcher = None
-        self._placed = True
-        loop.load_state_dict(place["counters"])
-        for each in (
-            loop,
-            self._epoch_loop,
-            self._epoch_loop.val_loop,
-            *self._optimization_loops(),
-        ):
-            each._restarting = each._loaded_from_state_dict = each._resuming_from_checkpoint = False
-        self._continuing = self._in_epoch = place["in_epoch"]
-        self._validation_due = place.get("validation_due", False)
-        self._owed = not self._run.finished
-        limits = zip((loop.max_epochs, loop.max_steps), place["limits"], strict=True)
-        grown = self._run.finished and any(0 <= old < new or new < 0 <= old for new, old in limits)
-        trainer.should_stop = place["should_stop"] and not grown
-        every, made = trainer.reload_dataloaders_every_n_epochs, place["loaded_at"]
-        if self._in_epoch or not every or trainer.current_epoch - made < every:
-            self._loaded_at = made
-        self._state.restore_metrics()
-
-    def _optimization_loops(self) -> tuple[Any, Any]:
-        return self._epoch_loop.automatic_optimization, self._epoch_loop.manual_optimization
-
-    def _sanity_check(self, plain: Plain) -> None:
+    def _sanity_check(self, original: Original) -> None:
+        """Run the sanity check only in a new run."""
         if self._state.saved is None:
-            plain()
+            with self._state.sanity_check():
+                original()
 
-    def _start_training(self, plain: Plain) -> None:
-        self._automatic = self._trainer.lightning_module.automatic_optimization
-        plain()
+    def _set_up_data(self, original: Original) -> None:
+        self._loaders.before_setup()
+        original()
+        self._loaders.after_setup()
+
+    def _wrap_loaders(self, original: Original) -> None:
+        """Wrap the loaders. Lightning calls this between making them and starting to read them."""
+        original()
+        if self._state.saved is not None and not self._position_restored:
+            return  # The epoch is not known yet. `_restore_position` discards these loaders.
+        self._loaders.wrap(continuing_epoch=self._continuing_epoch)
+        self._fetcher_is_fresh = True
+
+    def _start_training(self, original: Original) -> None:
+        """Call `on_train_start`, and then restore what that hook or the set-up may have changed."""
+        self._automatic_optimization = self._trainer.lightning_module.automatic_optimization
+        original()
         if (saved := self._state.saved) is not None:
             self._run.resume()
             if self._in_epoch:
                 self._trainer.accumulate_grad_batches = saved["place"]["accumulate"]
-        self._state.begin()
+        self._state.begin_training()
 
-    def _start_epoch(self, plain: Plain) -> None:
+    def _start_epoch(self, original: Original) -> None:
         self._run.begin_epoch()
         self._in_epoch = True
-        if not self._continuing:
-            plain()
-        elif bar := self._trainer.progress_bar_callback:
-            bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+        if not self._continuing_epoch:
+            original()
+        elif progress_bar := self._trainer.progress_bar_callback:
+            # The other callbacks saw this epoch start in an earlier attempt, but the bar is new.
+            progress_bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
 
-    def _start_batches(self, plain: Plain, fetcher: Any) -> None:
-        # This is how Lightning is told not to start a second pass over loaders that are new.
-        self._loop._resuming_from_checkpoint |= self._iterated
-        if self._continuing and self._run.resized:
-            self._recount()
-        plain(fetcher)
-        self._iterated = False
-        self._batches_seen = self._epoch_loop.batch_progress.total.completed
-        if self._continuing:
-            self._continuing = False
-            with patched(self._epoch_loop, _should_check_val_fx=self._is_validation_owed):
+    def _reset_batch_counters(self, original: Original) -> None:
+        if not self._continuing_epoch:
+            original()
+
+    def _start_batches(self, original: Original, fetcher: Any) -> None:
+        if self._fetcher_is_fresh:
+            # This flag keeps Lightning from starting a second pass over loaders that are new.
+            self._fit_loop._resuming_from_checkpoint = True
+        if self._continuing_epoch and self._run.resized:
+            self._recount_batches()
+        original(fetcher)
+        self._fetcher_is_fresh = False
+        self._batches_completed = self._epoch_loop.batch_progress.total.completed
+        if self._continuing_epoch:
+            self._continuing_epoch = False
+            # The checkpoint was taken just before this call.
+            with patched(self._epoch_loop, _should_check_val_fx=self._is_validation_due):
                 self._epoch_loop.on_advance_end(fetcher)
 
-    def _is_validation_owed(self, plain: Plain, fetcher: Any) -> bool:
-        if not self._run.resized:
-            return bool(plain(fetcher))
-        # The batch's new index says nothing, unless it has become the last.
-        return self._validation_due or (
-            self._epoch_loop.batch_progress.is_last_batch and plain(fetcher)
-        )
-
-    def _recount(self) -> None:
-        """On another world size, the epoch has another number of batches."""
-        progress, total = self._epoch_loop.batch_progress, self._trainer.num_training_batches
-        drawn = min(total, max(framework.position(loader)[0] for loader in self._loaders))
+    def _recount_batches(self) -> None:
+        """Set the batch counters for a new world size, on which an epoch has another length."""
+        progress = self._epoch_loop.batch_progress
+        total = self._trainer.num_training_batches
+        drawn = min(total, self._loaders.batches_drawn())
         if progress.is_last_batch and total < math.inf:
             drawn = total
-        progress.is_last_batch |= drawn == total
+        if drawn == total:
+            progress.is_last_batch = True
         for name in ("ready", "started", "processed", "completed"):
             setattr(progress.current, name, drawn)
 
-    def _before_fetch(self, plain: Plain) -> None:
-        # With no length to go by, Lightning reads one batch ahead to see the end coming.
-        fetcher = self._loop._data_fetcher
+    def _is_validation_due(self, original: Original, fetcher: Any) -> bool:
+        """Return whether a validation follows the batch after which the checkpoint was taken."""
+        if not self._run.resized:
+            return bool(original(fetcher))
+        # Lightning goes by the batch's index, which a new world size has changed. The new index
+        # counts only if it makes the batch the last of its epoch.
+        is_last_batch = self._epoch_loop.batch_progress.is_last_batch
+        return self._validation_was_due or (is_last_batch and original(fetcher))
+
+    def _before_fetch(self, original: Original) -> None:
+        # If the loader has no length, Lightning reads one batch ahead to see the end coming. A
+        # resume has to read that batch again.
+        fetcher = self._fit_loop._data_fetcher
         if fetcher.length is None and hasattr(fetcher, "prefetch_batches"):
             self._run.hold_position()
-        plain()
+        original()
 
-    def _after_batch(self, plain: Plain, fetcher: Any) -> None:
+    def _after_batch(self, original: Original, fetcher: Any) -> None:
+        """Mark the safe point of a step, ahead of its validation and plateau scheduler step."""
         loop = self._epoch_loop
         if fetcher.done:
-            self._run.release_position()  # nothing is left to read again
-        before, self._batches_seen = self._batches_seen, loop.batch_progress.total.completed
-        if before != self._batches_seen and not (self._automatic and loop._should_accumulate()):
-            self._run.step()
-        plain(fetcher)
+            self._run.release_position()  # No batch has been read ahead.
+        completed = loop.batch_progress.total.completed
+        # When `_start_batches` makes this call, the batch's step has been counted already.
+        if completed != self._batches_completed:
+            self._batches_completed = completed
+            if not (self._automatic_optimization and loop._should_accumulate()):
+                self._run.step()
+        original(fetcher)
 
-    def _validate(self, plain: Plain) -> Any:
+    def _validate(self, original: Original) -> Any:
+        # The sanity check has few batches, so it says nothing about how long a validation takes.
         with self._run.evaluation(timed=not self._trainer.sanity_checking):
-            return plain()
+            return original()
 
-    def _validate_batch(self, plain: Plain, *arguments: Any) -> None:
-        trainer = self._trainer
-        # These are safe points only if all ranks have as many of them.
-        key = trainer.sanity_checking, self._epoch_loop.val_loop._last_val_dl_reload_epoch
-        if key not in self._even:
-            counts = self._epoch_loop.val_loop.max_batches
-            known = trainer.world_size == 1 or math.inf not in counts
-            self._even[key] = self._run.all_equal([known, counts]) and known
-        if self._even[key]:
+    def _validate_batch(self, original: Original, *args: Any) -> None:
+        if self._all_ranks_validate_equally_often():
             self._run.pause_in_evaluation()
-        plain(*arguments)
+        original(*args)
 
-    def _end_epoch(self, plain: Plain) -> None:
-        plain()
+    def _all_ranks_validate_equally_often(self) -> bool:
+        """Return whether each validation batch can be a safe point, which all ranks must reach."""
+        trainer, loop = self._trainer, self._epoch_loop.val_loop
+        key = (trainer.sanity_checking, loop._last_val_dl_reload_epoch)
+        if key not in self._validation_is_even:
+            is_known = trainer.world_size == 1 or math.inf not in loop.max_batches
+            all_equal = self._run.all_equal([is_known, loop.max_batches])
+            self._validation_is_even[key] = all_equal and is_known
+        return self._validation_is_even[key]
+
+    def _end_epoch(self, original: Original) -> None:
+        """End the epoch, and mark the safe point between two epochs."""
+        original()
         self._in_epoch = False
-        self._loop._combined_loader.flattened = self._loaders  # none is lapped any more
+        self._loaders.end_epoch()
         self._run.end_epoch()
         self._run.pause()
 
-    def _set_up_data(self, plain: Plain) -> None:
-        before = self._loop._combined_loader
-        if before is not None and self._loop._should_reload_train_dl:
-            self._unwrap()
-            self._loaded_at = None
-        plain()
-        if self._loaded_at is not None:
-            self._loop._last_train_dl_reload_epoch = self._loaded_at
 
-    def _wrap_loaders(self, plain: Plain) -> None:
-        plain()
-        if self._state.saved is not None and not self._placed:
-            return
-        combined, epoch = self._loop._combined_loader, self._trainer.current_epoch
-        originals = combined.flattened
-        self._loaded_at = epoch if self._loaded_at is None else self._loaded_at
-        names = [f"train {index} from epoch {self._loaded_at}" for index in range(len(originals))]
-        self._run.forget_loaders(but=names)
-        loaders: list[Any] = [
-            self._run.loader(*pair, epoch) for pair in zip(originals, names, strict=True)
-        ]
-        self._loaders = loaders
-        if self._continuing:
-            over = self._epoch_loop.batch_progress.is_last_batch
-            cycles = combined._mode == "max_size_cycle"
-            loaders = [
-                Lapped(loader, cycles=cycles, over=over)
-                if over or framework.passes_done(loader)
-                else loader
-                for loader in loaders
-            ]
-        combined.flattened = loaders
-        self._unwrap = lambda: setattr(combined, "flattened", originals)
-        self._iterated = True
+def _has_grown(old_limit: int, new_limit: int) -> bool:
+    """Compare two values of `max_epochs` or `max_steps`. A negative value means no limit."""
+    if old_limit < 0:
+        return False
+    return new_limit < 0 or new_limit > old_limit

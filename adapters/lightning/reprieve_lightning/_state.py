@@ -1,201 +1,255 @@
-"""A Trainer's state. All use of the private API of its checkpoints is here.
+"""A Trainer's state. This uses the private API of Lightning's checkpoints.
 
-It is Lightning's own checkpoint, so that every `on_save_checkpoint` and `load_state_dict` of the
-user's runs as usual, with what Lightning leaves out beside it.
+The state is Lightning's own checkpoint, so that each of the user's `on_save_checkpoint` and
+`load_state_dict` methods runs as usual. What Lightning leaves out is saved beside it. Every key in
+this module is stored.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from reprieve import dry_run
-from reprieve.checkpoint.tree import ObjectState
-from reprieve.errors import ReprieveError
-from reprieve.pytorch import private_api
-from reprieve.pytorch.state import dtensor, objects, restoring
-from reprieve.pytorch.state.encode import ON_CPU, Encoder
-from reprieve.util.patching import patched
+from reprieve.pytorch import framework
+from reprieve.pytorch.framework import AttributeTracker, FrameworkState, patched
 from reprieve_lightning import _metrics
-from reprieve_lightning._attributes import Attributes
+from reprieve_lightning._packages import is_a
 
-# What ModelCheckpoint goes by, and does not save.
-_UNSAVED = (
+# ModelCheckpoint's decisions depend on these attributes, and its own state does not restore them.
+# Its default folder follows the logger's version, which is new in each attempt, and in another
+# folder it forgets its best checkpoint.
+_MODEL_CHECKPOINT_FIELDS = (
+    "dirpath",
     "current_score",
     "_last_global_step_saved",
     "_last_checkpoint_saved",
     "_defer_save_until_validation",
 )
-_LENGTHS = ("total_steps", "T_max", "total_iters")  # of torch's schedulers
-# What Lightning itself takes from rank 0.
-PER_RANK = [
-    f"trainer/own/{path}"
-    for path in (
-        *("metrics", "model_checkpoints", "place", "hparams"),
-        *("checkpoint/callbacks", "checkpoint/lr_schedulers"),
-    )
-]
+# torch's schedulers keep the length of the run under one of these keys.
+_SCHEDULE_LENGTH_KEYS = ("total_steps", "T_max", "total_iters")
+# These parts may differ between ranks. On a new world size all ranks get rank 0's, as they do from
+# a checkpoint of Lightning's own.
+PER_RANK = (
+    "trainer/own/metrics",
+    "trainer/own/model_checkpoints",
+    "trainer/own/place",
+    "trainer/own/hparams",
+    "trainer/own/attribute_origins",
+    "trainer/own/checkpoint/callbacks",
+    "trainer/own/checkpoint/lr_schedulers",
+)
 
 
-class TrainerState(objects.Guided):
-    def __init__(self, trainer: Any, place: Callable[[], dict[str, Any]]) -> None:
-        self._trainer, self._place = trainer, place
-        # What was loaded, until training begins. A stop before the first batch saves None.
+class TrainerState(FrameworkState):
+    """The "trainer" entry of the state. `capture_position` returns where the loops are.
+
+    A resume restores it in stages, as Lightning gets ready: `hand_to_lightning`, `restore_metrics`
+    and `begin_training`.
+    """
+
+    def __init__(self, trainer: Any, capture_position: Callable[[], dict[str, Any]]) -> None:
+        self._trainer = trainer
+        self._capture_position = capture_position
+        self._attributes = AttributeTracker(trainer.lightning_module)
+        self._has_begun = False
+        # The loaded state is kept here until training begins. It is None in a new run, and also
+        # after a stop that came before the first batch.
         self.saved: Mapping[str, Any] | None = None
         self._saved_attributes: Mapping[str, Any] = {}
-        self._attributes: Attributes | None = None  # once training has begun
+
+    @property
+    def module(self) -> Any:
+        return self._trainer.lightning_module
 
     def state_dict(self) -> dict[str, Any]:
-        if self._attributes is None:
-            return {"own": ObjectState(ON_CPU, self.saved), "attributes": self._saved_attributes}
-        return {
-            "own": ObjectState(ON_CPU, self._capture()),
-            "attributes": self._attributes.changed(),
-        }
+        if not self._has_begun:
+            return {"own": framework.load_on_cpu(self.saved), "attributes": self._saved_attributes}
+        state = self._capture()
+        attributes, state["attribute_origins"] = self._attributes.capture()
+        return {"own": framework.load_on_cpu(state), "attributes": attributes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.saved, self._saved_attributes = state["own"].state, state["attributes"]
+        self.saved = state["own"].state
+        self._saved_attributes = state["attributes"]
 
-    def live_state(self) -> dict[str, Any]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        # Not the buffers: their saved values are needed again after DDP has overwritten them.
-        buffers = {name for name, b in module.named_buffers() if not dtensor.is_dtensor(b)}
-        weights = {name: t for name, t in module.state_dict().items() if name not in buffers}
-        return {
-            "own": {"checkpoint": {"state_dict": weights, "optimizer_states": trainer.optimizers}}
-        }
+    def arrange(self, weights: dict[str, Any]) -> dict[str, Any]:
+        checkpoint = {"state_dict": weights, "optimizer_states": self._trainer.optimizers}
+        return {"own": {"checkpoint": checkpoint}}
+
+    def has_load_hooks(self) -> bool:
+        for owner in (self.module, *self._trainer.callbacks):
+            defined_in = str(getattr(owner.on_load_checkpoint, "__module__", ""))
+            # These two modules have Lightning's defaults, which do nothing.
+            if not defined_in.endswith((".core.hooks", ".callbacks.callback")):
+                return True
+        return False
 
     def trained(self) -> list[object]:
+        """Return the live objects whose states are inside Lightning's checkpoint."""
         trainer = self._trainer
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        return [trainer.lightning_module, *trainer.optimizers, *schedulers, scaler]
+        return [self.module, *trainer.optimizers, *self._schedulers(), scaler]
 
-    def divert_checkpoints(self) -> None:
+    def divert_checkpoints_in_dry_run(self) -> None:
+        """Keep each ModelCheckpoint out of the user's folders under doctor and drill."""
         for number, callback in enumerate(self._model_checkpoints().values()):
-            callback.dirpath = dry_run.elsewhere(f"lightning-{number}") or callback.dirpath
-
-    def loads_plainly(self) -> bool:
-        trainer = self._trainer
-        hooks = [each.on_load_checkpoint for each in (trainer.lightning_module, *trainer.callbacks)]
-        modules = (str(getattr(hook, "__module__", "")) for hook in hooks)
-        stock = all(name.endswith((".core.hooks", ".callbacks.callback")) for name in modules)
-        return stock and private_api.loads_plainly(trainer.lightning_module)
-
-    def rescale_schedules(self, restore: Callable[[], None]) -> None:
-        """One that was made for the run's length goes on from the same share of the new one."""
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        fresh = [scheduler.state_dict() for scheduler in schedulers]
-        restore()
-        for scheduler, new in zip(schedulers, fresh, strict=True):
-            old = scheduler.state_dict()
-            for key in (key for key in _LENGTHS if old.get(key) and old[key] != new.get(key)):
-                # One less, for a window that is cut short. OneCycleLR raises on a step too many.
-                place = max(1, old["last_epoch"] * new[key] // old[key] - 1)
-                scheduler.load_state_dict(new | {"last_epoch": place, "_step_count": place + 1})
-
-    def _holders(self) -> list[Any]:
-        holders = self._trainer.lightning_module, self._trainer.datamodule
-        return [holder for holder in holders if holder is not None]
+            if scratch := framework.dry_run_folder(f"lightning-{number}"):
+                callback.dirpath = scratch
 
     def _capture(self) -> dict[str, Any]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        # A strategy would gather what is sharded.
-        with patched(
-            trainer.strategy,
-            lightning_module_state_dict=lambda plain: (
-                module.state_dict() if self._is_parallel() else plain()
-            ),
-            optimizer_state=lambda plain, optimizer: (
-                dtensor.optimizer_state(optimizer)
-                if self._is_parallel() or dtensor.zero_inside(optimizer)
-                else plain(optimizer)
-            ),
-        ):
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        del checkpoint["loops"]  # with these, Lightning would restart in its own way
-        # Hyperparameters can be any object, and the script has them anyway. These are for export.
-        hparams = {}
-        for holder in self._holders():
-            key, name, kind = (
-                getattr(holder, f"CHECKPOINT_HYPER_PARAMS_{what}")
-                for what in ("KEY", "NAME", "TYPE")
-            )
-            checkpoint.pop(kind, None)
-            if key in checkpoint:
-                hparams[key] = _saveable(checkpoint.pop(key))
-            if name in checkpoint:
-                hparams[name] = checkpoint.pop(name)
-        place = self._place()
-        parameters = module.named_parameters() if place["gradients_pending"] else ()
+        module = self.module
+        checkpoint = self._lightning_checkpoint()
+        hparams = self._take_hparams(checkpoint)
+        position = self._capture_position()
+        gradients = framework.capture_gradients(module) if position["gradients_pending"] else {}
         return {
             "checkpoint": checkpoint,
             "hparams": hparams,
-            "place": place,
-            "switches": objects.switches(module),
-            "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
-            # Each rank's own. Lightning loads them before DDP hands rank 0's to all.
-            "buffers": {k: v for k, v in module.named_buffers() if k in checkpoint["state_dict"]},
-            "metrics": _metrics.capture(trainer),
+            "place": position,
+            "switches": framework.capture_modes(module),
+            "gradients": gradients,
+            # Lightning loads each rank's buffers, but DDP then overwrites them with rank 0's.
+            "buffers": {
+                name: buffer
+                for name, buffer in module.named_buffers()
+                if name in checkpoint["state_dict"]
+            },
+            "metrics": _metrics.capture(self._trainer),
             "model_checkpoints": {
-                key: {name: getattr(callback, name) for name in ("dirpath", *_UNSAVED)}
+                key: {name: getattr(callback, name) for name in _MODEL_CHECKPOINT_FIELDS}
                 for key, callback in self._model_checkpoints().items()
             },
         }
 
-    def _is_parallel(self) -> bool:
-        kinds = type(self._trainer.strategy).__mro__
-        return any(kind.__name__ == "ModelParallelStrategy" for kind in kinds)
+    def _lightning_checkpoint(self) -> dict[str, Any]:
+        """Return Lightning's checkpoint with this rank's shards. The strategy would gather them."""
+        is_model_parallel = self._is_model_parallel()
 
-    def _model_checkpoints(self) -> dict[str, Any]:
-        callbacks = self._trainer.checkpoint_callbacks
-        return {each.state_key: each for each in callbacks if hasattr(each, _UNSAVED[1])}
+        def module_state(original: Callable[[], Any]) -> Any:
+            return self.module.state_dict() if is_model_parallel else original()
+
+        def optimizer_state(original: Callable[[Any], Any], optimizer: Any) -> Any:
+            return framework.local_optimizer_state(
+                optimizer, unsharded=None if is_model_parallel else original
+            )
+
+        with patched(
+            self._trainer.strategy,
+            lightning_module_state_dict=module_state,
+            optimizer_state=optimizer_state,
+        ):
+            connector = self._trainer._checkpoint_connector
+            checkpoint: dict[str, Any] = connector.dump_checkpoint(weights_only=False)
+        # Given the loops' counters, Lightning would apply its own restart logic.
+        del checkpoint["loops"]
+        return checkpoint
+
+    def _take_hparams(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Remove the hyperparameters from `checkpoint`, and return those that can be saved.
+
+        A hyperparameter can be any object. A resume takes them from the script, so the saved ones
+        serve only for an export.
+        """
+        hparams = {}
+        for owner in self._owners_of_hparams():
+            values_key = owner.CHECKPOINT_HYPER_PARAMS_KEY
+            name_key = owner.CHECKPOINT_HYPER_PARAMS_NAME
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
+            if values_key in checkpoint:
+                hparams[values_key] = {
+                    name: value
+                    for name, value in checkpoint.pop(values_key).items()
+                    if framework.is_saveable(value)
+                }
+            if name_key in checkpoint:
+                hparams[name_key] = checkpoint.pop(name_key)
+        return hparams
 
     def hand_to_lightning(self) -> None:
-        """Lightning restores the module, the callbacks and the optimizers, each in its turn."""
+        """Give Lightning its checkpoint, to restore the module, callbacks and optimizers from."""
         assert self.saved is not None
         checkpoint = dict(self.saved["checkpoint"])
-        for holder in self._holders():
-            if holder.hparams:
-                checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = dict(holder.hparams)
+        for owner in self._owners_of_hparams():
+            if owner.hparams:
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(owner.hparams)
         self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
-        if self._is_parallel():  # it loads these only from files of its own
-            module = self._trainer.lightning_module
-            module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+        if self._is_model_parallel():
+            # This strategy loads the module and the optimizers only from files of its own.
+            self.module.load_state_dict(checkpoint["state_dict"], strict=self.module.strict_loading)
             states = checkpoint["optimizer_states"]
             for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
                 optimizer.load_state_dict(state)
-        # The default folder follows the logger's version, which is new in each attempt, and in
-        # another folder ModelCheckpoint forgets its best.
         for key, callback in self._model_checkpoints().items():
             for name, value in self.saved["model_checkpoints"].get(key, {}).items():
                 setattr(callback, name, value)
+
+    def restore_rescaled_schedulers(self, restore: Callable[[], None]) -> None:
+        """Call `restore`, and fit the schedulers to the number of steps on a new world size.
+
+        A scheduler that was made for the length of the run goes on from the same share of the new
+        length.
+        """
+        schedulers = self._schedulers()
+        fresh_states = [scheduler.state_dict() for scheduler in schedulers]
+        restore()
+        for scheduler, fresh in zip(schedulers, fresh_states, strict=True):
+            saved = scheduler.state_dict()
+            for key in _SCHEDULE_LENGTH_KEYS:
+                if saved.get(key) and saved[key] != fresh.get(key):
+                    # One step is kept in hand for a window of accumulation that is cut short,
+                    # because OneCycleLR raises on a step too many.
+                    step = max(1, saved["last_epoch"] * fresh[key] // saved[key] - 1)
+                    scheduler.load_state_dict(fresh | {"last_epoch": step, "_step_count": step + 1})
 
     def restore_metrics(self) -> None:
         assert self.saved is not None
         _metrics.restore(self._trainer, self.saved["metrics"])
 
-    def begin(self) -> None:
-        module = self._trainer.lightning_module
-        saved, self.saved, self._attributes = self.saved, None, Attributes(module)
-        if saved is None:
-            return
-        self._attributes.restore(self._saved_attributes)
-        restoring.set_switches(module, saved["switches"], "model")
-        for name, buffer in saved["buffers"].items():
-            module.get_buffer(name).detach().copy_(buffer)
-        for name, gradient in saved["gradients"].items():
-            parameter = module.get_parameter(name)
-            parameter.grad = gradient.to(parameter.device)
-        for optimizer in self._trainer.optimizers:
-            private_api.mark_stepped(optimizer)
+    @contextlib.contextmanager
+    def sanity_check(self) -> Iterator[None]:
+        """Save the attributes that the block changes, since a resume does not run it again."""
+        self._attributes.take_baseline()
+        yield
+        self._attributes.find_changes()
 
+    def begin_training(self) -> None:
+        """Restore what Lightning does not. From here on, `state_dict` captures the live Trainer."""
+        module, saved = self.module, self.saved
+        self._attributes.take_baseline()
+        if saved is not None:
+            self._restore_attributes(saved)
+            framework.restore_modes(module, self._trainer.optimizers, saved["switches"])
+            for name, buffer in saved["buffers"].items():
+                module.get_buffer(name).detach().copy_(buffer)
+            framework.restore_gradients(module, saved["gradients"])
+        self._has_begun = True
+        self.saved = None
+        self._saved_attributes = {}
 
-def _saveable(values: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for name, value in values.items():
-        with contextlib.suppress(ReprieveError):
-            Encoder().encode(value, ())
-            kept[name] = value
-    return kept
+    def after_training(self) -> None:
+        """Restore the attributes of a finished run, for which Lightning never begins training."""
+        if self.saved is not None:
+            self._attributes.take_baseline()
+            self._restore_attributes(self.saved)
+
+    def _restore_attributes(self, saved: Mapping[str, Any]) -> None:
+        # A checkpoint of an earlier release has no origins, and its values replace the attributes.
+        self._attributes.restore(self._saved_attributes, saved.get("attribute_origins", {}))
+
+    def _schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def _owners_of_hparams(self) -> list[Any]:
+        return [owner for owner in (self.module, self._trainer.datamodule) if owner is not None]
+
+    def _is_model_parallel(self) -> bool:
+        return is_a(self._trainer.strategy, "ModelParallelStrategy")
+
+    def _model_checkpoints(self) -> dict[str, Any]:
+        """Return each ModelCheckpoint by its state key. Other checkpoint callbacks are left out."""
+        return {
+            callback.state_key: callback
+            for callback in self._trainer.checkpoint_callbacks
+            if hasattr(callback, "_last_global_step_saved")
+        }

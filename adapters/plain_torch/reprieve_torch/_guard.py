@@ -1,4 +1,4 @@
-"""In a plain loop, the user marks the safe points and names the state."""
+"""The guard for a plain loop, in which the user names the state and marks the safe points."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from reprieve.pytorch.guard import Guard, Run
-from reprieve.pytorch.session import Arguments
 
 
 def guard(
@@ -16,8 +15,9 @@ def guard(
 ) -> AbstractContextManager[Run, None]:
     """Start, resume or skip the run that lives in `directory`.
 
-    On entry, the newest good checkpoint is restored into the values of `state`: anything with
-    `state_dict` and `load_state_dict`, a tensor, a generator, or a dict or list. On a clean exit,
-    a last checkpoint marks the run finished. `settings` are the fields of `reprieve.Settings`.
+    On entry, the newest good checkpoint is restored into the values of `state`. A value may be
+    anything with `state_dict` and `load_state_dict`, a tensor, a random generator, a dict or a
+    list. On a clean exit, a last checkpoint marks the run as finished. `settings` are the fields of
+    `reprieve.Settings`.
     """
-    return Guard(Arguments.check(state, {"directory": directory, **settings}))
+    return Guard(state, {"directory": directory, **settings})

@@ -1,12 +1,8 @@
 """Reprieve for the Trainer of transformers, and its subclasses."""
 
-import importlib.util
-
-from reprieve.errors import missing_extra
-
-if importlib.util.find_spec("transformers") is None:
-    raise missing_extra("transformers")
-
+from reprieve.pytorch.framework import require_extra as _require_extra
 from reprieve_transformers._attach import attach
+
+_require_extra("transformers")
 
 __all__ = ["attach"]

@@ -1,6 +1,7 @@
-"""The one line, and what it decides before training starts.
+"""`attach`, with the checks and the choices that it makes before training starts.
 
-It is no callback, because a callback cannot reach the Trainer's loader or its place in the loop.
+This adapter is no TrainerCallback, because a callback can reach neither the Trainer's loader nor
+the Trainer's position in its loop.
 """
 
 from __future__ import annotations
@@ -14,51 +15,59 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from reprieve.checkpoint.folder import RunFolder
-from reprieve.checkpoint.locate import run_folder
-from reprieve.dry_run import RUN, elsewhere
-from reprieve.errors import SettingError
-from reprieve.pytorch import ddp
-from reprieve.settings import resolve
-from reprieve.util.log import log
-from reprieve_transformers._loop import Training
+from reprieve.pytorch import framework
+from reprieve.pytorch.framework import RunFolderView, SettingError, log
+from reprieve_transformers._loop import GuardedTraining
 
 T = TypeVar("T")
+
+# This is the version that the `test` extra pins.
+NEWEST_TESTED = "5.27"
 
 
 def attach(trainer: T, directory: str | os.PathLike[str], **settings: Any) -> T:
     """Make `trainer.train()` start, resume or skip the run that lives in `directory`.
 
-    `settings` are the fields of `reprieve.Settings`. Returns `trainer`.
+    `settings` are the fields of `reprieve.Settings`. The return value is `trainer`.
     """
-    _check(trainer)
-    given = {"directory": directory, **settings}
-    folder = run_folder(elsewhere(RUN) or resolve(given, os.environ)[0].directory)
-    plain = trainer.train  # type: ignore[attr-defined]
-
-    @functools.wraps(plain)
-    def train(
-        resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **options: Any
-    ) -> Any:
-        if trial is not None:
-            raise SettingError("a search's trials would share one run folder; search unattached")
-        start = _starting_point(trainer, folder, resume_from_checkpoint)
-        if output := elsewhere("transformers"):
-            arguments = trainer.args  # type: ignore[attr-defined]
-            arguments.output_dir, arguments.push_to_hub = output, False
-        with Training(trainer, given):
-            return plain(start, None, *more, **options)
-
-    vars(trainer).update(train=train, _reprieve_attached=True)
+    _check_trainer(trainer)
+    _warn_if_untested(trainer)
+    _replace_train(trainer, {"directory": directory, **settings})
     return trainer
 
 
-def _check(trainer: Any) -> None:
+def _replace_train(trainer: Any, settings: dict[str, Any]) -> None:
+    folder = RunFolderView(settings)
+    original = trainer.train
+
+    @functools.wraps(original)
+    def train(
+        resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trial is not None:
+            raise SettingError(
+                "the trials of a hyperparameter search would share one run folder; run the search "
+                "on a Trainer that is not attached"
+            )
+        start = _starting_checkpoint(trainer, folder, resume_from_checkpoint)
+        if scratch := framework.dry_run_folder("transformers"):
+            trainer.args.output_dir = scratch
+            trainer.args.push_to_hub = False
+        with GuardedTraining(trainer, settings):
+            return original(start, None, *args, **kwargs)
+
+    vars(trainer).update(train=train, _reprieve_attached=True)
+
+
+def _check_trainer(trainer: Any) -> None:
+    """Check that `trainer` is a Trainer, and that a run with its arguments can be resumed."""
     if not all(hasattr(trainer, name) for name in ("args", "accelerator", "callback_handler")):
-        raise SettingError(f"attach needs a Trainer first, and got a {type(trainer).__name__}")
+        raise SettingError(
+            f"the first argument of attach is a {type(trainer).__name__}; give the Trainer"
+        )
     if hasattr(trainer, "_reprieve_attached"):
         raise SettingError("this Trainer is already attached to a run; attach it once")
-    ddp.check_accelerator(trainer.accelerator)
+    framework.check_accelerator(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         raise SettingError(
             "auto_find_batch_size could find another size in each attempt; set the batch size"
@@ -67,35 +76,52 @@ def _check(trainer: Any) -> None:
         raise SettingError("enable_jit_checkpoint takes SIGTERM for itself; turn it off")
 
 
-def _starting_point(trainer: Any, folder: RunFolder, asked: Any) -> Any:
-    """A checkpoint that the script names is where the first attempt starts, and only that one."""
-    if not asked:
-        return None
-    choice = [asked]
+def _warn_if_untested(trainer: Any) -> None:
+    # The import is here so that a missing transformers gets the message of `require_extra`.
+    import transformers
+
     if trainer.args.process_index == 0:
-        if folder.storage.retry(folder.checkpoints):
+        version = transformers.__version__
+        framework.warn_if_untested("transformers", version, newest_tested=NEWEST_TESTED)
+
+
+def _starting_checkpoint(trainer: Any, folder: RunFolderView, requested: Any) -> Any:
+    """Return the `resume_from_checkpoint` to pass on, given the one that the script `requested`.
+
+    One of the Trainer's own checkpoints only says where a new run starts. Once the run folder has a
+    checkpoint, the request is ignored.
+    """
+    if not requested:
+        return None
+    choice = [requested]
+    if trainer.args.process_index == 0:
+        if folder.has_checkpoint():
             choice = [None]
-        elif asked is True:
-            choice = [_newest_whole(Path(trainer.args.output_dir))]
+        elif requested is True:
+            choice = [_newest_complete_checkpoint(Path(trainer.args.output_dir))]
+    # Rank 0 decides for all, since the nodes may not see the same files yet.
     if dist.is_available() and dist.is_initialized():
-        dist.broadcast_object_list(choice)  # nodes may not see the same files yet
+        dist.broadcast_object_list(choice)
     return choice[0]
 
 
-def _newest_whole(output: Path) -> str | None:
-    steps = {
-        int(match[1]): path
-        for path in output.glob("checkpoint-*")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))
-    }
-    for _, path in sorted(steps.items(), reverse=True):
-        # The Trainer writes its state last.
-        try:
-            json.loads((path / "trainer_state.json").read_bytes())
-        except (OSError, ValueError):
-            pass
-        else:
-            if not (path / "checkpoint-is-incomplete.txt").exists():
-                return str(path)
-        log.warning("%s is half written, and is passed over", path)
+def _newest_complete_checkpoint(output_dir: Path) -> str | None:
+    """Return the newest of the Trainer's own checkpoints that a kill has not left half written."""
+    by_step = {}
+    for path in output_dir.glob("checkpoint-*"):
+        if match := re.fullmatch(r"checkpoint-(\d+)", path.name):
+            by_step[int(match[1])] = path
+    for _, path in sorted(by_step.items(), reverse=True):
+        if _is_complete(path):
+            return str(path)
+        log.warning("%s is half written, and is skipped", path)
     return None
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    try:
+        # The Trainer writes this file last.
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return not (checkpoint / "checkpoint-is-incomplete.txt").exists()

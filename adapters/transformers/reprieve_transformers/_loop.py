@@ -1,8 +1,12 @@
-"""The Trainer's safe points and state. All use of its private API is here.
+"""The Trainer's safe points, and the way back to the saved one after a resume.
 
-After each optimizer step, and at the end of each epoch, the Trainer calls one method that logs,
-evaluates and saves as needed. A checkpoint is taken just before that call or inside its evaluation,
-and a resume begins by making the call.
+After each optimizer step, and at the end of each epoch, the Trainer calls
+`_maybe_log_save_evaluate`, which is the *report* in this module. A checkpoint is taken just before
+a step's report, or inside the evaluation of either kind of report. A resume begins by making that
+report, and then goes on with the epoch.
+
+The Trainer is not told that it is resuming, so its loop counts from the first epoch. The patches
+below let the finished epochs go by without a batch or a callback.
 """
 
 from __future__ import annotations
@@ -10,78 +14,116 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
+
+import attrs
 
 from reprieve.pytorch import framework
-from reprieve.pytorch.data.source import length_of
-from reprieve.pytorch.framework import HostedRun
-from reprieve.pytorch.state.objects import is_stateful
-from reprieve.util.patching import patched, skip
+from reprieve.pytorch.framework import FrameworkRun, patched, skip
+from reprieve_transformers import _state
 
-Plain = Callable[..., Any]
-
-# The rest of TrainerState follows from the arguments, which may have changed.
-_HISTORY = (
-    *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
-    *("best_metric", "best_global_step", "best_model_checkpoint"),
-)
-_TOTALS = (
-    *("_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
-    *("_initial_global_step", "_initial_num_input_tokens_seen"),
-)
+Original = Callable[..., Any]
 
 
-class Training:
-    """One guarded call of `Trainer.train`."""
+@attrs.frozen(kw_only=True)
+class _EpochSize:
+    """How long an epoch is in this attempt."""
 
-    _run: HostedRun
+    loader: Any  # This is the Trainer's loader, not yet wrapped.
+    steps: int
+    batches: int | None  # A stream has no length.
+
+
+class GuardedTraining:
+    """Patches a Trainer for one call of `train`. It is also the "trainer" entry of the state."""
+
+    # These two are set by patches that the Trainer calls before its loop starts.
+    _epoch_size: _EpochSize
+    _run: FrameworkRun
 
     def __init__(self, trainer: Any, settings: Mapping[str, Any]) -> None:
-        self._trainer, self._settings = trainer, settings
+        self._trainer = trainer
+        self._settings = settings
         self._patches = contextlib.ExitStack()
-        self._own_schedule = trainer.lr_scheduler is None  # the Trainer will make one
-        self._saved: dict[str, Any] | None = None  # what was loaded, until the loop has got there
-        self._loader: Any = None
-        self._epoch = 0
-        self._begun = False  # whether that epoch has been
-        self._call: str | None = None  # the call that is due or under way: "step" or "epoch"
-        self._shown: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
-        self._last_step: int | None = None  # None until the loop starts
-        self._coming = 0  # the epoch that the Trainer's loop will come to next
+        self._trainer_makes_scheduler = trainer.lr_scheduler is None
         self._began = time.time()
-        # Once the world size has changed: the steps taken, less those that this size would have.
-        self._surplus: int | None = None
-        self._earlier_s = 0.0  # what earlier attempts took, for the Trainer's figures of speed
+        self._loader: Any = None
+        # The loaded state is kept here until the Trainer's loop has come to the saved epoch.
+        self._saved: dict[str, Any] | None = None
+        self._next_loop_epoch = 0  # The Trainer's loop, which starts from 0, comes to this next.
+        self._last_step: int | None = None  # This is None until training is under way.
+
+        # The attributes from here on are saved.
+        self._epoch = 0
+        self._epoch_begun = False
+        self._report: Literal["step", "epoch"] | None = None  # The report that is due or under way.
+        self._step_metrics: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
+        # After a change of world size, this is the number of steps taken, less the number that the
+        # new world size would have taken to get to the same batch.
+        self._surplus_steps: int | None = None
+        self._earlier_attempts_s = 0.0  # The Trainer's figures of speed cover all attempts.
 
     def __enter__(self) -> None:
-        trainer, enter = self._trainer, self._patches.enter_context
-        with contextlib.ExitStack() as undo:
-            undo.push(self._patches)
-            enter(
+        trainer = self._trainer
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(
                 patched(
                     trainer,
-                    set_initial_training_values=self._note_geometry,
+                    set_initial_training_values=self._note_epoch_size,
                     _prepare_for_training=self._prepare,
                     _run_epoch=self._run_epochs,
-                    _maybe_log_save_evaluate=self._log_save_evaluate,
+                    _maybe_log_save_evaluate=self._step_and_report,
                     _evaluate=self._evaluate,
                     _finalize_training=self._finalize,
-                    get_resumed_dataloader=self._skip_batches,
                 )
             )
-            handler = trainer.callback_handler
-            enter(patched(handler, on_epoch_begin=self._begin, on_prediction_step=self._predicted))
-            undo.pop_all()
+            patches.enter_context(
+                patched(
+                    trainer.callback_handler,
+                    on_epoch_begin=self._on_epoch_begin,
+                    on_prediction_step=self._on_prediction_step,
+                )
+            )
+            # A new run may start from one of the Trainer's own checkpoints, in mid-epoch. The
+            # Trainer's way of skipping batches needs a DataLoader, and it is given an iterator.
+            patches.enter_context(_skipping_batches(trainer, _drop_batches))
+            self._patches = patches.pop_all()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._patches:
             if hasattr(self, "_run"):
                 self._run.close(error)
 
-    def _prepare(self, plain: Plain, *arguments: Any, **options: Any) -> Any:
-        prepared, trainer = plain(*arguments, **options), self._trainer
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._last_step is None:
+            return self._saved
+        return {
+            "epoch": self._epoch,
+            "begun": self._epoch_begun,
+            "call": self._report,
+            "shown": self._step_metrics,
+            "surplus": self._surplus_steps,
+            "seconds": self._earlier_attempts_s + time.time() - self._began,
+            **_state.capture(self._trainer, after_step=self._report == "step"),
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._saved = state
+
+    def _note_epoch_size(self, original: Original, args: Any, loader: Any, *more: Any) -> Any:
+        values = original(args, loader, *more)
+        batches = framework.length_of(loader)
+        self._epoch_size = _EpochSize(loader=loader, steps=values[1], batches=batches)
+        return values
+
+    def _prepare(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Open the run as soon as the model is wrapped, and the optimizer and scheduler exist."""
+        trainer = self._trainer
+        prepared = original(*args, **kwargs)
+        _state.note_first_step(trainer)
         state = {
             "model": trainer.model,
             "optimizer": getattr(trainer.optimizer, "optimizer", trainer.optimizer),
@@ -89,223 +131,224 @@ class Training:
             "scaler": trainer.accelerator.scaler,
             "trainer": self,
         }
-        self._run = HostedRun(
-            state, self._settings, total=lambda: trainer.state.max_steps, per_rank=["trainer"]
+        self._run = FrameworkRun(
+            state,
+            self._settings,
+            estimate_steps=lambda: trainer.state.max_steps,
+            per_rank=["trainer"],
         )
         self._run.open()
-        for name, value in self._saved["history"].items() if self._saved else ():
-            setattr(trainer.state, name, value)
+        if self._saved is not None:
+            _state.restore_history(trainer, self._saved)
         return prepared
 
-    def _callbacks(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for callback in self._trainer.callback_handler.callbacks:
-            name = type(callback).__name__
-            while name in found:
-                name += "+"
-            found[name] = callback
-        return found
+    def _on_epoch_begin(self, original: Original, args: Any, state: Any, control: Any) -> Any:
+        """Call the callbacks only for an epoch that no earlier attempt has begun."""
+        saved, epoch = self._saved, self._next_loop_epoch
+        if saved is not None:
+            # A finished run is past the loop's last epoch, and is restored in that epoch.
+            if epoch < saved["epoch"] and epoch + 1 < state.num_train_epochs:
+                return control
+            self._restore_position(saved)
+            if self._epoch_begun or self._should_skip(epoch):
+                return control
+        return original(args, state, control)
 
-    def state_dict(self) -> dict[str, Any] | None:
-        if self._last_step is None:
-            return self._saved
+    def _restore_position(self, saved: Mapping[str, Any]) -> None:
         trainer = self._trainer
-        callbacks = {}
-        for name, callback in self._callbacks().items():
-            if is_stateful(callback):
-                callbacks[name] = callback.state_dict()
-            elif callable(getattr(callback, "state", None)):  # an ExportableState
-                callbacks[name] = callback.state()["attributes"]
-        return {
-            "epoch": self._epoch,
-            "begun": self._begun,
-            "call": self._call,
-            "shown": self._shown,
-            "max_steps": trainer.state.max_steps,
-            "surplus": self._surplus,
-            "seconds": self._earlier_s + time.time() - self._began,
-            "history": {name: getattr(trainer.state, name) for name in _HISTORY},
-            "totals": {name: getattr(trainer, name) for name in _TOTALS},
-            "loss": trainer._tr_loss,
-            "control": dict(vars(trainer.control)),
-            "callbacks": callbacks,
-        }
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._saved = state
-
-    def _take_place(self, saved: Mapping[str, Any]) -> None:
-        """After `on_train_begin`, where the Trainer and its callbacks reset these."""
-        trainer = self._trainer
-        self._epoch, self._begun, self._call = saved["epoch"], saved["begun"], saved["call"]
-        self._shown, self._earlier_s = saved["shown"], saved["seconds"]
-        vars(trainer).update(saved["totals"])
-        trainer._tr_loss.copy_(saved["loss"])
-        vars(trainer.control).update(saved["control"])
-        self._surplus = saved.get("surplus")
+        self._epoch = saved["epoch"]
+        self._epoch_begun = saved["begun"]
+        self._report = saved["call"]
+        self._step_metrics = saved["shown"]
+        self._surplus_steps = saved.get("surplus")
+        self._earlier_attempts_s = saved["seconds"]
+        _state.restore_rest(trainer, saved)
         if self._run.resized:
-            self._recount()
-        if trainer.args.max_steps <= 0:
-            trainer.state.max_steps += self._surplus or 0
-        if trainer.state.max_steps > max(saved["max_steps"], trainer.state.global_step):
+            self._count_surplus_steps()
+        if trainer.args.max_steps <= 0:  # The length of the run is given in epochs.
+            trainer.state.max_steps += self._surplus_steps or 0
+        was_extended = trainer.state.max_steps > max(saved["max_steps"], trainer.state.global_step)
+        if was_extended:
             trainer.control.should_training_stop = False
-        for name, callback in self._callbacks().items():
-            if name in saved["callbacks"] and is_stateful(callback):
-                callback.load_state_dict(saved["callbacks"][name])
-            else:
-                vars(callback).update(saved["callbacks"].get(name, {}))
-        self._last_step, self._saved = trainer.state.global_step, None
+        self._last_step = trainer.state.global_step
+        self._saved = None
         self._run.resume()
 
-    def _recount(self) -> None:
-        """An epoch now has another number of steps, and the Trainer counts as if it always had."""
-        trainer, (per_epoch, batches, loader) = self._trainer, self._geometry
-        due = self._epoch * per_epoch
-        if self._begun:
-            self._loader = self._run.loader(loader, "train", self._epoch)
+    def _count_surplus_steps(self) -> None:
+        """Account for a new world size. The Trainer counts as if epochs always had its length."""
+        trainer, size = self._trainer, self._epoch_size
+        expected_steps = self._epoch * size.steps
+        if self._epoch_begun:
+            self._loader = self._run.loader(size.loader, "train", self._epoch)
             drawn, is_open = framework.position(self._loader)
             window = trainer.args.gradient_accumulation_steps
             if not is_open:
-                due += per_epoch
-            elif batches is None:
-                due += drawn // window
+                expected_steps += size.steps
+            elif size.batches is None:
+                expected_steps += drawn // window
             else:
-                due += per_epoch - math.ceil((batches - drawn) / window)
-        self._surplus = trainer.state.global_step - due
-        # The schedule has been made for the new number, so it goes on from the same share of that.
-        if trainer.args.max_steps <= 0 and self._own_schedule:
-            trainer.lr_scheduler.last_epoch = due
+                expected_steps += size.steps - math.ceil((size.batches - drawn) / window)
+        self._surplus_steps = trainer.state.global_step - expected_steps
+        # The Trainer has made its schedule for the new number of steps, so the schedule goes on
+        # from the same share of that number.
+        if trainer.args.max_steps <= 0 and self._trainer_makes_scheduler:
+            trainer.lr_scheduler.last_epoch = expected_steps
 
-    def _note_geometry(self, plain: Plain, args: Any, loader: Any, *more: Any) -> Any:
-        values = plain(args, loader, *more)
-        self._geometry = values[1], length_of(loader), loader  # an epoch's steps, and its batches
-        return values
+    def _should_skip(self, epoch: int) -> bool:
+        """Return whether `epoch` is finished, or training has stopped with no report due."""
+        has_stopped = self._trainer.control.should_training_stop and self._report is None
+        return bool(has_stopped or epoch < self._epoch)
 
-    def _begin(self, plain: Plain, args: Any, state: Any, control: Any) -> Any:
-        saved = self._saved
-        if saved is not None:
-            # The Trainer counts from the first epoch. Those that are done go by in silence.
-            if self._coming < saved["epoch"] and self._coming + 1 < state.num_train_epochs:
-                return control
-            self._take_place(saved)
-            if self._begun or self._is_over(self._coming):
-                return control
-        return plain(args, state, control)
+    def _run_epochs(self, original: Original, **arguments: Any) -> None:
+        """Run the epoch that the Trainer asks for. After its last, add epochs if steps are missing.
 
-    def _is_over(self, epoch: int) -> bool:
-        stopped = self._trainer.control.should_training_stop and self._call is None
-        return bool(stopped or epoch < self._epoch)
-
-    def _run_epochs(self, plain: Plain, **given: Any) -> None:
+        The Trainer works out the number of epochs from `max_steps`. If earlier epochs had fewer
+        steps, on another world size, that number is too small.
+        """
         trainer = self._trainer
-        self._run_epoch(plain, **given)
-        # With max_steps, epochs that were shorter on another world size leave too few of them.
-        if self._surplus is None or self._coming < trainer.state.num_train_epochs:
+        self._run_epoch(original, arguments)
+        if self._surplus_steps is None or self._next_loop_epoch < trainer.state.num_train_epochs:
             return
         while trainer.state.global_step < trainer.args.max_steps:
-            epoch = max(self._coming, self._epoch)
-            if self._is_over(epoch):
+            epoch = max(self._next_loop_epoch, self._epoch)
+            if self._should_skip(epoch):
                 return
-            if not self._begun:
-                handler = trainer.callback_handler
-                trainer.control = handler.on_epoch_begin(
+            if not self._epoch_begun:
+                trainer.control = trainer.callback_handler.on_epoch_begin(
                     trainer.args, trainer.state, trainer.control
                 )
-            self._run_epoch(plain, **given | {"epoch": epoch})
+            self._run_epoch(original, arguments | {"epoch": epoch})
 
-    def _run_epoch(self, plain: Plain, **given: Any) -> None:
-        trainer, epoch = self._trainer, given["epoch"]
-        self._coming = epoch + 1
-        if self._saved is not None or (self._last_step is not None and self._is_over(epoch)):
+    def _run_epoch(self, original: Original, arguments: dict[str, Any]) -> None:
+        trainer, epoch = self._trainer, arguments["epoch"]
+        self._next_loop_epoch = epoch + 1
+        if self._saved is not None:  # The loop has yet to come to the saved epoch.
+            return
+        if self._last_step is not None and self._should_skip(epoch):
             return
         if self._loader is None:
-            self._loader = self._run.loader(given["train_dataloader"], "train", epoch)
-        continuing, self._epoch, self._begun = self._begun, epoch, True
+            # The name "train" goes into the loader's seeds.
+            self._loader = self._run.loader(arguments["train_dataloader"], "train", epoch)
+        was_interrupted = self._epoch_begun
+        self._epoch, self._epoch_begun = epoch, True
         self._last_step = trainer.state.global_step
         self._run.begin_epoch()
-        if continuing:
-            self._continue_epoch(plain, given)
+        if was_interrupted:
+            self._continue_epoch(original, arguments)
         else:
-            plain(**given | {"train_dataloader": framework.draw_on(self._loader)})
+            original(**arguments | {"train_dataloader": framework.draw_on(self._loader)})
 
-        self._call = None
-        # A run that ends at max_steps keeps its place, in case that grows.
+        self._report = None
         drawn, is_open = framework.position(self._loader)
-        at_limit = trainer.state.global_step >= trainer.state.max_steps
-        if not (at_limit and is_open and drawn < given["steps_in_epoch"]):
-            self._epoch, self._begun = epoch + 1, False
-            self._run.end_epoch()
+        has_batches_left = is_open and drawn < arguments["steps_in_epoch"]
+        # A run that ends at max_steps stays in its epoch, in case the user raises max_steps.
+        if has_batches_left and trainer.state.global_step >= trainer.state.max_steps:
+            return
+        self._epoch, self._epoch_begun = epoch + 1, False
+        self._run.end_epoch()
 
-    def _continue_epoch(self, plain: Plain, given: dict[str, Any]) -> None:
-        trainer, call = self._trainer, self._call
-        if call is not None:
+    def _continue_epoch(self, original: Original, arguments: dict[str, Any]) -> None:
+        """Make the report that was due at the checkpoint, and then run the rest of the epoch."""
+        trainer, report = self._trainer, self._report
+        if report is not None:
             trainer._maybe_log_save_evaluate(
                 trainer._tr_loss,
                 None,
-                *(given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval")),
-                given["start_time"],
-                again=True,
+                arguments["model"],
+                arguments["trial"],
+                arguments["epoch"],
+                arguments["ignore_keys_for_eval"],
+                arguments["start_time"],
+                is_resumed=True,
             )
-        if call == "epoch":
+        if report == "epoch":
             return
         drawn, is_open = framework.position(self._loader)
-        if drawn < given["steps_in_epoch"]:
-            # On another world size this may fall inside a window, where the Trainer cannot start.
+        if drawn < arguments["steps_in_epoch"]:
+            # On another world size, the position may be inside a window of accumulation. The
+            # Trainer can start only at the beginning of a window.
             drawn -= drawn % trainer.args.gradient_accumulation_steps
-        ending = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+        is_ending = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+        batches = framework.draw_on(self._loader) if is_open and not is_ending else iter(())
+        # The last three make the Trainer count its batches from `drawn`, as in a resume of its own.
         resumed = {
-            "train_dataloader": framework.draw_on(self._loader)
-            if is_open and not ending
-            else iter(()),
-            # These make the Trainer count its batches from there.
+            "train_dataloader": batches,
             "resume_from_checkpoint": "",
-            "epochs_trained": given["epoch"],
+            "epochs_trained": arguments["epoch"],
             "steps_trained_in_current_epoch": drawn,
         }
-        args, ignoring = trainer.args, trainer.args.ignore_data_skip
-        with patched(trainer, _load_rng_state=skip, get_resumed_dataloader=lambda _, it, n: it):
-            args.ignore_data_skip = False
+        # The loader and the random state are in place already, so the Trainer is to restore
+        # neither. With ignore_data_skip it would not count from `drawn`.
+        ignore_data_skip = trainer.args.ignore_data_skip
+        with patched(trainer, _load_rng_state=skip), _skipping_batches(trainer, _keep_batches):
+            trainer.args.ignore_data_skip = False
             try:
-                plain(**given | resumed)
+                original(**arguments | resumed)
             finally:
-                args.ignore_data_skip = ignoring
+                trainer.args.ignore_data_skip = ignore_data_skip
 
-    @staticmethod
-    def _skip_batches(plain: Plain, batches: Iterator[Any], count: int) -> Iterator[Any]:
-        """For a first attempt that starts from one of the Trainer's own checkpoints."""
-        return itertools.islice(batches, count, None)
-
-    def _log_save_evaluate(
+    def _step_and_report(
         self,
-        plain: Plain,
+        original: Original,
         loss: Any,
         grad_norm: Any,
-        *more: Any,
+        *args: Any,
         learning_rate: Any = None,
-        again: bool = False,
+        is_resumed: bool = False,
     ) -> None:
+        """Mark the safe point of a new step, and make the report with that step's metrics."""
         step = self._trainer.state.global_step
         if step != self._last_step:
-            self._last_step, self._call = step, "step"
-            self._shown = {"grad_norm": grad_norm, "learning_rate": learning_rate}
+            self._last_step, self._report = step, "step"
+            self._step_metrics = {"grad_norm": grad_norm, "learning_rate": learning_rate}
             self._run.step()
-        elif not again:
-            self._call = "epoch"
-        plain(loss, self._shown["grad_norm"], *more, learning_rate=self._shown["learning_rate"])
+        elif not is_resumed:
+            self._report = "epoch"
+        metrics = self._step_metrics
+        original(loss, metrics["grad_norm"], *args, learning_rate=metrics["learning_rate"])
 
-    def _evaluate(self, plain: Plain, *arguments: Any, **options: Any) -> Any:
-        if self._last_step is None:  # eval_on_start
-            return plain(*arguments, **options) if self._saved is None else {}
+    def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self._last_step is None:
+            # This is eval_on_start, which only the first attempt runs.
+            return original(*args, **kwargs) if self._saved is None else {}
         with self._run.evaluation():
-            return plain(*arguments, **options)
+            return original(*args, **kwargs)
 
-    def _predicted(self, plain: Plain, *arguments: Any, **options: Any) -> Any:
-        # Every rank has as many of these, since each one gathers from all.
-        control = plain(*arguments, **options)
+    def _on_prediction_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        # This can be a safe point because all ranks get here equally often: each prediction step
+        # gathers from all of them.
+        control = original(*args, **kwargs)
         self._run.pause_in_evaluation()
         return control
 
-    def _finalize(self, plain: Plain, trial: Any, samples: int, start_time: float) -> Any:
-        # Before it, as it may swap the best weights in. A finished run goes through it again.
+    def _finalize(self, original: Original, trial: Any, samples: int, start_time: float) -> Any:
+        # The last checkpoint comes first, because the Trainer may load the best weights here. A
+        # finished run that is started again comes through here too, and so gets the same weights.
         self._run.close(None)
-        return plain(trial, samples, start_time - self._earlier_s)
+        return original(trial, samples, start_time - self._earlier_attempts_s)
+
+
+def _skipping_batches(
+    trainer: Any, replacement: Callable[[Original, Iterator[Any], int], Iterator[Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """Patch the function with which the Trainer skips the batches that it has trained on."""
+    module = sys.modules["transformers.trainer"]
+    if hasattr(module.Trainer, "get_resumed_dataloader"):
+        return patched(trainer, get_resumed_dataloader=replacement)
+
+    # Before 5.25, the Trainer calls a function that its module has imported from Accelerate.
+    # Other Trainers in this process call it too, but with a DataLoader.
+    def for_iterators(original: Original, batches: Any, count: int) -> Any:
+        if isinstance(batches, Iterator):
+            return replacement(original, batches, count)
+        return original(batches, count)
+
+    return patched(module, skip_first_batches=for_iterators)
+
+
+def _drop_batches(original: Original, batches: Iterator[Any], count: int) -> Iterator[Any]:
+    return itertools.islice(batches, count, None)
+
+
+def _keep_batches(original: Original, batches: Iterator[Any], count: int) -> Iterator[Any]:
+    return batches

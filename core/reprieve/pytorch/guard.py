@@ -1,67 +1,108 @@
-"""The `run` that a guarded loop sees."""
+"""The interface for an adapter whose users write the training loop themselves.
+
+The adapter gathers the state and returns a `Guard`. The user's `with` block gets a `Run`, and marks
+its safe points with it. An adapter for a framework that runs the loop uses `framework.py` instead.
+Adapters import nothing from the core but these two modules and the public `reprieve` package.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reprieve.errors import ReprieveError
 from reprieve.pytorch.data.loader import Loader
 from reprieve.pytorch.session import Arguments, Session
 
+__all__ = ["Guard", "Loader", "Run"]
+
 T = TypeVar("T")
 
 
 class Run:
-    """A run, over all its attempts. `docs/loop.md` has the rules of the loop."""
+    """A training run over all of its attempts, as the guarded loop sees it.
+
+    `docs/guide/training-loop.md` has the rules that the loop must follow.
+    """
 
     def __init__(self, session: Session) -> None:
-        self._driver, self._progress = session.driver, session.progress
+        self._driver = session.driver
+        self._progress = session.progress
         self._step = session.step
 
     def step(self, save: bool = False) -> None:
-        """One optimizer step is complete. Make it the last statement of the step.
+        """Mark one optimizer step as complete. Make this call the last statement of the step.
 
-        It may save, and may raise `reprieve.Preempted`. With `save=True`, which all ranks must
-        pass at the same step, it saves here.
+        The call may save a checkpoint, and may raise `reprieve.Preempted`. `save=True` asks for a
+        checkpoint of this very step, and all ranks must pass it at the same step.
         """
         self._step(save)
 
     @property
     def steps(self) -> int:
-        """Steps completed, over all attempts."""
+        """The number of steps completed, over all attempts."""
         return self._progress.steps
 
     @property
     def resumed(self) -> bool:
-        """A checkpoint was restored."""
+        """Whether this attempt restored a checkpoint."""
         return self._driver.loaded is not None
 
     @property
     def finished(self) -> bool:
-        """An earlier attempt left the block cleanly."""
+        """Whether an earlier attempt reached the end of the guarded block."""
         return self._progress.finished
 
     @property
     def mid_epoch(self) -> bool:
-        """This attempt is continuing an epoch that an earlier one began."""
+        """Whether this attempt is continuing an epoch that an earlier attempt began."""
         return self._progress.mid_epoch
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The epochs below `n` that are still to do, starting with the interrupted one."""
+        """Yield the epochs below `n` that are still to do, starting with the interrupted epoch."""
         return self._progress.epochs(n, self._driver.pause)
 
     def loader(self, loader: Iterable[T], name: str | None = None) -> Loader[T]:
-        """`loader`, resumable. A second loader needs a name."""
+        """Wrap `loader` so that it resumes where it stopped. A second loader needs a name."""
         return self._progress.loader(loader, name)
 
 
-class Guard:
-    """The context manager that starts a session, and closes it."""
+class _AccumulatingRun(Run):
+    """A run whose loop calls `step` after every batch, also while gradients accumulate."""
 
-    def __init__(self, arguments: Arguments, make_run: Callable[[Session], Run] = Run) -> None:
-        self._arguments, self._make_run = arguments, make_run
+    def __init__(self, session: Session, optimizer_stepped: Callable[[], bool]) -> None:
+        super().__init__(session)
+        self._optimizer_stepped = optimizer_stepped
+        self._save_requested = False
+
+    def step(self, save: bool = False) -> None:
+        """Count a step if the optimizer has stepped. Until then, a request to save has to wait."""
+        save = self._save_requested = save or self._save_requested
+        if self._optimizer_stepped():
+            self._save_requested = False
+            self._step(save)
+
+
+class Guard:
+    """The context manager that starts an attempt on entry, and ends it on exit.
+
+    `state` and `settings` are checked at once, before anything starts. `settings` holds fields of
+    `reprieve.Settings`, the directory among them.
+
+    A framework that accumulates gradients for its user gives `optimizer_stepped`, which says
+    whether the latest batch ended in an optimizer step. `run.step()` then counts only those.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, object],
+        settings: Mapping[str, Any],
+        *,
+        optimizer_stepped: Callable[[], bool] | None = None,
+    ) -> None:
+        self._arguments = Arguments.check(state, settings)
+        self._optimizer_stepped = optimizer_stepped
         self._entered = False
 
     def __enter__(self) -> Run:
@@ -69,7 +110,9 @@ class Guard:
             raise ReprieveError("a guard can be entered only once; call guard() again")
         self._entered = True
         self._session = Session(self._arguments)
-        return self._make_run(self._session)
+        if self._optimizer_stepped is None:
+            return Run(self._session)
+        return _AccumulatingRun(self._session, self._optimizer_stepped)
 
     def __exit__(
         self,

@@ -1,0 +1,1 @@
+"""What `reprieve.pytorch.framework` offers to adapters. They import it only from there."""

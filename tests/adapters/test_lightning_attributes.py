@@ -14,6 +14,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from harness import events, rank
@@ -67,13 +68,14 @@ class Case(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(directory, case, stop_in=None, epochs=2, accelerator="cpu", **settings):
+def fit(directory, case, stop_in=None, epochs=2, how=None, **settings):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     pl.seed_everything(0, verbose=False)
     module = case(directory, stop_in)
     pl.Trainer(
-        accelerator=accelerator,
+        accelerator="cpu",
+        strategy=pl.strategies.ModelParallelStrategy(world_size(), 1) if how == "FSDP2" else "auto",
         devices=world_size(),
         max_epochs=epochs,
         logger=False,
@@ -398,6 +400,22 @@ class OnOneRank(Case):
 
 def test_each_rank_gets_its_own_value_back(same_as_alone):
     same_as_alone(fit, ranks=2, case=OnOneRank)(*stops(2, 6))
+
+
+class ShardedAverage(Case):
+    def configure_model(self):
+        self.layer = fully_shard(torch.nn.Linear(2, 4), mesh=self.device_mesh["data_parallel"])
+        self.average = self._script.alias = torch.zeros_like(self.layer.weight.detach())
+
+    def on_train_batch_end(self, *_):
+        self.average.lerp_(self.layer.weight.detach(), 0.5)
+
+    def read(self, script):
+        return [script.alias.full_tensor()]
+
+
+def test_a_sharded_tensor_is_restored_in_place(same_as_alone):
+    same_as_alone(fit, ranks=2, case=ShardedAverage, how="FSDP2")(*stops(2, 6))
 
 
 def test_a_finished_run_gets_its_attributes_back(launch, folder):

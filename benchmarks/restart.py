@@ -67,7 +67,9 @@ def measure(launcher, place):
         moment, pid = first_step(place / "steps", 0)
         time.sleep(SETTLE_S)
         own = [psutil.Process(process.pid)]
-        own += [child for child in own[0].children() if child.children()]  # the standbys
+        own += [
+            child for child in own[0].children() if child.children()
+        ]  # These are the fork servers.
         before = busy_seconds(own)
         time.sleep(IDLE_S)
         idle = (busy_seconds(own) - before) / IDLE_S

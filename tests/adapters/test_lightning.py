@@ -118,7 +118,9 @@ def test_a_notice_during_the_sanity_check(same_as_alone):
 def with_large_swapped_weights(directory, **options):
     from reprieve.pytorch.state import train_state
 
-    train_state._SMALL = 0  # No tensor is then copied, as with weights of a real size.
+    train_state._FREEZE_COPY_ELEMENTS = (
+        0  # No tensor is then copied, as with weights of a real size.
+    )
     return train(directory, callbacks=averaging, **options)
 
 

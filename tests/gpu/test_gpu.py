@@ -64,7 +64,7 @@ ADAPTERS = {
     "transformers, fp16": {"arguments": {"use_cpu": False, "fp16": True}},
 }
 # An adapter refuses an older version than this, so its tests are skipped there.
-OLDEST = {"lightning": "2.5", "accelerate": "1.6", "transformers": "5.27"}
+OLDEST = {"lightning": "2.5", "accelerate": "1.6", "transformers": "5.17"}
 
 
 @pytest.mark.parametrize("name", ADAPTERS)

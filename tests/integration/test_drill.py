@@ -324,5 +324,7 @@ def test_every_cause_and_fault_is_in_the_manual():
     source = "".join(path.read_text() for path in modules)
     # The cause "path" is named in the scratch run, which the doctor shares.
     named = {*re.findall(r'(?:Cause|failure|_findings)\(\s*"([\w-]+)"', source), "path"}
-    listed = re.findall(r"^\| `(\w[\w-]*)` ", (ROOT / "docs/drill.md").read_text(), re.MULTILINE)
+    manual = (ROOT / "docs/reference/cli.md").read_text()
+    section = manual.partition("## `reprieve drill`")[2].partition("\n## ")[0]
+    listed = re.findall(r"^\| `(\w[\w-]*)` ", section, re.MULTILINE)
     assert set(listed) == named | set(faults.KINDS)

@@ -119,7 +119,7 @@ def test_three_ranks_stopped_after_a_validation(launch, alone, folder):
 
 
 def train_with_moving_buckets(directory, **options):
-    ddp.settle = lambda wrapper: None
+    ddp.fix_bucket_layout = lambda wrapper: None
     return train(directory, **options)
 
 

@@ -12,6 +12,7 @@ from reprieve.checkpoint.timing import PastTimings
 from reprieve.cluster import worker_status
 from reprieve.cluster.worker_status import GuardStatus, LauncherInfo, StatusReader, StatusWriter
 from reprieve.launcher.messages import Alarm, Diagnosis, Hang, NodeReport, RankReport, Stop
+from reprieve.machine import Outcome
 from reprieve.notice import CTRL_C, TIME_LIMIT, Origin, origin_of
 from reprieve.util import typed_json
 
@@ -48,8 +49,8 @@ def test_every_report_arrives_and_the_next_guard_starts_afresh(ends):
     )
     writer.report_save(0.5)
     writer.report_stop(CTRL_C, math.inf)
-    writer.report_exit("failed", "ValueError", 1, secondary=False)
-    writer.report_requeue(requeued=False, exit_code=130)
+    writer.report_exit(Outcome.FAILED, "ValueError", 1, secondary=False)
+    writer.report_requeue_decided(130)
     writer.report_closed()
     reader.poll()
     guard = reader.guard

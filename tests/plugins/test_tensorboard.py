@@ -1,5 +1,7 @@
 """One folder and one curve over all attempts, as TensorBoard's own reader sees them."""
 
+import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +24,29 @@ def test_one_folder_and_no_doubled_curve_on_any_axis(launch, folder, where):
     assert curve(train, "by tokens") == list(range(1000, 17000, 1000))
     assert curve(pair, "pair") == list(range(1, 17))
     assert curve(val, "by epoch") == [1, 2, 3]
+
+
+def restarted_within_a_second(folder, where, **settings):
+    """Give the earlier attempt's file this second, and a host whose name sorts after any other."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    for path in Path("boards").glob("*tfevents*"):
+        path.rename(f"boards/events.out.tfevents.{int(time.time())}.~.1.0")
+    writers = [SummaryWriter("boards")] if where == "before" else []
+
+    def each(run):
+        writers[:] = writers or [SummaryWriter("boards")]
+        writers[0].add_scalar("loss", 1.0, run.steps)
+        writers[0].flush()
+
+    count(folder, each=each, tensorboard=True, **settings)
+
+
+@pytest.mark.parametrize("where", ["before", "inside"])
+def test_the_files_of_two_attempts_in_one_second_are_read_in_order(launch, folder, where):
+    launch(restarted_within_a_second, folder, where, simulate="TERM@3").expect(75)
+    launch(restarted_within_a_second, folder, where).expect(0)
+    assert curve("boards", "loss") == list(range(6))
 
 
 def flushes_a_closed_writer(folder):

@@ -118,7 +118,7 @@ def writing_before_the_copy(
         staging.is_guarded_by_checksums = lambda tensor: True
 
     def allow_the_copy_once_awaited():
-        wait_for(lambda: training_thread_is_in("settle"))
+        wait_for(lambda: training_thread_is_in("hold_training"))
         gate.set()
 
     if asked:

@@ -199,7 +199,7 @@ def test_submitits_signal_is_a_preemption_or_a_timeout_as_slurm_says(cluster, tm
 
 
 def test_the_manuals_submitit_recipe(cluster, folder, tmp_path):
-    recipe = (ROOT / "docs/submitit.md").read_text().split("```")[1].removeprefix("py")
+    recipe = (ROOT / "docs/guide/slurm.md").read_text().split("```py\n")[1].split("```")[0]
     job = cluster.run(sys.executable, "-c", recipe, folder, cwd=tmp_path).split()[-1]
     assert cluster.end_of(job)["JobState"] == "COMPLETED"
     assert events(folder, "attempt")[0].details["world_size"] == 2

@@ -319,7 +319,7 @@ def test_a_writer_that_hangs_is_caught(never):
 
 def test_every_rule_is_in_the_manual_and_has_been_broken_here():
     rules = [*writers._REMEDIES, "returns", *agreements._REMEDIES]
-    contracts = (ROOT / "docs/testing.md").read_text().partition("## The contracts")[2]
+    contracts = (ROOT / "docs/reference/plugins.md").read_text().partition("## The contracts")[2]
     assert sorted(re.findall(r"^\| `([\w ]+)`", contracts, re.MULTILINE)) == sorted(rules)
     assert {rule for rule, _ in BAD_WRITERS} == set(writers._REMEDIES)
     assert {rule for rule, _ in BAD_AGREEMENTS} == set(agreements._REMEDIES)

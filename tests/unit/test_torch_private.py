@@ -34,7 +34,7 @@ def on_two_ranks():
     fixed = wrap()
     assert private_api.has_wrapped_module(fixed)
     assert private_api.will_rebuild_buckets(fixed)
-    assert ddp.settle(fixed) is None
+    assert ddp.fix_bucket_layout(fixed) is None
     assert not private_api.will_rebuild_buckets(fixed)
     assert fixed.require_forward_param_sync
     return layout(fixed), layout(wrap())
@@ -91,7 +91,7 @@ def test_the_read_only_address_is_that_of_the_first_element():
 
 
 def test_torchs_own_modules_load_plainly():
-    assert private_api.loads_plainly(nn.Sequential(nn.BatchNorm1d(1), nn.LazyLinear(1)))
+    assert private_api.can_load_in_place(nn.Sequential(nn.BatchNorm1d(1), nn.LazyLinear(1)))
 
 
 def shard():

@@ -62,7 +62,7 @@ class Capture(Protocol):
     def release(self) -> None:
         """Free the capture. Nothing more will be taken from it."""
 
-    def settle(self, *, for_certain: bool) -> None:
+    def hold_training(self, *, for_certain: bool) -> None:
         """Block the training thread until it may go on.
 
         With `for_certain`, block it until training can no longer cause a `RetrySave`.

@@ -104,7 +104,7 @@ class Timings:
 
     def __init__(self, past: PastTimings, clock: Callable[[], float] | None = None) -> None:
         self.past = past
-        self.own_longest_step = 0.0  # This one leaves earlier attempts out.
+        self.attempt_longest_step = 0.0  # This one leaves earlier attempts out.
         self.checkpoint_bytes = 0  # The checkpointer estimates this at start-up.
         self.suspended = 0.0  # For how long the process has been suspended, in all.
         self._clock = clock or time.monotonic
@@ -131,7 +131,7 @@ class Timings:
                 # any number of short steps may have passed.
                 if self._point and self._sampled_at > self._step_began:
                     seconds = round(now - self._step_began, 1)
-                    self.own_longest_step = max(self.own_longest_step, seconds)
+                    self.attempt_longest_step = max(self.attempt_longest_step, seconds)
                 self._point, self._step_began = point, now
             self._sampled_at, self._cpu_time = now, cpu_time
 
@@ -147,7 +147,7 @@ class Timings:
     @property
     def step_s(self) -> float:
         """The longest step of this attempt and of the recent ones."""
-        return max(self.own_longest_step, self.past.longest_step)
+        return max(self.attempt_longest_step, self.past.longest_step)
 
     @property
     def has_timed_a_save(self) -> bool:

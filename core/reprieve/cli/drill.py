@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import click
 
-from reprieve.cli.common import Read, WithCommand, examples, explained, json_option, line
+from reprieve.cli.common import Read, WithCommand, examples, explained, json_option, line, table
 from reprieve.diagnostics.drill.comparison import Comparison
 from reprieve.diagnostics.drill.faults import FEWEST_STEPS, KINDS
 from reprieve.diagnostics.drill.results import DrillFailure, FaultResult, Results
@@ -225,7 +225,7 @@ def _as_text(results: Results, repeat: str) -> list[str]:
     lines = [""]
     if results.faults:
         header = ["Fault", "Step", "Resumed from", "Notice to exit", "Result"]
-        lines += _table([header, *(_cells(row, results) for row in results.faults)])
+        lines += table([header, *(_cells(row, results) for row in results.faults)])
         lines.append("")
     lines += [f"note: {note}" for note in results.notes]
     if results.failure is None:
@@ -246,11 +246,6 @@ def _cells(row: FaultResult, results: Results) -> list[str]:
         time_to_exit = f"{show_seconds(row.seconds)} of {show_seconds(results.grace)}"
     cells = [fault, row.step, row.resumed_from, time_to_exit, row.result]
     return ["-" if cell is None else str(cell) for cell in cells]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _failure_as_text(failure: DrillFailure, ranks: int) -> list[str]:

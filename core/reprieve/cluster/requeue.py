@@ -73,8 +73,11 @@ def decide(
     if origin is Origin.FAILURE:
         if scheduler.retries_failures:
             return Decision(refusal="the scheduler retries a failed job by itself")
-        retry = _next_retry(history, scheduler, max_retries)
-        if retry is None:
+        # With no journal, only a count that the scheduler keeps can end an endless loop.
+        if history is None and not scheduler.counts_requeues:
+            return Decision(refusal="there is no journal in which to count the job's retries")
+        retry = (scheduler.job.restart_count if history is None else history.retries) + 1
+        if retry > max_retries:
             return Decision(refusal="the job has no retry left; raise --retries to allow more")
 
     # A job may be cancelled while it is stopping for another reason.
@@ -115,15 +118,6 @@ def tell_batch_script(environ: Mapping[str, str], *, again: bool | None) -> None
     if path := environ.get(VERDICT_VARIABLE):
         with contextlib.suppress(OSError):
             Path(path).write_text({True: "again", False: "stop", None: ""}[again])
-
-
-def _next_retry(history: History | None, scheduler: BaseScheduler, most: int) -> int | None:
-    if history is not None:
-        used = history.retries
-    else:
-        # With no journal, only a count that the scheduler keeps can end an endless loop.
-        used = scheduler.job.restart_count if scheduler.counts_requeues else most
-    return used + 1 if used < most else None
 
 
 def _too_many_requeues(history: History, settings: Settings) -> str | None:

@@ -217,11 +217,11 @@ class StatusWriter:
         self._report(last_save_s=seconds)
 
     def report_exit(
-        self, outcome: str, error: str | None, exit_code: int, *, secondary: bool
+        self, outcome: Outcome, error: str | None, exit_code: int, *, secondary: bool
     ) -> None:
         """`secondary` means that this rank ends only because something else failed first."""
         guard_exit = GuardExit(
-            outcome=Outcome(outcome),
+            outcome=outcome,
             error=error,
             exit_code=exit_code,
             secondary=secondary,
@@ -229,7 +229,7 @@ class StatusWriter:
         )
         self._report(exit=guard_exit)
 
-    def report_requeue(self, *, requeued: bool, exit_code: int) -> None:
+    def report_requeue_decided(self, exit_code: int) -> None:
         """Report that the launcher need not ask for a requeue, whether or not there was one."""
         self._report(stop_exit_code=exit_code)
 

@@ -23,8 +23,7 @@ def require_space(storage: Storage, size: int = 0) -> None:
     free = storage.free_bytes()
     if free == math.inf:
         return
-    saves = History.read(storage).of_kind("save")
-    needed = saves[-1].details.get("bytes", 0) if saves else 0
+    needed = History.read(storage).last_checkpoint_bytes or 0
     if free - size <= needed:
         raise OSError(f"it would take the room for a checkpoint of {show_bytes(needed)}")
 

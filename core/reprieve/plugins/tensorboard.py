@@ -18,7 +18,9 @@ import contextlib
 import gc
 import importlib.util
 import os
+import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -143,6 +145,21 @@ def _open_instances(writer_class: type) -> list[Any]:
     return [writer for writer in writers if getattr(writer, "file_writer", None) is not None]
 
 
+def _sorts_before_other_files(folder: str, second: float) -> bool:
+    """Whether a file that this process opens in `second` would be read before an existing one.
+
+    TensorBoard reads the files of a folder in the order of their names, which hold the second, the
+    host and the process id. A fast restart can fall in the same second as the attempt before it.
+    """
+    prefix = f"events.out.tfevents.{int(second):010d}.{socket.gethostname()}.{os.getpid()}."
+    names = (path.name for path in Path(folder).glob("events.out.tfevents.*"))
+    return any(name > prefix and not name.startswith(prefix) for name in names)
+
+
+def _second_opened(writer: Any) -> int:
+    return int(Path(writer.file_writer.event_writer._file_name).name.split(".")[3])
+
+
 def _close_and_remove_files(writer: Any) -> None:
     files = [each.event_writer._file_name for each in writer.all_writers.values()]
     writer.close()
@@ -163,6 +180,7 @@ class Plugin:
         # The folder and the tag of each curve that this attempt has written to.
         self._curves_written: set[tuple[str, str]] = set()
         self._start_step: int | None = None
+        self._is_resumed = False
 
     @hookimpl
     def reprieve_on_start(self, job: Job, attempt: int, step: int) -> None:
@@ -171,10 +189,10 @@ class Plugin:
         from torch.utils.tensorboard import FileWriter, SummaryWriter
 
         self._folders = _Folders(self._settings.directory)
-        self._start_step = step
+        self._start_step, self._is_resumed = step, attempt > 1
         patch = self._patches.enter_context
         patch(_patched_class(SummaryWriter, "_get_file_writer", self._get_file_writer))
-        if attempt > 1:
+        if self._is_resumed:
             patch(_patched_class(FileWriter, "add_event", self._add_event))
         for writer in sorted(_open_instances(SummaryWriter), key=_folder_of):
             self._adopt(writer)
@@ -185,6 +203,8 @@ class Plugin:
         if self._folders.resolve(requested) != requested:
             # Nothing is lost, since the first attempt wrote the same things before its guard.
             _close_and_remove_files(writer)
+        elif self._is_resumed and _sorts_before_other_files(requested, _second_opened(writer)):
+            writer.close()
         writer._get_file_writer()  # This opens a closed writer again, in the right folder.
         self._writers.add(writer)
 
@@ -195,6 +215,8 @@ class Plugin:
             folder = self._folders.resolve(requested)
             if folder != requested:
                 writer.log_dir = folder
+            if self._is_resumed and _sorts_before_other_files(folder, time.time()):
+                time.sleep(1)
             self._writers.add(writer)
         return original(writer)
 

@@ -59,7 +59,7 @@ def _parameters(item: object) -> Iterable[torch.Tensor]:
     return [item] if isinstance(item, torch.Tensor) else []
 
 
-def settle(ddp: DistributedDataParallel) -> str | None:
+def fix_bucket_layout(ddp: DistributedDataParallel) -> str | None:
     """Have DDP take its final bucket layout now. If that cannot be done, return the reason."""
     if not private_api.will_rebuild_buckets(ddp):
         return None
@@ -123,7 +123,7 @@ def replicated(
     ]
     tensors = list(parameters)
     for item in objects:
-        if isinstance(item, torch.optim.Optimizer) and dtensor.zero_inside(item) is None:
+        if isinstance(item, torch.optim.Optimizer) and dtensor.zero_optimizer_of(item) is None:
             for parameter in parameters:
                 tensors += item.state.get(parameter, {}).values()
     return {identity(tensor) for tensor in tensors if is_plain(tensor)}

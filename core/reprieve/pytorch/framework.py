@@ -35,7 +35,7 @@ from reprieve.pytorch.adapter_support.state import (
     restore_modes,
 )
 from reprieve.pytorch.adapter_support.versions import require_extra, warn_if_untested
-from reprieve.pytorch.data.loader import Loader
+from reprieve.pytorch.data.loader import Loader, tracker_of
 from reprieve.pytorch.data.source import length_of
 from reprieve.pytorch.ddp import check_accelerator
 from reprieve.pytorch.session import Arguments, Framework, Session
@@ -231,15 +231,17 @@ class FrameworkRun:
 
 def draw_on(loader: Loader[Any]) -> Iterator[Any]:
     """Yield the rest of the open pass, or a new pass. Dropping the iterator leaves it open."""
-    while found := loader._draw():
-        yield found[0]
+    tracker = tracker_of(loader)
+    while drawn := tracker.draw():
+        yield drawn[0]
 
 
 def position(loader: Loader[Any]) -> tuple[int, bool]:
     """Return how many batches the latest pass has delivered, and whether it is still open."""
-    return loader._position, loader._open
+    tracker = tracker_of(loader)
+    return tracker.position, tracker.is_open
 
 
 def passes_done(loader: Loader[Any]) -> int:
     """Return how many passes over the loader have ended in this epoch."""
-    return loader._done
+    return tracker_of(loader).passes_done

@@ -151,7 +151,7 @@ def copy_on_write(tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
         return None
 
 
-def loads_plainly(module: torch.nn.Module) -> bool:
+def can_load_in_place(module: torch.nn.Module) -> bool:
     """Whether only torch's code runs in the module's `load_state_dict`, which then only copies."""
     submodules = list(module.modules())
     functions: list[Any] = [type(module).load_state_dict]

@@ -94,7 +94,7 @@ class Session:
         self._in_training: list[torch.nn.Module] = []
 
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(self.state.stage.close)
+        self._cleanup.callback(self.state.stager.close)
         try:
             backend = distributed.backend(writers.built_in(), self._tensor_io)
             self.driver = startup.start(self.settings, backend, self, counter)
@@ -104,7 +104,7 @@ class Session:
         self._cleanup.callback(self.driver.close)
         self._cleanup.callback(self.progress.close)
         try:
-            self._cleanup.enter_context(worker_signals.raised(self.driver.signals.numbers))
+            self._cleanup.enter_context(worker_signals.blocked(self.driver.signals.numbers))
             self._after_load()
             self.step: Callable[[bool], None] = self.driver.step
             if self._drill:
@@ -136,14 +136,14 @@ class Session:
         if attempt.job.world_size > 1:
             self.state.wrappers = ddp.find(self.state.live_objects())
         for wrapper in self.state.wrappers:
-            if reason := ddp.settle(wrapper):
+            if reason := ddp.fix_bucket_layout(wrapper):
                 _warn_of_ddp(attempt, wrapper, reason)
 
     def _after_load(self) -> None:
         attempt, loaded, progress = self.driver.attempt, self.driver.loaded, self.progress
         if loaded is not None and self.state.differing is not None:
             self._after_resize(loaded.world_size, self.state.differing)
-        for path in attempt.ranks.gather_decide(lambda: self.state.not_kept, _union):
+        for path in attempt.ranks.gather_decide(lambda: self.state.lost_on_load, _union):
             problem = f"state {path!r} is not what was saved, right after it was loaded"
             remedy = "have load_state_dict() restore it, unless it does so on first use"
             attempt.warn(Finding("state", problem, remedy))
@@ -212,7 +212,7 @@ class Session:
 
     def is_evaluating(self) -> bool:
         """The time between two passes over the data counts too, since it may take as long."""
-        between_passes = self.progress.idle_since == self.progress.steps
+        between_passes = self.progress.last_boundary == self.progress.steps
         return between_passes or not all(module.training for module in self._in_training)
 
     def close(self, error: BaseException | None) -> None:

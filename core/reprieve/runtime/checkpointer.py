@@ -146,7 +146,7 @@ class Checkpointer:
         work = self._take_snapshot if request.snapshot else self._write_in_background
         job.thread = threads.start("save", lambda: work(job, capture))
         if not isinstance(capture, Exception):
-            capture.settle(for_certain=request.for_certain)
+            capture.hold_training(for_certain=request.for_certain)
         job.released_at, job.waited_before = time.monotonic(), self._state.waited()
         self._attempt.timings.restart_step()
 
@@ -191,7 +191,7 @@ class Checkpointer:
                 reason=job.request.reason,
                 seconds=seconds,
                 held=held,
-                longest_step=attempt.timings.own_longest_step,
+                longest_step=attempt.timings.attempt_longest_step,
             )
 
     def _take_snapshot(self, job: _SaveJob, capture: Capture | Exception) -> None:

@@ -134,7 +134,7 @@ class Shutdown:
         setup, attempt = self._setup, self._attempt
         machine = setup.machine.current
         setup.status.report_exit(
-            ending.outcome.value, ending.error, ending.exit_code, secondary=bool(machine.failure)
+            ending.outcome, ending.error, ending.exit_code, secondary=bool(machine.failure)
         )
         if self._checkpointer is not None:
             patience = UNWIND_S if machine.failure else setup.settings.grace
@@ -159,7 +159,7 @@ class Shutdown:
             budget.seconds("leave the scheduler"), lambda: attempt.scheduler.leave(again=again)
         )
         code = _exit_code(attempt, ending, again=again)
-        attempt.status.report_requeue(requeued=again, exit_code=code)
+        attempt.status.report_requeue_decided(code)
         return attrs.evolve(ending, requeued=again, exit_code=code)
 
     def _tell_other_ranks(self, ending: Ending, budget: _Budget) -> None:
@@ -260,7 +260,7 @@ def _record_end(attempt: Attempt, ending: Ending, traceback: list[str]) -> None:
         exit_code=ending.exit_code,
         reason=ending.error or (ending.notice and ending.notice.reason),
         steps_lost=lost,
-        longest_step=attempt.timings.own_longest_step,
+        longest_step=attempt.timings.attempt_longest_step,
         rank=attempt.job.rank,
         traceback=traceback,
     )

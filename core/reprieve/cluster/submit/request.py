@@ -127,8 +127,8 @@ def find_run(command: Iterable[str]) -> Path | None:
 
 def lead_for(run_folder: Path | str | None) -> int:
     """Return a lead that is long enough for the steps and saves that the run has had so far."""
-    events = journal.read(storage_at(run_folder)) if run_folder else []
-    needed = Timings(PastTimings.of(History(events=events))).margin_s
+    history = History.read(storage_at(run_folder)) if run_folder else History(events=[])
+    needed = Timings(PastTimings.of(history)).margin_s
     return min(MOST_LEAD_S, max(DEFAULT_LEAD_S, math.ceil(needed)))
 
 

@@ -53,7 +53,7 @@ class TracedRun:
 
     def launch(self) -> None:
         """Start the command, and follow its trace until it exits or hangs."""
-        self.previous_attempt = max((event.attempt for event in self.scratch.events()), default=0)
+        self.previous_attempt = self.scratch.history().last_attempt
         self._progress_shown_at = time.monotonic()
         self.exit_status = self.scratch.launch(
             self._command.timeout_s,
@@ -83,9 +83,9 @@ class TracedRun:
 
     def ending(self, attempt: int) -> Mapping[str, Any]:
         """Return an attempt's outcome and reason, and its time if the journal has its end."""
-        for event in self.scratch.events():
-            if event.kind == "end" and event.attempt == attempt:
-                return {"time": event.time, **event.details}
+        record = self.scratch.history().attempt(attempt)
+        if record and record.end:
+            return {"time": record.end.time, **record.end.details}
         return {"outcome": "killed", "reason": f"it was killed (status {self.exit_status})"}
 
     def check_launch(self) -> None:
@@ -94,7 +94,7 @@ class TracedRun:
             timeout = show_seconds(self._command.timeout_s)
             problem = f"the command made no step, and did not end, for {timeout}"
             raise self.failure("hang", problem, "call run.step() in its loop, or raise --timeout")
-        all_attempts = {event.attempt for event in self.scratch.events()}
+        all_attempts = [record.number for record in self.scratch.history().attempts]
         attempts = sorted(attempt for attempt in all_attempts if attempt > self.previous_attempt)
         if not attempts:
             problem = f"the command ended with status {self.exit_status} before it entered a guard"

@@ -47,7 +47,7 @@ def identity_of(run: Any) -> dict[str, str]:
     return {name: getattr(run, name) for name in _FIELDS}
 
 
-def steered(given: Mapping[str, Any], recorded_id: str | None) -> dict[str, Any]:
+def resuming_arguments(given: Mapping[str, Any], recorded_id: str | None) -> dict[str, Any]:
     """Return the script's arguments for `wandb.init`, changed so that they resume `recorded_id`.
 
     An id that the script has chosen is kept. In a dry run, or with no API key, the run is offline.

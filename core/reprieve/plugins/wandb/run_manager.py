@@ -105,7 +105,7 @@ class RunManager:
             self.run.finish()
         if not self._is_rank_zero and not any(given.get(name) for name in _OWN_RUN_ARGUMENTS):
             return self._original_init(**{**given, "mode": "disabled"})
-        run = self._open(run_id.steered(given, self._recorded.get("id")))
+        run = self._open(run_id.resuming_arguments(given, self._recorded.get("id")))
         if run is not self.run and not run.disabled:
             try:
                 self._attach(run, has_script_id=bool(run_id.id_chosen_by_script(given)))

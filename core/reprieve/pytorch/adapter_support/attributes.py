@@ -26,14 +26,12 @@ from typing import Any
 import attrs
 import torch
 
-from reprieve.checkpoint.checksums import checksum
 from reprieve.errors import ReprieveError
 from reprieve.pytorch.adapter_support.state import is_saveable
-from reprieve.pytorch.io import buffers
 from reprieve.pytorch.state import dtensor
 from reprieve.pytorch.state.encode import Encoder, is_plain
+from reprieve.pytorch.state.fingerprint import fingerprint
 from reprieve.pytorch.state.objects import is_array
-from reprieve.pytorch.state.staging import fingerprint
 from reprieve.util.log import log
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -296,15 +294,7 @@ def _checksums(arrays: list[Any]) -> list[Any]:
     for index, array in enumerate(arrays):
         with contextlib.suppress(ReprieveError):  # A meta tensor, for one, has no contents.
             checksums.append(encoder.encode(dtensor.local(array), (str(index),)))
-    bounce = buffers.Bounce()
-    on_devices = {}
-    for name, tensor in encoder.tensors.items():
-        if tensor.is_cpu:
-            checksums.append(checksum(bounce.out_of(tensor)))
-        else:
-            on_devices[name] = tensor
-    # These are summed on their device, since a copy to the host would hold up every save.
-    return [*checksums, fingerprint(on_devices)]
+    return [*checksums, fingerprint(encoder.tensors)]
 
 
 def _fill_tensor(live: torch.Tensor, saved: torch.Tensor, *, same_memory: bool) -> None:

@@ -45,7 +45,7 @@ class RunFolderView:
         # An optional plugin is imported only if it is switched on.
         from reprieve.plugins.wandb import plugin
 
-        return plugin.steered(arguments, plugin.recall(self._location).get("id"))
+        return plugin.resuming_arguments(arguments, plugin.recall(self._location).get("id"))
 
     def tensorboard_folders(self) -> list[str]:
         """Return the folders that earlier attempts have written TensorBoard events to."""

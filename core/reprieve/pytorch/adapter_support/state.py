@@ -15,7 +15,7 @@ from reprieve.pytorch.state import dtensor, objects, restoring
 from reprieve.pytorch.state.encode import ON_CPU, Encoder
 
 
-class FrameworkState(objects.Guided):
+class FrameworkState(objects.StateWithLiveTensors):
     """The base of a state whose `state_dict` has the weights and optimizer states buried inside.
 
     A subclass has `state_dict` and `load_state_dict`, like any other state. Its `load_state_dict`
@@ -47,8 +47,8 @@ class FrameworkState(objects.Guided):
         weights = {name: each for name, each in module.state_dict().items() if name not in buffers}
         return self.arrange(weights)
 
-    def loads_plainly(self) -> bool:
-        return not self.has_load_hooks() and private_api.loads_plainly(self.module)
+    def can_load_in_place(self) -> bool:
+        return not self.has_load_hooks() and private_api.can_load_in_place(self.module)
 
 
 def load_on_cpu(state: Any) -> ObjectState:
@@ -77,7 +77,7 @@ def local_optimizer_state(
     `unsharded` is the framework's own way to get the state. If given, it is used for any optimizer
     but a ZeroRedundancyOptimizer.
     """
-    if unsharded is not None and dtensor.zero_inside(optimizer) is None:
+    if unsharded is not None and dtensor.zero_optimizer_of(optimizer) is None:
         return unsharded(optimizer)
     return dtensor.optimizer_state(optimizer)
 

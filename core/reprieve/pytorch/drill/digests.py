@@ -26,7 +26,7 @@ _HASHED_KINDS = ("numpy", "float", "int", "deque")
 
 
 def of_tensor(tensor: torch.Tensor) -> list[Any]:
-    content_hash = checksum(buffers.Bounce().out_of(tensor))[:16]
+    content_hash = checksum(buffers.BounceBuffer().out_of(tensor))[:16]
     if not tensor.is_floating_point():
         return [content_hash]
     total = sum_of_squares = 0.0

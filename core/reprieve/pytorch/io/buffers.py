@@ -49,7 +49,7 @@ def _memory_at(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
-class Bounce:
+class BounceBuffer:
     """Presents any tensor as bytes in row-major order. Each thread needs its own.
 
     A flat tensor is used where it lies. Any other passes through a small host buffer, part by part.

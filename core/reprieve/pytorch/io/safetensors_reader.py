@@ -116,7 +116,7 @@ def _read_file(checkpoint: Checkpoint, plan: _FilePlan) -> None:
 
 def _views_to_fill(plan: _FilePlan) -> Iterator[memoryview]:
     """Yield memory for each byte of the file, in order. The checksum needs unwanted bytes too."""
-    bounce = buffers.Bounce()
+    bounce = buffers.BounceBuffer()
     scratch = memoryview(bytearray(CHUNK_BYTES))
 
     def discard(size: int) -> Iterator[memoryview]:

@@ -50,7 +50,7 @@ class File:
     def chunks(self) -> Iterator[memoryview]:
         """Yield the file's bytes. Each chunk is valid only until the next one is asked for."""
         yield from buffers.slices(memoryview(self.header), CHUNK_BYTES)
-        bounce = buffers.Bounce()
+        bounce = buffers.BounceBuffer()
         for tensor in self.tensors:
             for view in bounce.out_of(tensor):
                 yield from buffers.slices(view, CHUNK_BYTES)

@@ -142,7 +142,7 @@ def from_local(shard: torch.Tensor, like: Any) -> torch.Tensor:
     return tensor
 
 
-def zero_inside(optimizer: Any) -> Any:
+def zero_optimizer_of(optimizer: Any) -> Any:
     """Return the ZeroRedundancyOptimizer that `optimizer` is or wraps, or None."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     zero_class = getattr(module, "ZeroRedundancyOptimizer", ())
@@ -154,7 +154,7 @@ def zero_inside(optimizer: Any) -> Any:
 
 def local_optimizer(optimizer: Any) -> Any:
     """Return the optimizer with this rank's parameters and state, which ZeRO keeps inside it."""
-    return getattr(zero_inside(optimizer), "optim", optimizer)
+    return getattr(zero_optimizer_of(optimizer), "optim", optimizer)
 
 
 def optimizer_state(optimizer: Any) -> Mapping[str, Any]:
@@ -162,7 +162,7 @@ def optimizer_state(optimizer: Any) -> Mapping[str, Any]:
 
     ZeRO's own `state_dict` needs all entries to be gathered on one rank first.
     """
-    zero = zero_inside(optimizer)
+    zero = zero_optimizer_of(optimizer)
     if zero is None:
         return optimizer.state_dict()  # type: ignore[no-any-return]
     if not isinstance(getattr(zero, "optim", None), torch.optim.Optimizer):

@@ -83,7 +83,7 @@ def _add_checksums(digest: xxhash.xxh3_128, checksums: torch.Tensor) -> None:
 def hash_contents(tensor: torch.Tensor) -> bytes:
     """Return a hash of the tensor's bytes in row-major order, whatever its device and strides."""
     digest = xxhash.xxh3_128()
-    for chunk in buffers.Bounce().out_of(tensor):
+    for chunk in buffers.BounceBuffer().out_of(tensor):
         digest.update(chunk)
     return digest.digest()
 

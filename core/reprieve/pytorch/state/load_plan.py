@@ -80,12 +80,12 @@ class LoadPlanner:
     def _match_object(self, live: Any, saved: ObjectState, *, in_place: bool) -> None:
         if saved.kind == "module" and isinstance(live, torch.nn.Module):
             module = objects.unwrap(live)
-            in_place = private_api.loads_plainly(module)
+            in_place = private_api.can_load_in_place(module)
             self._match(module.state_dict(), saved.state["state"], in_place=in_place)
         elif saved.kind == "optimizer":
             self._match(live, saved.state["state"], in_place=True)
-        elif isinstance(live, objects.Guided):
-            self._match(live.live_state(), saved.state, in_place=live.loads_plainly())
+        elif isinstance(live, objects.StateWithLiveTensors):
+            self._match(live.live_state(), saved.state, in_place=live.can_load_in_place())
         elif objects.kind_of(live) == "object":
             self._unmatched_objects.append((live, saved.state))
         else:

@@ -18,7 +18,7 @@ from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor
 
 
-class Guided(abc.ABC):
+class StateWithLiveTensors(abc.ABC):
     """A framework's state that can show a load the live tensors and optimizers inside it."""
 
     @abc.abstractmethod
@@ -26,7 +26,7 @@ class Guided(abc.ABC):
         """Return them nested as in its `state_dict`. Other entries may be left out."""
 
     @abc.abstractmethod
-    def loads_plainly(self) -> bool:
+    def can_load_in_place(self) -> bool:
         """Whether a load may read straight into the live tensors.
 
         That is safe only if none of the user's code gets to see both the live and the saved ones.

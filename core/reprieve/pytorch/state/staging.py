@@ -73,7 +73,7 @@ class LiveCapture:
     def release(self) -> None:
         pass
 
-    def settle(self, *, for_certain: bool) -> None:
+    def hold_training(self, *, for_certain: bool) -> None:
         pass
 
 
@@ -146,7 +146,7 @@ def is_guarded_by_checksums(tensor: torch.Tensor) -> bool:
 class StagedCapture:
     """The `Capture` for a background save.
 
-    The constructor, `settle` and `finish` run on the training thread.
+    The constructor, `hold_training` and `finish` run on the training thread.
     `fingerprint`, `take` and `release` run on the save's thread.
     """
 
@@ -265,7 +265,7 @@ class StagedCapture:
         self._copy_done.set()
         self._spare_buffers.clear()
 
-    def settle(self, *, for_certain: bool) -> None:
+    def hold_training(self, *, for_certain: bool) -> None:
         if self._has_unguarded or (for_certain and self._checksums):
             self._copy_done.wait()
 

@@ -27,7 +27,7 @@ from reprieve.settings import Settings
 from reprieve.util.log import log
 
 # `freeze` copies the tensors that have at most this many elements.
-_SMALL = 1 << 14
+_FREEZE_COPY_ELEMENTS = 1 << 14
 
 # What restoring Reprieve's internal state raises if a manifest has the wrong values for it.
 _MALFORMED_STATE_ERRORS = (
@@ -106,7 +106,7 @@ class TorchState:
         self._internal = internal
         self._trained = trained
         self._per_rank = [*settings.per_rank, *per_rank]
-        self.stage = Stager(overlaps=settings.overlap)
+        self.stager = Stager(overlaps=settings.overlap)
         # The session sets this once the model has been wrapped, which may be after the load.
         self.wrappers: list[DistributedDataParallel] = []
         # The random state with which the run's first attempt entered the guarded block.
@@ -114,7 +114,7 @@ class TorchState:
 
         # A restore sets the next four.
         self.differing: frozenset[str] | None = None  # As in `RankView`.
-        self.not_kept: list[str] = []  # The paths of values that an object was given, and lost.
+        self.lost_on_load: list[str] = []  # The paths of values that an object was given, and lost.
         self.restored_random: Mapping[str, Any] | None = None
         self._restored_ddp_syncs: list[bool] = []
 
@@ -128,12 +128,12 @@ class TorchState:
     @_gc_paused()
     def capture(self, *, background: bool = False) -> Capture:
         live = self.live()
-        return self.stage.start(live) if background else live
+        return self.stager.start(live) if background else live
 
     def live(self) -> LiveCapture:
         """Capture the state without copying any tensor."""
         # This asks each tensor for its address, which copy-on-write would take for a write.
-        self.stage.wait()
+        self.stager.wait()
         if self._frozen is not None:
             return self._frozen.capture
         values = self._collect_values()
@@ -197,7 +197,7 @@ class TorchState:
             )
 
     def waited(self) -> float:
-        return self.stage.waited_s
+        return self.stager.waited_s
 
     def may_differ(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in self._per_rank)
@@ -244,7 +244,7 @@ class TorchState:
         saved = decoder.decode_all(view.trees)
 
         def restore() -> None:
-            self.not_kept = restoring.restore(self._state, saved, decoder.origin, reserved)
+            self.lost_on_load = restoring.restore(self._state, saved, decoder.origin, reserved)
             self.differing = view.differing
             try:
                 self._restore_internal(saved)
@@ -287,7 +287,11 @@ class TorchState:
         `is_still_frozen` checks that they have not.
         """
         live = self.live()
-        large = {name: tensor for name, tensor in live.tensors.items() if tensor.numel() > _SMALL}
+        large = {
+            name: tensor
+            for name, tensor in live.tensors.items()
+            if tensor.numel() > _FREEZE_COPY_ELEMENTS
+        }
         tensors = {
             name: tensor if name in large else tensor.clone()
             for name, tensor in live.tensors.items()

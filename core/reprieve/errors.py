@@ -1,5 +1,8 @@
 """The exceptions that Reprieve raises to its users, and helpers that describe any exception."""
 
+# A shell reports this status for a process that Ctrl-C has ended.
+CTRL_C_EXIT_CODE = 130
+
 
 class ReprieveError(Exception):
     """The run cannot start, go on or be saved. The message says why, and what to change."""

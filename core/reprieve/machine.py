@@ -4,8 +4,9 @@ A preemption passes through the five states in order:
 
     ARMED         Training runs, and nobody has asked for anything.
     SIGNALLED     This rank has a notice. If it is a stop, the deadline is running.
-    AGREED        All ranks are at the safe point that they agreed on.
-    CHECKPOINTED  The state of that safe point is taken care of.
+    AGREED        This rank has reached the safe point that all ranks agreed on.
+    CHECKPOINTED  The state of that safe point is committed, or needs no save. For a periodic
+                  save, it may instead have been handed to a background thread.
     EXITED        The attempt is over, and has an `Outcome`.
 
 A periodic save takes the same path, and then returns to ARMED.
@@ -50,7 +51,7 @@ class Input(enum.Enum):
     COMMIT = "commit"
     HAND_OVER = "copy handed to the background"
     UNCHANGED = "nothing new to save"
-    GIVE_UP = "save given up"
+    SKIP = "save skipped"
     CONTINUE = "continue"
     LEAVE = "leave"
     FINISH = "finish"
@@ -69,7 +70,7 @@ class Outcome(enum.Enum):
 class Row:
     state: State
     input: Input
-    stopping: bool | None  # Whether the row needs a stop notice. None matches either way.
+    stopping: bool | None  # True: only with a stop notice. False: only without. None: either way.
     next: State
     outcome: Outcome | None = None
 
@@ -96,8 +97,8 @@ TABLE: tuple[Row, ...] = (
     Row(_S.AGREED, _I.COMMIT, None, _S.CHECKPOINTED),
     Row(_S.AGREED, _I.HAND_OVER, None, _S.CHECKPOINTED),
     Row(_S.AGREED, _I.UNCHANGED, None, _S.CHECKPOINTED),
-    Row(_S.AGREED, _I.GIVE_UP, False, _S.ARMED),
-    Row(_S.AGREED, _I.GIVE_UP, True, _S.SIGNALLED),
+    Row(_S.AGREED, _I.SKIP, False, _S.ARMED),
+    Row(_S.AGREED, _I.SKIP, True, _S.SIGNALLED),
     Row(_S.AGREED, _I.ERROR, False, _S.EXITED, _O.FAILED),
     Row(_S.AGREED, _I.ERROR, True, _S.EXITED, _O.CUT_SHORT),
     Row(_S.AGREED, _I.DEADLINE, False, _S.EXITED, _O.FAILED),
@@ -119,7 +120,7 @@ class IllegalInput(RuntimeError):
     """The table has no row for an input. That is a bug in Reprieve."""
 
 
-def exit_margin(grace: float) -> float:
+def exit_reserve(grace: float) -> float:
     """Return the part of a grace period that is kept for the requeue and the exit."""
     return min(5.0, grace / 4)
 
@@ -132,7 +133,7 @@ class Machine:
     outcome: Outcome | None = None
     stop: Notice | None = None  # The strongest stop notice so far.
     deadline: float = math.inf  # When the kill that follows a stop notice will come.
-    margin: float = 0.0  # The `exit_margin` of the notice that set the deadline.
+    reserve: float = 0.0  # The `exit_reserve` of the notice that set the deadline.
     failure: str | None = None  # Why the attempt cannot go on, such as a lost rank.
     leave_by: float = math.inf  # When the training thread must have left after a failure.
 
@@ -159,7 +160,7 @@ class Machine:
             return self
         stopping = attrs.evolve(self.feed(Input.STOP), stop=stop)
         if deadline < self.deadline:
-            return attrs.evolve(stopping, deadline=deadline, margin=exit_margin(grace))
+            return attrs.evolve(stopping, deadline=deadline, reserve=exit_reserve(grace))
         return stopping
 
     def on_failure(self, reason: str, *, patience: float, now: float) -> Machine:
@@ -181,8 +182,8 @@ class Machine:
 
     @property
     def save_by(self) -> float:
-        """When a save that is under way is cut short. It may use up half of the margin."""
-        return self.deadline - self.margin / 2
+        """When a save that is under way is cut short. It may use up half of the reserve."""
+        return self.deadline - self.reserve / 2
 
     @property
     def abort_at(self) -> float:
@@ -192,4 +193,4 @@ class Machine:
             return math.inf if self.outcome is Outcome.FINISHED else self.deadline
         if self.state in (State.AGREED, State.CHECKPOINTED):
             return min(self.leave_by, self.save_by)
-        return min(self.leave_by, self.deadline - self.margin)
+        return min(self.leave_by, self.deadline - self.reserve)

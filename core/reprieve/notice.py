@@ -92,7 +92,10 @@ def strongest(*notices: Notice | None) -> Notice | None:
     Among equals the first wins.
     """
     given = [notice for notice in notices if notice is not None]
-    return max(given, key=lambda notice: (notice.stop, not notice.requeue), default=None)
+    chosen = max(given, key=lambda notice: (notice.stop, not notice.requeue), default=None)
+    # A plugin's agreement may return a copy of a notice that has lost the origin.
+    originals = (each for each in given if each == chosen and origin_of(each) is not Origin.OTHER)
+    return next(originals, chosen)
 
 
 def encode_notice(notice: Notice | None) -> dict[str, Any] | None:

@@ -214,7 +214,7 @@ def test_the_timings_of_earlier_attempts_are_compared_with_the_grace(launch, fol
 def test_a_guess_is_no_ground_for_a_warning():
     guessed = Timings(PastTimings())
     guessed.checkpoint_bytes = 10**12
-    assert guessed.margin_s > 3600
+    assert guessed.stop_lead_s > 3600
     assert time_budget.check(guessed, 30) is None
 
 

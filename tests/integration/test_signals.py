@@ -1,5 +1,6 @@
 import asyncio
 import ctypes
+import json
 import logging
 import multiprocessing
 import os
@@ -320,3 +321,26 @@ def without_a_terminal(directory):
 def test_a_closed_log_pipe_does_not_cost_the_checkpoint(launch, folder):
     launch(without_a_terminal, folder).expect(75)
     assert checkpoints(folder) == ["step-00000003"]
+
+
+class ForksWhileLoading:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        if (child := os.fork()) == 0:
+            raise SystemExit(0)
+        os.waitpid(child, 0)
+
+
+def holding_the_folder(directory):
+    def each(run):
+        assert not json.loads((directory / ".owner").read_text()).get("released")
+
+    count(directory, state={"forks": ForksWhileLoading()}, each=each, simulate="TERM@2")
+
+
+def test_a_child_that_is_forked_during_the_start_leaves_the_attempt_alone(launch, folder):
+    launch(holding_the_folder, folder).expect(75)
+    launch(holding_the_folder, folder).expect(0)
+    assert [end.details["outcome"] for end in events(folder, "end")] == ["preempted", "finished"]

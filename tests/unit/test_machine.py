@@ -38,8 +38,8 @@ def test_a_preemption_visits_every_state_in_order():
     [
         ((Input.SAVE, *SAVE, Input.CONTINUE), State.ARMED, None),
         ((Input.SAVE, Input.AGREE, Input.HAND_OVER, Input.CONTINUE), State.ARMED, None),
-        ((Input.SAVE, Input.AGREE, Input.GIVE_UP), State.ARMED, None),
-        ((Input.SAVE, Input.AGREE, Input.STOP, Input.GIVE_UP), State.SIGNALLED, None),
+        ((Input.SAVE, Input.AGREE, Input.SKIP), State.ARMED, None),
+        ((Input.SAVE, Input.AGREE, Input.STOP, Input.SKIP), State.SIGNALLED, None),
         ((Input.SAVE, *SAVE, Input.STOP, Input.CONTINUE), State.SIGNALLED, None),
         ((Input.SAVE, *SAVE, Input.STOP, Input.LEAVE), State.EXITED, Outcome.PREEMPTED),
         ((Input.END, Input.COMMIT, Input.FINISH), State.EXITED, Outcome.FINISHED),

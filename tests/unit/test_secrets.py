@@ -48,3 +48,14 @@ def test_no_message_and_no_traceback_holds_a_secret(caplog, text):
     assert is_masked(caplog.text)
     assert "100% failed" in caplog.text
     assert "Traceback" in caplog.text
+
+
+def test_a_tokenizers_name_is_no_secret(caplog, monkeypatch):
+    monkeypatch.setenv("TOKENIZER_NAME", "gpt2-medium")
+    log.warning("resumed from /runs/gpt2-medium")
+    assert "/runs/gpt2-medium" in caplog.text
+
+
+def test_an_argument_that_cannot_be_formatted_raises_nothing(caplog):
+    log.warning("%d steps", "many")
+    assert "could not be formatted" in caplog.text

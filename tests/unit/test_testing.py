@@ -17,6 +17,7 @@ from harness import finish_saving, wait_for
 from installed_plugins import install
 from queue_scheduler import Queue
 from reprieve import Notice, ReprieveError, State, hookimpl
+from reprieve.cluster.scheduler import BaseScheduler
 from reprieve.runtime import watchdog
 from reprieve.testing import Ranks, check_agreement, check_writer
 from torch_writer import TorchWriter
@@ -265,3 +266,10 @@ def test_bad_input_is_named(call, message):
     with pytest.raises(ReprieveError, match=message):
         call()
     assert watchdog.time is time
+
+
+def test_only_rank_0_asks_the_scheduler_for_its_kill_timer(monkeypatch):
+    asked = []
+    monkeypatch.setattr(BaseScheduler, "kill_timer", lambda scheduler: asked.append(scheduler))
+    with Ranks(3):
+        assert len(asked) == 1

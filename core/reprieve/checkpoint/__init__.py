@@ -1,4 +1,4 @@
 """The run folder and its format: storage, manifests, commit, retention, the lock and the journal.
 
-Nothing here knows of other ranks, or imports torch.
+Nothing here communicates with other ranks, or imports torch.
 """

@@ -26,7 +26,7 @@ _WRITEBACK_BYTES = 8 << 20
 
 
 class Disk(Storage):
-    streams = 4
+    parallel_files = 4
     poll_interval_s = 0.1
 
     def __init__(self, path: Path) -> None:
@@ -97,7 +97,7 @@ class Disk(Storage):
     def appender(self, name: str, sort_key: str) -> Appender:
         return functools.partial(_append, self.path / name)
 
-    def claim_once(self, token: str, taken: str) -> bool:
+    def elect(self, token: str, taken: str) -> bool:
         # Unlike a new file, a rename also works on a full disk.
         os.rename(self.path / token, self.path / taken)
         return True

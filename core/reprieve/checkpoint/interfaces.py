@@ -62,10 +62,10 @@ class Capture(Protocol):
     def release(self) -> None:
         """Free the capture. Nothing more will be taken from it."""
 
-    def hold_training(self, *, for_certain: bool) -> None:
+    def hold_training(self, *, must_not_retry: bool) -> None:
         """Block the training thread until it may go on.
 
-        With `for_certain`, block it until training can no longer cause a `RetrySave`.
+        With `must_not_retry`, block it until training can no longer cause a `RetrySave`.
         """
 
 
@@ -77,7 +77,7 @@ class StateProvider(Protocol):
         """Return the seconds that later steps have waited, in all, for captures to be copied."""
 
     def may_differ(self, path: str) -> bool:
-        """Whether rank 0's value at `path` will do for all ranks of another world size."""
+        """Whether `per_rank` lets `path` differ between ranks. A resize then takes rank 0's."""
 
     def digests(self, nodes: list[Any], rank: int, fetch: Fetch) -> dict[str, str]:
         """Return a digest of each of these tensors, as `rank` wrote them."""
@@ -131,7 +131,7 @@ class TensorIO(Protocol):
         """Whether it can write while training goes on."""
 
     @property
-    def streams(self) -> bool:
+    def can_stream(self) -> bool:
         """Whether a `WritableStorage` is enough for it. Otherwise it needs the run folder."""
 
     def write(self, plan: WritePlan) -> Files: ...

@@ -23,8 +23,19 @@ FILE = "journal.jsonl"
 _PARTS = Path(FILE).stem
 # The process may be gone a moment after these events, and the next attempt acts on them.
 _DURABLE = ("end", "requeue", "retry", "simulate")
-# Later attempts act on these details, and none holds free text. Masking could only corrupt them.
-_IDENTIFIERS = ("outcome", "cause", "checkpoint", "check", "what", "host", "job_id", "scheduler")
+# Later attempts and other programs act on these details, and none holds free text. Masking could
+# only corrupt them.
+_IDENTIFIERS = (
+    "outcome",
+    "cause",
+    "checkpoint",
+    "check",
+    "what",
+    "host",
+    "job_id",
+    "scheduler",
+    "log",
+)
 
 
 def read(storage: Storage) -> list[Event]:

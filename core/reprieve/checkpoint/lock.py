@@ -32,7 +32,7 @@ _LONG_DEAD_S = 600.0
 # A killed process keeps its flock until the kernel has freed its memory.
 _DYING_S = 2.0
 
-_ADDRESS = b"for the owner "
+_REQUEST_PREFIX = b"for the owner "
 
 
 def read_claim(storage: Storage) -> Claim:
@@ -67,9 +67,9 @@ def is_alive(storage: Storage, *, for_certain: bool = False) -> bool:
     return claim != first and bool(claim) and not claim.get("released")
 
 
-def address(token: object) -> bytes:
+def request_text(token: object) -> bytes:
     """Return the text of a STOP or SAVE file that is meant only for the holder with this token."""
-    return _ADDRESS + f"{token}\n".encode()
+    return _REQUEST_PREFIX + f"{token}\n".encode()
 
 
 class FolderLock:
@@ -180,7 +180,7 @@ class FolderLock:
         for name in {"STOP", "SAVE"}.intersection(self._storage.names()):
             with contextlib.suppress(OSError):
                 text = self._storage.read(name, 200)
-                if text.startswith(_ADDRESS) and text != address(self._token):
+                if text.startswith(_REQUEST_PREFIX) and text != request_text(self._token):
                     self._storage.remove(name)
 
     def announce_leaving(self, within_s: float) -> None:

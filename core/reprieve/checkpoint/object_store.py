@@ -83,7 +83,7 @@ def _translated() -> Iterator[None]:
 
 
 class Bucket(Storage):
-    streams = 6
+    parallel_files = 6
     local_path = None
     poll_interval_s = 1.0
 
@@ -215,7 +215,7 @@ class Bucket(Storage):
     def appender(self, name: str, sort_key: str) -> Appender:
         return _PartAppender(self, Path(name), sort_key)
 
-    def claim_once(self, token: str, taken: str) -> bool | None:
+    def elect(self, token: str, taken: str) -> bool | None:
         try:
             self.read(token)
             self.create(taken, secrets.token_bytes(8))

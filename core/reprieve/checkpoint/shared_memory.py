@@ -34,8 +34,8 @@ _CHUNK_BYTES = 1 << 22
 class SharedMemoryStorage(WritableStorage):
     """One rank's slots, as a storage and as the target of saves. `slots` are their paths."""
 
-    def __init__(self, slots: Sequence[str], *, streams: int) -> None:
-        self.location, self.streams = MOUNT, streams
+    def __init__(self, slots: Sequence[str], *, parallel_files: int) -> None:
+        self.location, self.parallel_files = MOUNT, parallel_files
         self._slots = [os.open(slot, os.O_RDWR) for slot in slots]
         self._end = 0
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """What Reprieve needs from the place that holds a run: a filesystem or an object store.
 
-Names are relative to the run folder, with `/` between their parts. Every fault is an OSError.
+Names are relative to the run folder, with `/` between their parts. A fault is an OSError, except
+that `await_visible` raises `ReprieveError`.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class WritableStorage(abc.ABC):
     """The part of a storage that a save writes its files through. Shared memory has only this."""
 
     location: Path | str
-    streams: int  # How many files are best read or written at once.
+    parallel_files: int  # How many files are best read or written at once.
 
     @abc.abstractmethod
     def writing(self, name: str, size: int) -> AbstractContextManager[Callable[[Any], object]]:
@@ -116,7 +117,7 @@ class Storage(WritableStorage):
         """
 
     @abc.abstractmethod
-    def claim_once(self, token: str, taken: str) -> bool | None:
+    def elect(self, token: str, taken: str) -> bool | None:
         """Return True for exactly one of all the processes that call this with the same names.
 
         The winner leaves the file `taken`. The others get False, or FileNotFoundError if the file

@@ -160,7 +160,7 @@ class Timings:
         return max(self._saves, default=guess)
 
     @property
-    def margin_s(self) -> float:
+    def stop_lead_s(self) -> float:
         """How long before a kill to ask for a stop. It allows for a background save to finish."""
         return 1.5 * self.step_s + 2 * self.save_s + _SLACK_S
 

@@ -64,8 +64,7 @@ def _launch(words: list[str], loop: EventLoop) -> int:
     settings = _settings_from_environment()
     for plugin in registry.switched_on(settings):
         plugins.add(plugin)
-    if hasattr(scheduler, "reprieve_requeue"):
-        plugins.add(scheduler)
+    scheduler.register(plugins)
     return agent.Launcher(arguments, loop, settings, job, scheduler, plugins).run()
 
 

@@ -112,7 +112,7 @@ class Request:
         # The file names the holder, so that a later attempt drops it. A file that somebody has made
         # by hand is meant for any attempt, and is left as it is.
         if name not in storage.names():
-            storage.put(name, lock.address(token))
+            storage.put(name, lock.request_text(token))
         return cls(storage, name, token=token, attempt=attempt, events_before=events_before)
 
     def wait(self, timeout: float) -> str:
@@ -129,7 +129,7 @@ class Request:
                     "done. The request stands; see `reprieve status`, or give a longer --timeout"
                 )
             time.sleep(storage.poll_interval_s)
-        if self._is_unread() and storage.read(self._name, 200) == lock.address(self._token):
+        if self._is_unread() and storage.read(self._name, 200) == lock.request_text(self._token):
             storage.remove(self._name)
         return self._result_after_end()
 

@@ -61,7 +61,7 @@ def check(folder: RunFolder, name: str) -> dict[str, Any] | None:
                 checksums.verify(folder.storage, f"{checkpoint.folder}/{file_name}", entry)
                 advance(entry["bytes"])
 
-            threads.each(verify_file, list(contents.entries()), folder.storage.streams)
+            threads.each(verify_file, list(contents.entries()), folder.storage.parallel_files)
     except (Damaged, FileNotFoundError) as fault:
         # A copy under another name is never listed as a checkpoint, and is never pruned.
         if is_checkpoint_name(name) and name not in folder.checkpoints():

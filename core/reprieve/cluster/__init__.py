@@ -21,6 +21,7 @@ To add a built-in scheduler, for which `lsf.py` is a short example:
 2. Give the module a function `find(environ)`, which returns the scheduler with its `Job`, or None
    if the variables do not describe such a job.
 3. Call that function in `detect._find_built_in`.
+4. Optionally, add its variables to `preflight/filesystem.py`, and its batch script to `submit/`.
 
 A site can also add a scheduler without changing Reprieve, with the hooks `reprieve_scheduler` and
 `reprieve_requeue` of `reprieve.hooks`.

@@ -68,6 +68,11 @@ class BaseScheduler:
         """The name of the class that a warning blames."""
         return type(self).__name__
 
+    def register(self, plugins: hooks.Plugins) -> None:
+        """Offer this scheduler as the requeue backend, if its class has `reprieve_requeue`."""
+        if hasattr(self, "reprieve_requeue"):
+            plugins.add(self)
+
     def time_left(self) -> float | None:
         """Return the seconds until the job's time limit, or None if it has no limit.
 
@@ -83,7 +88,7 @@ class BaseScheduler:
     def kill_timer(self) -> KillTimer | None:
         """Return how long the scheduler waits between SIGTERM and SIGKILL, if that is known.
 
-        Every rank calls this at start-up. Rank 0 warns if a step and a save take longer than that.
+        Rank 0 calls this at start-up, and warns if a step and a save take longer than that.
         """
         return None
 

@@ -21,6 +21,7 @@ from collections.abc import Mapping
 from reprieve.cluster import parent_launcher
 from reprieve.cluster.commands import variable
 from reprieve.cluster.requeue import VERDICT_VARIABLE
+from reprieve.errors import CTRL_C_EXIT_CODE
 from reprieve.event import Finding
 from reprieve.settings import DEFAULT_EXIT_CODE, Settings
 
@@ -32,7 +33,7 @@ SETTING_VARIABLE = "REPRIEVE_EXIT_CODE"
 # SIGABRT, SIGBUS, SIGFPE, SIGKILL or SIGSEGV.
 FAILURES = (1, 2, 124, 126, 127, 132, 134, 135, 136, 137, 139)
 # A batch script does not retry after these: success, the default status of a stop, and Ctrl-C.
-NEVER_RETRIED = (0, DEFAULT_EXIT_CODE, 130)
+NEVER_RETRIED = (0, DEFAULT_EXIT_CODE, CTRL_C_EXIT_CODE)
 
 
 def is_announced(status: int, environ: Mapping[str, str]) -> bool:

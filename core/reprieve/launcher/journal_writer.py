@@ -23,7 +23,7 @@ _TIMEOUT_S = 5.0
 
 @attrs.frozen
 class JournalWriter:
-    """Nothing is written without a `run`, which only rank 0's guard gives to its launcher."""
+    """Nothing is written without a `run`, which is None unless this node hosts rank 0."""
 
     run: RunInfo | None
     _plugins: Plugins

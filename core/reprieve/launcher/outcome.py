@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import attrs
 
 from reprieve.cluster.worker_status import GuardStatus
+from reprieve.errors import CTRL_C_EXIT_CODE
 from reprieve.launcher import hang_diagnosis
 from reprieve.launcher.hang_diagnosis import StackGroup
 from reprieve.launcher.messages import Hang, NodeReport, RankReport, Stop
@@ -20,7 +21,6 @@ from reprieve.notice import NEW_NODES, Notice, Origin, origin_of
 from reprieve.util.units import show_seconds
 
 _HANG_EXIT_CODE = 124  # timeout(1) uses the same.
-_CTRL_C_EXIT_CODE = 130
 _MOST_RANKS_NAMED = 8
 # The other ranks may fail, and report it, before a launcher has seen the end of the rank that
 # caused it. So an end that no guard has reported is dated this much earlier than it was seen.
@@ -123,7 +123,7 @@ def stopped_before_start(stop: Stop, stop_code: int) -> RoundOutcome:
     """Return the outcome of a stop that came while there were no workers."""
     return RoundOutcome(
         action=Action.STOP,
-        exit_code=_CTRL_C_EXIT_CODE if stop.is_ctrl_c else stop_code,
+        exit_code=CTRL_C_EXIT_CODE if stop.is_ctrl_c else stop_code,
         reason=stop.notice.reason,
         notice=stop.notice,
         wants_requeue=not stop.is_ctrl_c,
@@ -161,7 +161,7 @@ def _stopped(
         # A guard has chosen the exit status, and has dealt with the requeue.
         exit_code, wants_requeue = guards_codes[0], False
     elif stop is not None and stop.is_ctrl_c:
-        exit_code, wants_requeue = _CTRL_C_EXIT_CODE, False
+        exit_code, wants_requeue = CTRL_C_EXIT_CODE, False
     else:
         exit_code = stop_code
         wants_requeue = uses_guard and all(each.requeue for each in guards_notices)

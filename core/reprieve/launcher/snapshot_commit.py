@@ -124,7 +124,7 @@ class SnapshotCommitter:
             return {"bytes": file.size, "xxh3_128": digest}
 
         names = [name for name in files if manifest.is_plain_name(name)]
-        return dict(zip(names, threads.each(copy, names, storage.streams), strict=True))
+        return dict(zip(names, threads.each(copy, names, storage.parallel_files), strict=True))
 
     def _commit(self, entries_by_node: list[_Entries]) -> None:
         assert self._open is not None

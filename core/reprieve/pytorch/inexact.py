@@ -1,4 +1,4 @@
-"""Warnings that a resume is not exact, which also go into the journal of the open guard.
+"""Warnings that a resume is not exact, which rank 0 also writes to its guard's journal.
 
 The code that finds such a cause may be a sampler on a prefetching thread, far from any guard. So
 the open guards are listed here, and are not passed down to each such place.

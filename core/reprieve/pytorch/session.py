@@ -19,6 +19,7 @@ from reprieve.hooks import CheckpointWriter
 from reprieve.plugins import registry
 from reprieve.pytorch import ddp, distributed, inexact, rng
 from reprieve.pytorch.data import worker_signals
+from reprieve.pytorch.data.passes import PassTracker
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
@@ -81,7 +82,7 @@ class Session:
             settings=self.settings,
             hosted=framework is not None,
             on_last_step=self._check_total,
-            observe_draw=(lambda *draw: self._probe.draw(*draw)) if self._drill else None,
+            observe_draw=self._draw_in_drill if self._drill else None,
         )
         self.state = TorchState(
             arguments.state,
@@ -121,14 +122,19 @@ class Session:
             return WatchedTensorIO(tensor_io, lambda: self._probe.after_write())
         return tensor_io
 
+    def _draw_in_drill(self, tracker: PassTracker[Any], next_batch: Callable[[], Any]) -> Any:
+        # The probe needs the driver, so it is built last. No batch is drawn before that.
+        return self._probe.draw(tracker, next_batch)
+
     def before_load(self, attempt: Attempt) -> None:
         """Pick the seeds of a new run. A checkpoint, if there is one, replaces them."""
         recording = inexact.recording(lambda reason: attempt.report("inexact", reason=reason))
         self._cleanup.enter_context(recording)
-        first, self.progress.seeded_apart = attempt.ranks.gather_decide(
+        first, seeded_apart = attempt.ranks.gather_decide(
             torch.initial_seed, lambda seeds: (seeds[0], len(set(seeds)) > 1)
         )
-        self.progress.seed = first if self.settings.seed is None else self.settings.seed
+        seed = first if self.settings.seed is None else self.settings.seed
+        self.progress.start_new_run(seed, seeded_apart=seeded_apart)
         self.find_ddp(attempt)
 
     def find_ddp(self, attempt: Attempt) -> None:

@@ -73,7 +73,7 @@ class Checkpointer:
         )
         self._protocol = SaveProtocol(self._committer, self._ranks, tensor_io)
         self._snapshotter = None
-        if snapshots and tensor_io.streams:
+        if snapshots and tensor_io.can_stream:
             self._snapshotter = Snapshotter(attempt, self._ranks, tensor_io, on_gpu=on_gpu)
         elif snapshots and attempt.job.rank == 0:
             log.info("snapshots are off, as they need the default writer")
@@ -146,7 +146,7 @@ class Checkpointer:
         work = self._take_snapshot if request.snapshot else self._write_in_background
         job.thread = threads.start("save", lambda: work(job, capture))
         if not isinstance(capture, Exception):
-            capture.hold_training(for_certain=request.for_certain)
+            capture.hold_training(must_not_retry=request.must_not_retry)
         job.released_at, job.waited_before = time.monotonic(), self._state.waited()
         self._attempt.timings.restart_step()
 
@@ -218,7 +218,7 @@ class Checkpointer:
             self._attempt.report("save_failed", line, warn=True, step=step, reason=describe(error))
 
     def wait(self, deadline: float = math.inf) -> None:
-        """Wait for the background save. `deadline` is when a save for a stop must be complete.
+        """Wait until the background save is done or cancelled. `deadline` is that of a stop.
 
         The background save is cancelled if there is time for the stop's save, but not for both. If
         there may not even be time for that, it is finished, since it has all but the last few
@@ -229,8 +229,10 @@ class Checkpointer:
             return
         now, needed = time.monotonic(), self._last_save_s * _SAFETY
         remaining = job.began + self._last_save_s - now
-        is_in_the_way = needed < deadline - now < needed + remaining
-        job.cancellation.superseded = deadline < math.inf if job.request.snapshot else is_in_the_way
+        if job.request.snapshot:
+            job.cancellation.superseded = deadline < math.inf  # It is of no use after a stop.
+        else:
+            job.cancellation.superseded = needed < deadline - now < needed + remaining
         job.thread.join()
 
     def wind_up(self, seconds: float) -> None:

@@ -6,7 +6,6 @@ A guard gets a `Driver` from `startup.start`. It calls `step` and `pause` at its
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import NoReturn
@@ -21,6 +20,7 @@ from reprieve.notice import Notice, strongest
 from reprieve.runtime import safe_points
 from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.checkpointer import Checkpointer
+from reprieve.runtime.cleanup import Cleanup
 from reprieve.runtime.counter import SafePoint
 from reprieve.runtime.heartbeat import Heartbeat
 from reprieve.runtime.interfaces import TrainingLoop
@@ -37,7 +37,7 @@ from reprieve.runtime.simulation import Simulator
 from reprieve.runtime.step_hooks import StepHooks
 from reprieve.runtime.uneven_steps import Position
 
-_ASKED = SaveRequest("save=True", for_certain=True)
+_ASKED = SaveRequest("save=True", must_not_retry=True)
 
 
 @attrs.define(kw_only=True, on_setattr=attrs.setters.NO_OP)
@@ -56,7 +56,7 @@ class Driver:
     _step_hooks: StepHooks
     _heartbeat: Heartbeat
     _shutdown: Shutdown
-    _cleanup: contextlib.ExitStack
+    _cleanup: Cleanup
 
     _due: int = attrs.field(default=0, init=False)  # The next step that takes the slow path.
     _deferred: Plan | None = attrs.field(default=None, init=False)  # From an unusable safe point.
@@ -158,11 +158,11 @@ class Driver:
         deferred, self._deferred = self._deferred or Plan(), None
         stop = strongest(agreed if agreed and agreed.stop else None, deferred.stop)
         if stop is not None:
-            self._router.await_announcement()
+            self._router.await_recorded()
             self._accept(stop)
         else:
             self._feed(Input.SAVE)
-        requested = self._inbox.saves.take() if agreed else None
+        requested = self._inbox.saves.take(agreed) if agreed else None
         saves = requested, deferred.save, scheduled
         return Plan(saves=saves, stop=stop, usable=self._loop.can_save(kind))
 
@@ -184,8 +184,6 @@ class Driver:
             self.checkpointer.save_for_stop(plan.stop, lambda: self._feed(Input.COMMIT))
             return plan.stop
         request = _request_of(plan, agreed)
-        if request.snapshot:
-            self._inbox.saves.drop_snapshot()
         if self.checkpointer.runs_in_background:
             self.checkpointer.start(request)
             self._feed(Input.HAND_OVER)
@@ -200,26 +198,26 @@ class Driver:
         request = None if plan.stop else _request_of(plan, agreed)
         self._deferred = Plan(saves=(request,), stop=plan.stop)
         self.attempt.counter.request_attention()
-        self._feed(Input.GIVE_UP)
+        self._feed(Input.SKIP)
 
     def _after_failed_save(self, error: ReprieveError, *, was_stopping: bool) -> None:
         """Training goes on after a failed periodic save, unless a rank or the store is lost."""
         if was_stopping or isinstance(error, (PeerLost, StoreLost)):
-            self._shutdown.give_up(error)
+            self._shutdown.fail(error)
         if self.attempt.machine.current.state is State.AGREED:
             self.checkpointer.report_failure(self.attempt.counter.steps, error)
-            self._feed(Input.GIVE_UP)
+            self._feed(Input.SKIP)
 
     def _accept(self, stop: Notice) -> None:
         """Take in a stop that all ranks know of, in case this rank has not heard of it yet."""
         self._inbox.start_deadline(stop)
         machine = self.attempt.machine.current
         if machine.stop is None:  # Another rank failed first, so this is no preemption.
-            self._shutdown.give_up(PeerLost(machine.failure or stop.reason))
+            self._shutdown.fail(PeerLost(machine.failure or stop.reason))
 
     def _leave(self, stop: Notice) -> NoReturn:
         self._accept(stop)
-        self._router.await_announcement()
+        self._router.await_recorded()
         preempted = self._shutdown.leave(stop)
         self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
         raise preempted
@@ -237,7 +235,7 @@ class Driver:
             raise ReprieveError("this run's guard has ended; call run.step() inside its with block")
         machine = self.attempt.machine.current
         if machine.failure or machine.state is State.EXITED:
-            self._shutdown.give_up(PeerLost(machine.failure or "the run has ended"))
+            self._shutdown.fail(PeerLost(machine.failure or "the run has ended"))
 
     def finish(self) -> None:
         """The guarded block has come to its end. That beats any notice, so the run finishes."""
@@ -257,15 +255,12 @@ class Driver:
 
     def fail(self, error: BaseException) -> None:
         """`error` is leaving the block. After a stop notice, `Preempted` is raised in its place."""
-        if os.getpid() == self._pid:
-            self._shutdown.on_exception(error)
+        self._shutdown.on_exception(error)
 
     def close(self) -> None:
         """Join every thread, and give back the signal handlers and the run folder."""
-        # A process that was forked inside the block must leave the parent's run alone.
-        if os.getpid() == self._pid:
-            self._closed = self.attempt.counter.needs_attention = True
-            self._cleanup.close()
+        self._closed = self.attempt.counter.needs_attention = True
+        self._cleanup.close()
 
 
 def _request_of(plan: Plan, agreed: Notice | None) -> SaveRequest:

@@ -1,7 +1,7 @@
 """How the ranks of an attempt take the run folder, check that all can use it, and give it back.
 
-Rank 0 takes the lock and leaves a token file, named for the attempt. Every rank must be able to see
-the token, which shows that they share one filesystem. At the end the token serves for an election.
+Rank 0 takes the lock and leaves a file, named for the attempt. Every rank must be able to see
+that file, which shows that they share one filesystem. At the end that file serves for an election.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class FolderAccess:
             self.lock.acquire()
             storage.retry(self._setup.folder.sweep)
             storage.retry(self.lock.drop_old_requests)
-            storage.retry(lambda: storage.put(_token(self._setup), b""))
+            storage.retry(lambda: storage.put(_election_file(self._setup), b""))
             history = storage.retry(lambda: History.read(storage))
         except OSError as error:
             raise _unwritable(self._setup, error) from error
@@ -74,8 +74,8 @@ class FolderAccess:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._storage.remove(_token(self._setup))
-            self._storage.remove(f"{_token(self._setup)}-taken")
+            self._storage.remove(_election_file(self._setup))
+            self._storage.remove(f"{_election_file(self._setup)}-taken")
         self.lock.release()
 
 
@@ -108,8 +108,8 @@ def record_attempt(attempt: Attempt, opened: Opened) -> None:
 
 def check_shared(setup: Setup) -> None:
     """Raise unless this rank sees rank 0's folder, and can write to it."""
-    storage, probe = setup.folder.storage, f"{_token(setup)}-probe-{setup.job.rank}"
-    storage.await_visible(_token(setup))
+    storage, probe = setup.folder.storage, f"{_election_file(setup)}-probe-{setup.job.rank}"
+    storage.await_visible(_election_file(setup))
     try:
         storage.retry(lambda: storage.put(probe, b"\n"))
         storage.retry(lambda: storage.remove(probe))
@@ -119,18 +119,18 @@ def check_shared(setup: Setup) -> None:
 
 def wins_election(setup: Setup) -> bool | None:
     """Return True on one rank of the job. None means that the storage cannot choose one."""
-    storage, token = setup.folder.storage, _token(setup)
+    storage, token = setup.folder.storage, _election_file(setup)
     try:
-        return storage.claim_once(token, f"{token}-taken")
+        return storage.elect(token, f"{token}-taken")
     except FileNotFoundError:
-        # Another rank has won, or else a clean-up or a job that took over has removed the token.
+        # Another rank has won, or else a clean-up or a job that took over has removed that file.
         replaced = read_claim(storage).get("token") not in (None, setup.ranks.session)
         return setup.job.rank == 0 and f"{token}-taken" not in storage.names() and not replaced
     except OSError:
         return setup.job.rank == 0
 
 
-def _token(setup: Setup) -> str:
+def _election_file(setup: Setup) -> str:
     return TEMPORARY + setup.ranks.session
 
 

@@ -2,7 +2,7 @@
 
 Signals, polled sources and messages from other ranks all arrive in the `Inbox`. A stop starts this
 rank's deadline there and then. The `NoticeRouter` does the rest, which may block on the network: it
-announces the stop to the other ranks, and asks the agreement for a safe point. The inbox exists
+posts the stop to the other ranks, and asks the agreement for a safe point. The inbox exists
 from the first moment of a guard, so what arrives before the ranks have met waits in it.
 """
 
@@ -49,8 +49,9 @@ class Inbox:
 
     def request_save(self, request: SaveRequest, notice: Notice | None = None) -> None:
         """Ask all ranks for a save. The agreement only finds the safe point for the request."""
-        self.saves.add(request)
-        self._queue(self.unsent, notice or Notice(request.reason, stop=False))
+        notice = notice or Notice(request.reason, stop=False)
+        self.saves.add(request, notice)
+        self._queue(self.unsent, notice)
         self._setup.counter.request_attention()
 
     def start_deadline(self, notice: Notice, *, send: bool = False) -> None:
@@ -69,7 +70,7 @@ class Inbox:
     def on_message(self, message: dict[str, Any]) -> None:
         """Take in what some rank has posted to all ranks. That rank may be this one."""
         notice = decode_notice(message.get("notice"))
-        if message["kind"] != "left":
+        if message["kind"] != "failed":
             # Each rank also asks the agreement itself, so that no rank passes a safe point after it
             # has heard of a stop.
             if notice:
@@ -100,7 +101,7 @@ class NoticeRouter:
         self._attempt, self._inbox = attempt, inbox
         self._agreement, self._position = agreement, position
         self._sending = threading.Lock()
-        self._announced, self._closed = threading.Event(), threading.Event()
+        self._recorded, self._closed = threading.Event(), threading.Event()
 
     def __enter__(self) -> NoticeRouter:
         self._thread = threads.start("notices", self._serve)
@@ -132,9 +133,9 @@ class NoticeRouter:
                         "the agreement refused a notice: %s", describe(error), exc_info=True
                     )
 
-    def await_announcement(self) -> None:
+    def await_recorded(self) -> None:
         """Give a stop a moment to reach the journal, so that it stands before what was done."""
-        self._announced.wait(0.2)
+        self._recorded.wait(0.2)
 
     def _serve(self) -> None:
         inbox = self._inbox
@@ -151,12 +152,12 @@ class NoticeRouter:
 
     def _handle(self, message: dict[str, Any]) -> None:
         if notice := decode_notice(message.get("notice")):
-            self._announce(notice, message["rank"])
+            self._record_notice(notice, message["rank"])
         elif message["kind"] == "waiting":
             waiting = Position(**message["position"])
             uneven_steps.watch(waiting, self._position, self._fail_on_all_ranks, self._closed)
 
-    def _announce(self, notice: Notice, rank: int) -> None:
+    def _record_notice(self, notice: Notice, rank: int) -> None:
         attempt, grace = self._attempt, grace_of(notice, self._attempt)
         where = f" on rank {rank}" if attempt.job.world_size > 1 else ""
         limit = f"within {show_seconds(grace)}" if grace < math.inf else "(again to abort)"
@@ -167,7 +168,7 @@ class NoticeRouter:
             rank=rank,
             grace=grace if grace < math.inf else None,
         )
-        self._announced.set()
+        self._recorded.set()
         if attempt.lock and notice.requeue:
             attempt.lock.announce_leaving(grace)
 
@@ -177,4 +178,4 @@ class NoticeRouter:
     def _fail_on_all_ranks(self, reason: str) -> None:
         self._fail(reason)
         with contextlib.suppress(StoreLost):
-            self._attempt.ranks.post({"kind": "left", "why": reason}, once="left")
+            self._attempt.ranks.post({"kind": "failed", "why": reason}, once="failed")

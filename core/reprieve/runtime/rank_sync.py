@@ -115,7 +115,7 @@ class RankSync:
                 return
 
     def listen(self, on_message: Callable[[dict[str, Any]], None]) -> None:
-        """Start the listener. If the store is lost, it passes on a message of the kind "left"."""
+        """Start the listener. If the store is lost, it passes on a message of the kind "failed"."""
 
         def serve() -> None:
             try:
@@ -129,7 +129,7 @@ class RankSync:
                     else:
                         on_message(message)
             except StoreLost as error:
-                on_message({"kind": "left", "why": str(error)})
+                on_message({"kind": "failed", "why": str(error)})
 
         self._listener = threads.start("listener", serve)
 

@@ -35,7 +35,8 @@ class Plan:
 def confirm(attempt: Attempt, position: Position, own: Plan) -> Plan:
     """Wait until all ranks are at this safe point, and put their plans together.
 
-    The result has any stop that a rank has heard of by now, since this save will serve for it too.
+    Each rank sends its machine's stop in place of `own.stop`. That includes a stop which has come
+    since the plan was made, for which this save will serve too.
     """
 
     def report() -> dict[str, Any]:

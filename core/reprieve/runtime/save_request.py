@@ -6,14 +6,16 @@ import threading
 
 import attrs
 
+from reprieve.notice import Notice
+
 
 @attrs.frozen
 class SaveRequest:
-    reason: str  # It is shown in the log and the journal, and decides nothing.
+    reason: str  # It is shown in the log and the journal. The runtime never reads it.
     # A snapshot goes to shared memory, and anything else to the run folder.
     snapshot: bool = attrs.field(default=False, kw_only=True)
     # The next safe point may be far off, so a background save must not need to be taken again.
-    for_certain: bool = attrs.field(default=False, kw_only=True)
+    must_not_retry: bool = attrs.field(default=False, kw_only=True)
 
 
 def merge(*requests: SaveRequest | None) -> SaveRequest | None:
@@ -22,7 +24,7 @@ def merge(*requests: SaveRequest | None) -> SaveRequest | None:
     if not given:
         return None
     chosen = min(given, key=lambda request: request.snapshot)
-    return attrs.evolve(chosen, for_certain=any(request.for_certain for request in given))
+    return attrs.evolve(chosen, must_not_retry=any(request.must_not_retry for request in given))
 
 
 class PendingSaves:
@@ -35,24 +37,21 @@ class PendingSaves:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._checkpoint: SaveRequest | None = None
-        self._snapshot: SaveRequest | None = None
+        self._snapshots: dict[Notice, SaveRequest] = {}
 
-    def add(self, request: SaveRequest) -> None:
+    def add(self, request: SaveRequest, sent_as: Notice) -> None:
         with self._lock:
             if request.snapshot:
-                self._snapshot = request
+                self._snapshots[sent_as] = request
             else:
                 self._checkpoint = merge(self._checkpoint, request)
 
-    def take(self) -> SaveRequest | None:
-        """Return the strongest request.
+    def take(self, agreed: Notice) -> SaveRequest | None:
+        """Return this rank's request for the safe point that was agreed on for `agreed`.
 
-        A request for a snapshot stays until `drop_snapshot`. If a checkpoint wins this safe point,
-        the snapshot's own notice may still arrive, and must not be taken for a checkpoint's.
+        Any agreed safe point serves for a checkpoint. A snapshot is taken only for the notice that
+        was sent for it, so that no other request can end up in shared memory.
         """
         with self._lock:
             checkpoint, self._checkpoint = self._checkpoint, None
-            return checkpoint or self._snapshot
-
-    def drop_snapshot(self) -> None:
-        self._snapshot = None
+            return merge(checkpoint, self._snapshots.pop(agreed, None))

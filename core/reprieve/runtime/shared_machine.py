@@ -20,7 +20,8 @@ class Ending:
     outcome: Outcome
     notice: Notice | None  # The stop notice, if that is why the attempt ended.
     error: str | None  # What went wrong. If nothing did, all ranks are ending together.
-    exit_code: int  # The exit status of the job as a whole.
+    # The exit status of the job as a whole. After a stop, the scheduler may still change it.
+    exit_code: int
     requeued: bool = False  # Whether a requeue was asked for, or may have been.
     # Another rank gives the job its exit status, and would take this one's for a failure.
     exits_with_zero: bool = False
@@ -54,7 +55,7 @@ class SharedMachine:
         with self.changed:
             before = self.current
             self._become(before.on_stop(notice, grace=grace, now=time.monotonic()))
-            if (self.current.stop, self.current.deadline) != (before.stop, before.deadline):
+            if self.current.stop is not before.stop or self.current.deadline < before.deadline:
                 if_new(self.current)
                 self._on_change()
         self.tell_observers()

@@ -8,6 +8,7 @@ may be broken by now, so every call that leaves the process has a timeout.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ import attrs
 
 from reprieve.checkpoint.history import History
 from reprieve.cluster import requeue
-from reprieve.errors import Preempted, ReprieveError, describe, exit_status
+from reprieve.errors import CTRL_C_EXIT_CODE, Preempted, ReprieveError, describe, exit_status
 from reprieve.machine import UNWIND_S, Input, Machine, Outcome
 from reprieve.notice import Notice, Origin, encode_notice, origin_of, strongest
 from reprieve.runtime import folder_access
@@ -64,6 +65,7 @@ class Shutdown:
     _signals: Signals
     _attempt: Attempt | None = None
     _checkpointer: Checkpointer | None = None
+    _pid: int = attrs.field(factory=os.getpid, init=False)
     _training_thread: int = attrs.field(factory=threading.get_ident, init=False)
     error: BaseException | None = attrs.field(default=None, init=False)  # What left the block.
 
@@ -71,7 +73,7 @@ class Shutdown:
         """End the attempt after its checkpoint, and return the exception that leaves the block."""
         return Preempted(self.end(Input.LEAVE, notice=stop).process_status)
 
-    def give_up(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception) -> NoReturn:
         """End the attempt at a safe point, because it cannot go on."""
         ending = self.end(Input.ERROR, describe(error))
         if ending.notice:
@@ -80,6 +82,8 @@ class Shutdown:
 
     def on_exception(self, error: BaseException) -> None:
         """End the attempt because `error` is leaving the block, unless it has ended already."""
+        if os.getpid() != self._pid:  # A forked child must leave its parent's attempt alone.
+            return
         machine, self.error = self._setup.machine, error
         if machine.ending is None:
             threads.within(1, self._signals.pass_on)
@@ -110,7 +114,7 @@ class Shutdown:
             if stop is None:
                 code = 0 if final.outcome is Outcome.FINISHED else status
             else:
-                code = 130 if origin_of(stop) is Origin.CTRL_C else settings.exit_code
+                code = CTRL_C_EXIT_CODE if origin_of(stop) is Origin.CTRL_C else settings.exit_code
             return Ending(
                 outcome=final.outcome,
                 notice=stop,
@@ -164,10 +168,10 @@ class Shutdown:
 
     def _tell_other_ranks(self, ending: Ending, budget: _Budget) -> None:
         ranks = self._setup.ranks
-        message = {"kind": "left", "why": ending.error, "rank": ranks.rank}
+        message = {"kind": "failed", "why": ending.error, "rank": ranks.rank}
         is_first = threads.within(
             budget.seconds("tell the other ranks"),
-            lambda: ranks.post(message | {"notice": encode_notice(ending.notice)}, once="left"),
+            lambda: ranks.post(message | {"notice": encode_notice(ending.notice)}, once="failed"),
             ignore=(StoreLost,),
         )
         if is_first is False:

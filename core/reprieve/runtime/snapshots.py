@@ -37,7 +37,7 @@ class Snapshotter:
         self._attempt, self._ranks = attempt, ranks
         self._share, self._on_gpu = launcher.share, on_gpu
         # Without a GPU the cores belong to the training, and one thread's time can be measured.
-        self._memory = SharedMemoryStorage(launcher.slots, streams=4 if on_gpu else 1)
+        self._memory = SharedMemoryStorage(launcher.slots, parallel_files=4 if on_gpu else 1)
         self._memory.clear()  # An earlier guard in this process may have left a snapshot.
         self._protocol = SaveProtocol(self._memory, ranks, tensor_io)
         self._due_at = time.monotonic() + _LEAST_INTERVAL_S

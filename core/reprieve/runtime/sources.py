@@ -8,6 +8,7 @@ import math
 import time
 
 from reprieve.cluster import clouds
+from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.preflight import time_budget
 from reprieve.notice import Notice
 from reprieve.runtime.attempt import Attempt
@@ -36,7 +37,9 @@ class Sources:
         self._attempt, self._inbox = attempt, inbox
         self._signals, self._schedule = signals, schedule
         self._countdown = Countdown(attempt.timings, attempt.settings.grace)
-        self._kill_timers = [attempt.environment.kill_timer(), attempt.scheduler.kill_timer()]
+        self._kill_timers: list[KillTimer | None] = []
+        if attempt.job.rank == 0:  # Slurm has to be asked, so only one rank does this.
+            self._kill_timers = [attempt.environment.kill_timer(), attempt.scheduler.kill_timer()]
         self._pollers = Pollers()
         self._long_notices: collections.Counter[str] = collections.Counter()
         self._ask_scheduler_at = -math.inf

@@ -1,9 +1,10 @@
 """Builds the parts of an attempt in the order in which they can exist, and restores the state.
 
-There are three stages. `_set_up` needs no other rank, and installs the signal handlers first, since
-a notice may come at any later moment. `_join` meets the other ranks and takes the run folder.
-`start` then loads the checkpoint and builds the driver. Each part gets all that it needs in its
-constructor, and puts its clean-up on an `ExitStack`.
+There are three stages. The first needs no other rank: `_set_up` finds the job and the plugins, and
+`_install_signals` follows at once, since a notice may come at any later moment. In the second,
+`_join` meets the other ranks and takes the run folder. The third loads the checkpoint and builds
+the driver. Each part is given the other parts that it uses when it is constructed, and is closed by
+the `Cleanup` that it is put on.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from reprieve.runtime import folder_access
 from reprieve.runtime.agreement import StoreAgreement
 from reprieve.runtime.attempt import Attempt, Setup
 from reprieve.runtime.checkpointer import Checkpointer
+from reprieve.runtime.cleanup import Cleanup
 from reprieve.runtime.counter import StepCounter
 from reprieve.runtime.driver import Driver
 from reprieve.runtime.environment import THIS_PROCESS, Environment
@@ -66,7 +68,7 @@ def start(
     environment: Environment = THIS_PROCESS,
 ) -> Driver:
     """Start an attempt on all ranks together. The caller must `close` the driver."""
-    with contextlib.ExitStack() as stack:
+    with Cleanup() as stack:
         setup = _set_up(settings, backend, counter, environment)
         stack.callback(_exit_if_off_main_thread, setup)
         inbox = Inbox(setup)
@@ -74,7 +76,7 @@ def start(
         heartbeat = Heartbeat(setup, backend, loop, inbox)
         stack.enter_context(heartbeat)
 
-        with contextlib.ExitStack() as connections:
+        with Cleanup() as connections:
             early = Shutdown(setup=setup, inbox=inbox, signals=signals)
             with Watchdog(setup.machine, early.abort), _ending_on_error(early):
                 joined = _join(setup, backend, loop, inbox, connections)
@@ -96,7 +98,8 @@ def start(
             )
             # This watchdog outlasts the connections, since closing them may block too.
             stack.enter_context(Watchdog(setup.machine, shutdown.abort))
-            stack.push(connections.pop_all())
+            stack.callback(connections.close)
+            connections.keep_open()
         stack.callback(checkpointer.close)
 
         with _ending_on_error(shutdown):
@@ -118,7 +121,6 @@ def start(
             stack.callback(lambda: step_hooks.end(shutdown.error))
             schedule = SaveSchedule(attempt, checkpointer)
             stack.enter_context(Sources(attempt, inbox, signals, schedule))
-            cleanup = contextlib.ExitStack()
             driver = Driver(
                 attempt=attempt,
                 loaded=loaded,
@@ -134,10 +136,10 @@ def start(
                 step_hooks=step_hooks,
                 heartbeat=heartbeat,
                 shutdown=shutdown,
-                cleanup=cleanup,
+                cleanup=stack,
             )
             driver.begin()
-        cleanup.push(stack.pop_all())
+        stack.keep_open()
         return driver
 
 
@@ -182,8 +184,7 @@ def _set_up(
     plugins.add(_BuiltIn(backend, store, ranks))
     for plugin in registry.switched_on(settings):
         plugins.add(plugin)
-    if hasattr(scheduler, "reprieve_requeue"):
-        plugins.add(scheduler)
+    scheduler.register(plugins)
     return Setup(
         environment=environment,
         settings=attrs.evolve(settings, signals=(*settings.signals, *scheduler.signals)),
@@ -222,7 +223,7 @@ class _BuiltIn:
         return next(each for each in self.backend.built_in_writers if each.name == settings.writer)
 
 
-def _install_signals(setup: Setup, inbox: Inbox, stack: contextlib.ExitStack) -> Signals:
+def _install_signals(setup: Setup, inbox: Inbox, stack: Cleanup) -> Signals:
     timer, grace = setup.environment.kill_timer(), setup.settings.grace
     signals = Signals(
         setup.settings.signals,
@@ -257,7 +258,7 @@ class _Joined:
 
 
 def _join(
-    setup: Setup, backend: Backend, loop: TrainingLoop, inbox: Inbox, stack: contextlib.ExitStack
+    setup: Setup, backend: Backend, loop: TrainingLoop, inbox: Inbox, stack: Cleanup
 ) -> _Joined:
     ranks, plugins, launcher = setup.ranks, setup.plugins, setup.status.launcher
     chosen: dict[str, Any] = {}

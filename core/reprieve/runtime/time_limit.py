@@ -56,7 +56,7 @@ class Countdown:
         assert notice.grace is not None
         key, at = f"notice/{notice.reason}", self._clock() + notice.grace
         known = self._deadlines.get(key)
-        if known is None and notice.grace < max(LONG_S, 2 * self._timings.margin_s):
+        if known is None and notice.grace < max(LONG_S, 2 * self._timings.stop_lead_s):
             return False
         self._deadlines[key] = _Deadline(notice, min(at, known.at) if known else at)
         return True
@@ -67,7 +67,7 @@ class Countdown:
     def time_to_train(self) -> float:
         at = self._earliest().at
         # The margin takes at most half of the attempt, or a run could requeue and never train.
-        return at - min(self._timings.margin_s, max(0.0, at - self._began) / 2) - self._clock()
+        return at - min(self._timings.stop_lead_s, max(0.0, at - self._began) / 2) - self._clock()
 
     def due(self) -> Notice | None:
         """Return the notice of the earliest deadline, if it is time to stop for it."""
@@ -76,7 +76,7 @@ class Countdown:
         earliest = self._earliest()
         left = earliest.at + earliest.overtime - self._clock()
         # If the moment has been missed, a late save is still better than none.
-        least = min(self._timings.margin_s, self._grace)
+        least = min(self._timings.stop_lead_s, self._grace)
         return with_grace(earliest.notice, round(max(left, least), 1))
 
     def _earliest(self) -> _Deadline:

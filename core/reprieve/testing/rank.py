@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from reprieve.checkpoint.interfaces import Files, StateMetadata
+from reprieve.checkpoint.interfaces import Capture, Files, StateMetadata
 from reprieve.errors import exit_status
 from reprieve.hooks import Agreement, Plugins, hookimpl, require
 from reprieve.machine import State
@@ -39,10 +39,10 @@ class _NoTensors:
 
     name = "reprieve.testing"
     background = True
-    streams = False
+    can_stream = False
     metadata = StateMetadata(trees={}, sizes={}, replicated={}, idle=set(), boxes={}, meshes={})
 
-    def capture(self, *, background: bool = False) -> _NoTensors:
+    def capture(self, *, background: bool = False) -> Capture:
         return self
 
     def waited(self) -> float:
@@ -56,7 +56,7 @@ class _NoTensors:
 
     def release(self) -> None: ...
 
-    def settle(self, *, for_certain: bool) -> None: ...
+    def hold_training(self, *, must_not_retry: bool) -> None: ...
 
     def write(self, *_: object) -> Files:
         return {}

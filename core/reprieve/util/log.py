@@ -13,7 +13,11 @@ log = logging.getLogger("reprieve")
 
 def _mask_secrets(record: logging.LogRecord) -> bool:
     """Mask secrets in the message and the traceback, before any handler sees them."""
-    record.msg, record.args = redact.masked(record.getMessage()), ()
+    try:
+        message = record.getMessage()
+    except Exception:  # Logging never raises to its caller, not even for a broken __repr__.
+        message = f"{record.msg} (the arguments of this message could not be formatted)"
+    record.msg, record.args = redact.masked(message), ()
     if record.exc_info:
         # A formatter prints `exc_text`, if that is set, in place of formatting `exc_info`.
         record.exc_text = redact.masked(logging.Formatter().formatException(record.exc_info))

@@ -11,9 +11,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|JWT", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASS|CRED|JWT", re.IGNORECASE)
 _URL_USER = re.compile(r"(://)[^/\s]+(?=@)")
-_URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
+# The bound keeps the search linear in a long text that has many URLs.
+_URL_QUERY = re.compile(r"(://[^\s?'\"]{1,2000}\?)[^\s'\"]+")
 # A storage driver may quote a request without its scheme and host.
 _REQUEST_QUERY = re.compile(r"((?<=\S)\?)[^\s'\"=?]+=[^\s'\"]*")
 _CREDENTIAL = re.compile(

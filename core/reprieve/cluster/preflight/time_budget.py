@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from reprieve.checkpoint.timing import Timings
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.event import Finding
-from reprieve.machine import exit_margin
+from reprieve.machine import exit_reserve
 from reprieve.util.units import show_seconds
 
 
@@ -26,10 +26,9 @@ def check(
     else:
         allowed_s = grace
         limit = f"grace is {show_seconds(grace)}"
-        remedy = (
-            f"get {math.ceil(timings.margin_s)} s of notice from the platform and set grace to that"
-        )
-    if timings.step_s + save_s <= allowed_s - exit_margin(allowed_s):
+        needed_s = math.ceil(timings.stop_lead_s)
+        remedy = f"get {needed_s} s of notice from the platform and set grace to that"
+    if timings.step_s + save_s <= allowed_s - exit_reserve(allowed_s):
         return None
 
     if timings.step_s > save_s:

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from reprieve.errors import exit_status
+from reprieve.errors import CTRL_C_EXIT_CODE, exit_status
 from reprieve.event import Event
 from reprieve.hooks import hookimpl
 from reprieve.job import Job
@@ -26,7 +26,6 @@ from reprieve.util.redact import masked
 __all__ = ["Plugin", "check", "recall", "resuming_arguments"]
 
 _LONGEST_TIMEOUT_S = 20.0
-_CTRL_C_STATUS = 130
 
 
 def _run_config(settings: Settings, job: Job, attempt: int, step: int) -> dict[str, Any]:
@@ -136,8 +135,8 @@ class Plugin:
 
     def _end_run(self, manager: RunManager, outcome: str, error: BaseException | None) -> None:
         if outcome in ("preempted", "cut short"):
-            if error is not None and exit_status(error) == _CTRL_C_STATUS:
-                manager.finish(_CTRL_C_STATUS, preempted=False)
+            if error is not None and exit_status(error) == CTRL_C_EXIT_CODE:
+                manager.finish(CTRL_C_EXIT_CODE, preempted=False)
             else:
                 # wandb would take a status of 0 for a run that is complete.
                 manager.finish(self._settings.exit_code or 1, preempted=True)

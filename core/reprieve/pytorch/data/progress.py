@@ -86,6 +86,10 @@ class Progress:
     def epoch(self) -> int:
         return self._epoch
 
+    def start_new_run(self, seed: int, *, seeded_apart: bool) -> None:
+        """Set the seed that the ranks have settled on. A checkpoint that is loaded replaces it."""
+        self.seed, self.seeded_apart = seed, seeded_apart
+
     @staticmethod
     def check_count(name: str, value: object) -> int:
         """Return a number of steps or epochs that the script gave, or raise if it is none."""
@@ -104,6 +108,7 @@ class Progress:
             seed=self.seed,
             rank=self._rank,
             seeded_apart=self.seeded_apart,
+            # The word "loader" in this setting is no path in the state. It allows such a restart.
             may_restart_streams="loader" in self._settings.per_rank,
             on_training_batch=self._note_training_batch,
             observe_draw=self._observe_draw,

@@ -49,7 +49,9 @@ def read(checkpoint: Checkpoint, reads: Reads, *, shown: bool) -> None:
     """Carry out `reads`, several files at a time. With `shown`, a long load logs its progress."""
     storage = checkpoint.storage
     files = [(rank, name) for rank in reads for name in checkpoint.manifest.files[rank]]
-    plans = threads.each(lambda file: _plan_file(checkpoint, reads, *file), files, storage.streams)
+    plans = threads.each(
+        lambda file: _plan_file(checkpoint, reads, *file), files, storage.parallel_files
+    )
     missing = {(rank, key) for rank, items in reads.items() for key in items}
     for (rank, _), plan in zip(files, plans, strict=True):
         missing -= {(rank, key) for key in plan.items}
@@ -68,7 +70,7 @@ def read(checkpoint: Checkpoint, reads: Reads, *, shown: bool) -> None:
                 storage.retry(lambda: _read_file(checkpoint, plan))
             advance(plan.entry["bytes"])
 
-        threads.each(load, plans, storage.streams)
+        threads.each(load, plans, storage.parallel_files)
 
 
 def _plan_file(checkpoint: Checkpoint, reads: Reads, rank: int, name: str) -> _FilePlan:

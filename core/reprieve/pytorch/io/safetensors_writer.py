@@ -99,7 +99,7 @@ def write(plan: WritePlan) -> Files:
 
     # With the largest files first, the threads finish at about the same time.
     names = sorted(files, key=lambda name: -files[name].size)
-    entries = threads.each(write_one, names, plan.storage.streams)
+    entries = threads.each(write_one, names, plan.storage.parallel_files)
     return dict(sorted(zip(names, entries, strict=True)))
 
 

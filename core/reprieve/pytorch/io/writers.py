@@ -66,7 +66,7 @@ class _StreamingIO:
     shown: bool
     name: str = SafetensorsWriter.name
     background: bool = True
-    streams: bool = True
+    can_stream: bool = True
 
     def write(self, plan: WritePlan) -> Files:
         return safetensors_writer.write(plan)
@@ -83,7 +83,7 @@ class _LocalFolderIO:
     writer: CheckpointWriter
     storage: Storage
     shown: bool
-    streams: bool = False
+    can_stream: bool = False
 
     @property
     def name(self) -> str:
@@ -106,7 +106,7 @@ class _LocalFolderIO:
                 self.storage.upload(folder / name, f"{plan.folder}/{name}")
                 return {"bytes": size, "xxh3_128": digest}
 
-            entries = threads.each(upload, list(written), plan.storage.streams)
+            entries = threads.each(upload, list(written), plan.storage.parallel_files)
         return dict(zip(written, entries, strict=True))
 
     def _check_names(self, written: object, stem: str) -> None:
@@ -156,7 +156,7 @@ class _LocalFolderIO:
                 storage.download(f"{checkpoint.folder}/{name}", folder / name, files[name]["bytes"])
                 checksums.verify(Disk(folder), name, files[name])
 
-            threads.each(download, list(files), storage.streams)
+            threads.each(download, list(files), storage.parallel_files)
             tensors = dict(self.writer.read(folder, manifest.stem(rank), list(items)))
             for name, item in items.items():
                 # The tensor leaves the dict, so that its memory is freed once it has been copied.

@@ -73,7 +73,7 @@ class LiveCapture:
     def release(self) -> None:
         pass
 
-    def hold_training(self, *, for_certain: bool) -> None:
+    def hold_training(self, *, must_not_retry: bool) -> None:
         pass
 
 
@@ -265,8 +265,8 @@ class StagedCapture:
         self._copy_done.set()
         self._spare_buffers.clear()
 
-    def hold_training(self, *, for_certain: bool) -> None:
-        if self._has_unguarded or (for_certain and self._checksums):
+    def hold_training(self, *, must_not_retry: bool) -> None:
+        if self._has_unguarded or (must_not_retry and self._checksums):
             self._copy_done.wait()
 
     def finish(self) -> str | None:

@@ -172,6 +172,16 @@ def test_every_package_is_described():
     assert sorted(re.findall(r"^\| \d \| `(\w+)/`", table, re.MULTILINE)) == sorted(packages)
 
 
+def test_the_frameworks_versions_are_those_of_the_extras():
+    project = (ROOT / "pyproject.toml").read_text()
+    table = section("guide/frameworks.md", "## Versions")
+    rows = re.findall(r"^\| `(\w+)` \| (\S+) \| (\S+) \|", table, re.MULTILINE)
+    assert [package for package, _, _ in rows] == ["lightning", "accelerate", "transformers"]
+    for package, oldest, newest in rows:
+        assert f'"{package}>={oldest}"' in project
+        assert f'"{package}=={newest}.*"' in project
+
+
 def test_the_batch_script_is_the_one_that_is_tested():
     shown = blocks((DOCS / "guide/slurm.md").read_text(), "bash")
     assert shown == [(ROOT / "examples/train.sbatch").read_text()]

@@ -25,6 +25,7 @@ def test_a_stop_at_every_step(job, same_as_alone):
     assert events(folder, "end")[-1].step == STEPS
 
 
+@pytest.mark.fast
 def test_a_stop_at_every_epoch_end_and_inside_a_window(job, same_as_alone):
     check = same_as_alone(job)
     epoch_ends = [("epoch end", epoch) for epoch in range(EPOCHS - 1)]
@@ -53,6 +54,7 @@ def test_a_damaged_newest_checkpoint(job, launch, folder, tmp_path):
     assert events(folder, "start")[1].step == 4
 
 
+@pytest.mark.fast
 def test_a_finished_run_started_again_does_nothing(job, launch, folder):
     value = launch(job, folder).value
     before = trace(folder), checkpoints(folder)

@@ -60,6 +60,7 @@ def inspect(directory):
 
 
 @pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 1), *slow((2, 0))])
+@pytest.mark.fast
 def test_a_kill_at_every_file_operation_of_a_save_and_a_prune(launch, tmp_path, ranks, victim):
     resumed, killed_in = [], set()
     for number in itertools.count(1):
@@ -125,6 +126,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.fast
 def test_a_damaged_checkpoint_is_set_aside_loudly(launch, folder, damage):
     launch(count, folder, ranks=2, save_every=2, simulate="TERM@4").expect(75)
     DAMAGE[damage](folder / "step-00000004")

@@ -113,6 +113,7 @@ def test_three_ranks_stopped_several_times(launch, alone, folder, options):
     assert finish(launch, folder, ranks=3, **options) == alone(ranks=3, **options)
 
 
+@pytest.mark.fast
 def test_three_ranks_stopped_after_a_validation(launch, alone, folder):
     launch(train, folder, ranks=3, stop_in=("epoch end", 0)).expect(75)
     assert finish(launch, folder, ranks=3) == alone(ranks=3)

@@ -59,6 +59,7 @@ def test_saves_by_the_clock_go_through_a_round(launch, folder):
     assert events(folder, "save")[0].details["reason"].startswith("timer")
 
 
+@pytest.mark.fast
 def test_ranks_that_learn_from_a_peer_take_the_same_path(launch, folder):
     launch(endless, folder, ranks=3, simulate="TERM@2:1", plugins=[Watcher(folder)]).expect(75)
     for each in range(3):
@@ -127,6 +128,7 @@ def test_a_file_store_serves_as_well(launch, folder):
 # The bounded way out.
 
 
+@pytest.mark.fast
 def test_no_safe_point_in_time_while_the_main_thread_is_stuck(launch, folder):
     job = launch(stuck, folder, True, grace=10, plugins=[Recorder(folder)])
     wait_for(lambda: trace(folder))

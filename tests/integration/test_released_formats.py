@@ -63,6 +63,7 @@ def job(directory, version, **settings):
 
 
 @pytest.mark.parametrize("version", range(1, manifest.FORMAT + 1))
+@pytest.mark.fast
 def test_it_resumes_as_if_this_release_had_written_it(launch, folder, tmp_path, version):
     shutil.copytree(FIXTURES / f"format-{version}", folder)
     launch(job, folder, version, ranks=2).expect(0)
@@ -78,6 +79,7 @@ def in_folder(working_directory, job, *args, **settings):
 
 
 @pytest.mark.parametrize("name", released_jobs.RUNS)
+@pytest.mark.fast
 def test_a_run_stopped_mid_epoch_finishes_as_its_release_finished_it(launch, tmp_path, name):
     job, argument, _, ranks = released_jobs.RUNS[name]
     shutil.copytree(FIXTURES / "mid-epoch" / name / "run", tmp_path / "run")

@@ -106,6 +106,7 @@ def test_another_batch_size_with_workers_and_padding(launch, folder):
     assert (set(seen), len(seen)) == (set(range(SAMPLES)), SAMPLES + 2)
 
 
+@pytest.mark.fast
 def test_after_the_change_resumes_are_exact_again(launch, folder, tmp_path):
     launch(plain, folder, "FSDP2", ranks=2, simulate="TERM@2").expect(75)
     shutil.copytree(folder, tmp_path / "alone")

@@ -24,6 +24,7 @@ def raising(directory, number, step=3, **settings):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
+@pytest.mark.fast
 def test_one_command_starts_resumes_and_then_does_nothing(launch, folder, number):
     job = launch(raising, folder, number).expect(75)
     assert f"{number.name}: saving and stopping within 30 s" in job.output
@@ -183,6 +184,7 @@ def test_a_signal_to_a_forked_child_does_not_preempt_the_parent(launch, folder):
     assert not events(folder, "notice")
 
 
+@pytest.mark.fast
 def test_ctrl_c_saves_and_stops_without_a_requeue(launch, folder):
     launch(raising, folder, signal.SIGINT, plugins=[Recorder(folder)]).expect(130)
     assert checkpoints(folder) == ["step-00000003"]

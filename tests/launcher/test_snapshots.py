@@ -67,6 +67,7 @@ with guard(sys.argv[1], {"x": torch.zeros(1)}, keep=2) as run:
 """
 
 
+@pytest.mark.fast
 def test_a_committed_snapshot_takes_the_place_of_no_checkpoint(run, script, folder):
     run("--snapshot-share=100%", script(SAVES_AROUND_A_CRASH), folder).expect(0)
     asked, snapshot, last = events(folder, "save")

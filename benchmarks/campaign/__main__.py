@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent.parent
 LANES = 3
-sys.path.insert(0, str(HERE.parent / "tests/support"))
+sys.path[:0] = [str(HERE.parent / "tests/support"), str(HERE.parent / "tests")]
 
 
 def attempt(seed, root):

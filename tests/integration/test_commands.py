@@ -25,7 +25,7 @@ from user_input import command
 def weights_of(job, directory, *arguments, **options):
     """Run a job from `sharding`, and return the digest of its final weights."""
     digests = []
-    sharding.outcome = lambda net, _: digests.append(digest(dict(net.state_dict())))
+    sharding.state_digest = lambda net, _: digests.append(digest(dict(net.state_dict())))
     job(directory, *arguments, **options)
     return digests[0]
 

@@ -88,7 +88,7 @@ UNUSED_GROUPS = []
 
 def cause_next_fault(directory, faults, batch):
     """Cause the next fault if it is due. Each set of workers meets at most one fault."""
-    port = os.environ["MASTER_PORT"]  # Each set of workers has a port of its own.
+    port = os.environ.get("MASTER_PORT")  # Each set of workers has a port of its own.
     for number, (name, rank, at) in enumerate(faults):
         record = Path(f"{directory}.fault-{number}")
         if record.exists():

@@ -83,6 +83,7 @@ class Trial:
         work, arguments, ranks = job.train, (place, self.adapter, self.workers), self.size
         if supervise:
             limits = ["--step-timeout=6", "--eval-timeout=6", "--save-timeout=6"]
+            limits.append("--startup-timeout=90")  # A rank may be frozen in its first step.
             words = f"--nproc-per-node={ranks}", "--max-restarts=99", *limits, job.__file__
             work, arguments, ranks = supervised.reprieve_run, (place, *words, *arguments), 1
         home, env = place / f"job-{next(self._numbers)}", {_MARK: str(place)}

@@ -124,6 +124,39 @@ def test_a_hung_rank_gives_its_stack_and_runs_no_further(
     assert "Thread 0x" in log.read_text().partition("stacks at the hang")[2]
 
 
+FROZEN_AFTER_THE_FIRST_STEP = """
+import signal, threading
+from reprieve.runtime.heartbeat import Heartbeat
+from reprieve_torch import guard
+
+published, update = threading.Semaphore(0), Heartbeat.update
+Heartbeat.update = lambda self: (update(self), published.release())
+
+class SlowToCapture:
+    is_training = False
+    def state_dict(self):
+        if self.is_training:  # A whole heartbeat comes while the first step checks the state.
+            while published.acquire(blocking=False):
+                pass
+            published.acquire()
+            published.acquire()
+        return {}
+    def load_state_dict(self, state): pass
+
+slow = SlowToCapture()
+with guard("run", {"slow": slow}) as run:
+    slow.is_training = True
+    run.step()
+    signal.raise_signal(signal.SIGSTOP)
+"""
+
+
+def test_the_limit_for_a_step_applies_as_soon_as_the_first_step_is_over(run, script, folder):
+    flags = "--step-timeout=5", "--startup-timeout=60", "--max-restarts=0", "--snapshot-share=off"
+    run(*flags, script(FROZEN_AFTER_THE_FIRST_STEP)).expect(124)
+    assert [event.details["limit"] for event in events(folder, "hang")] == [5]
+
+
 STUCK_AFTER_RAISING = """
 import atexit, time
 from reprieve_torch import guard

@@ -100,6 +100,7 @@ class Driver:
         self._simulator.raise_due(steps)
         self._heartbeat.note_step(asked_to_save=save)
         self._reach("step", _ASKED if save else self._schedule.at_step(steps))
+        self._heartbeat.update()  # The first step ends the start-up, and its longer time limit.
         # Plugins are called after the safe point, so that a notice does not wait for them.
         if is_for_plugins:
             self._step_hooks.call_due(self._save_and_wait)

@@ -26,6 +26,8 @@ class Heartbeat:
         self._is_saving = False
         self._asked_to_save_at = -1
         self._plugins_called_at = -1
+        # Without this lock, the heartbeat could overwrite a new phase with the one before it.
+        self._publishing = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -62,23 +64,29 @@ class Heartbeat:
         self.update()
 
     def update(self) -> None:
-        """Publish the phase. The training thread calls this too, as it may then hold the GIL."""
+        """Publish the phase.
+
+        The training thread calls this whenever it changes the phase. The next heartbeat may never
+        come, because the process may be frozen or the training thread may hold the GIL by then.
+        """
         if self._setup.status.launcher is None:
             return
-        steps, point = self._counter.steps, self._counter.steady_point
+        with self._publishing:
+            steps, point = self._counter.steps, self._counter.steady_point
+            self._shared[worker_status.PHASE] = self._phase(steps, point)
+            self._shared[worker_status.POINT] = point
+            self._shared[worker_status.PHASE_AT] = steps
+
+    def _phase(self, steps: int, point: int) -> Phase:
         if self._is_saving:
-            phase = Phase.SAVE
-        elif self._plugins_called_at == steps:
-            phase = Phase.PLUGIN
-        elif not point:
-            phase = Phase.STARTUP
-        elif self._asked_to_save_at == steps or self._loop.is_evaluating():
-            phase = Phase.EVALUATION
-        else:
-            phase = Phase.STEP
-        self._shared[worker_status.PHASE] = phase
-        self._shared[worker_status.POINT] = point
-        self._shared[worker_status.PHASE_AT] = steps
+            return Phase.SAVE
+        if self._plugins_called_at == steps:
+            return Phase.PLUGIN
+        if not point:
+            return Phase.STARTUP
+        if self._asked_to_save_at == steps or self._loop.is_evaluating():
+            return Phase.EVALUATION
+        return Phase.STEP
 
     def _beat(self) -> None:
         shared = self._shared

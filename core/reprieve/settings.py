@@ -8,6 +8,7 @@ must also accept its own result, because `attrs.evolve` passes every field throu
 from __future__ import annotations
 
 import difflib
+import fnmatch
 import math
 import re
 import signal
@@ -20,7 +21,7 @@ import attrs
 
 from reprieve import plugin_settings
 from reprieve.errors import SettingError
-from reprieve.util import linux, units
+from reprieve.util import config, linux, units
 from reprieve.util.location import SecretInUrl, location
 
 # This is EX_TEMPFAIL of sysexits.h: a temporary failure, after which the user should try again.
@@ -28,9 +29,10 @@ DEFAULT_EXIT_CODE = 75
 
 _PREFIX = "REPRIEVE_"
 _WRITERS = ("safetensors", "dcp")
+_ON_CHANGE = ("keep", "apply")
 _CLOUDS = ("auto", "aws", "gcp", "azure")
 # These never come from the environment, because all the runs of a sweep would then share them.
-_SCRIPT_ONLY = ("directory", "plugins")
+_SCRIPT_ONLY = ("directory", "plugins", "config")
 # A process cannot catch these signals, cannot go on after them, or gets them in ordinary work.
 _UNUSABLE_SIGNALS = ("KILL", "STOP", "SEGV", "BUS", "FPE", "ILL", "ABRT", "CHLD", "VTALRM")
 _LONGEST_VALUE_SHOWN = 80
@@ -135,6 +137,24 @@ def _read_state_paths(value: Any) -> tuple[str, ...]:
     return tuple(units.tidy(item).strip("/") for item in items)
 
 
+def _read_names(value: Any) -> tuple[str, ...]:
+    items = _items(value, r"[,;]")
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("give names, such as 'tokens_seen' or 'model/cache'")
+    return tuple(units.tidy(item).strip("/`") for item in items)
+
+
+def _read_on_change(value: Any) -> str:
+    name = units.tidy(str(value)).lower()
+    if name not in _ON_CHANGE:
+        raise ValueError("choose keep or apply; to refuse a changed script, set strict=True")
+    return name
+
+
+def _read_config(value: Any) -> Mapping[str, Any] | None:
+    return None if value is None else config.flatten(value)
+
+
 def _read_plugins(value: Any) -> tuple[object, ...]:
     if isinstance(value, (list, tuple)):
         return tuple(value)
@@ -156,7 +176,8 @@ def _read_or_refuse(read: Callable[[Any], Any], name: str, value: object) -> Any
     try:
         return read(value)
     except (ValueError, OverflowError) as error:
-        shown = "..." if isinstance(error, SecretInUrl) else repr(value)
+        may_be_secret = isinstance(error, SecretInUrl) or name == "config"
+        shown = "..." if may_be_secret else repr(value)
         if len(shown) > _LONGEST_VALUE_SHOWN:
             shown = shown[: _LONGEST_VALUE_SHOWN - 3] + "..."
         raise SettingError(f"{name}={shown} cannot be used: {error}") from None
@@ -189,6 +210,12 @@ class Settings:
     writer: str = _field(_read_writer, default="safetensors")
     per_rank: tuple[str, ...] = _field(_read_state_paths, default=None)
     seed: int | None = _field(_optional(_whole(-(2**63), 2**64 - 1)), default=None)
+    start_step: int = _field(_whole(0), default=0)
+    start_epoch: int = _field(_whole(0), default=0)
+    config: Mapping[str, Any] | None = _field(_read_config, default=None, hash=False)
+    on_change: str = _field(_read_on_change, default="keep")
+    strict: bool = _field(units.switch, default=False)
+    ignore: tuple[str, ...] = _field(_read_names, default=None)
     requeue: bool = _field(units.switch, default=True)
     max_stalled_attempts: int | None = _field(_optional(_whole(1)), default=3)
     max_requeues: int | None = _field(_optional(_whole(0)), default=None)
@@ -207,6 +234,13 @@ class Settings:
     tune: plugin_settings.Tuning | None = _field(plugin_settings.read_tuning, default=None)
     compile_cache: bool = _field(units.switch, default=False)
     plugins: tuple[object, ...] = _field(_read_plugins, default=())
+
+
+def is_ignored(settings: Settings, name: str) -> bool:
+    """Whether `ignore` lists `name` or something that it is a part of. `.` and `/` are alike."""
+    path = name.replace(".", "/") + "/"
+    patterns = (pattern.replace(".", "/") + "/*" for pattern in settings.ignore)
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
 def resolve(given: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:

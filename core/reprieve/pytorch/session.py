@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -24,13 +25,14 @@ from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
+from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.objects import unwrap
 from reprieve.pytorch.state.train_state import TorchState, check_state
 from reprieve.runtime import startup
 from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.counter import SafePoint, StepCounter
-from reprieve.settings import Settings, resolve
+from reprieve.settings import Settings, is_ignored, resolve
 from reprieve.util.log import log, show_on_terminal
 
 
@@ -90,7 +92,16 @@ class Session:
             self.settings,
             trained=framework.trained if framework else tuple,
             per_rank=framework.per_rank if framework else (),
+            before_save=self._before_save,
         )
+        # A framework's loop keeps its variables in objects, which the state reaches.
+        self._inspector: ScriptInspector | None = None
+        if framework is None:
+            self._inspector = ScriptInspector(
+                self.progress,
+                reached=self.state.reached,
+                is_ignored=functools.partial(is_ignored, self.settings),
+            )
         self._entry_random = rng.capture()
         self._in_training: list[torch.nn.Module] = []
 
@@ -128,8 +139,7 @@ class Session:
 
     def before_load(self, attempt: Attempt) -> None:
         """Pick the seeds of a new run. A checkpoint, if there is one, replaces them."""
-        recording = inexact.recording(lambda reason: attempt.report("inexact", reason=reason))
-        self._cleanup.enter_context(recording)
+        self._reporter = self._cleanup.enter_context(inexact.Reporter(attempt))
         first, seeded_apart = attempt.ranks.gather_decide(
             torch.initial_seed, lambda seeds: (seeds[0], len(set(seeds)) > 1)
         )
@@ -202,6 +212,14 @@ class Session:
             reason = "the model was wrapped in DDP inside the guard, not before it"
             _warn_of_ddp(attempt, late[0], reason)
 
+    def at_slow_step(self) -> int | None:
+        self._reporter.raise_postponed()
+        return self._inspector.at_step() if self._inspector else None
+
+    def _before_save(self) -> None:
+        if self._inspector:
+            self._inspector.at_save()
+
     def _estimate_steps(self) -> float:
         total = math.inf
         with contextlib.suppress(Exception):  # The estimate serves only for a warning.
@@ -229,6 +247,8 @@ class Session:
                 self.driver.fail(error)
                 return
             try:
+                if self._inspector:
+                    self._inspector.at_exit()
                 self.progress.finish()
                 if self._drill:
                     self._probe.finish()

@@ -96,6 +96,7 @@ class Checkpointer:
             on_damage=lambda name, fault: attempt.report("damaged", checkpoint=name, reason=fault),
         ).load()
         if loaded is None:
+            attempt.status.counters[STEPS] = attempt.counter.steps = attempt.settings.start_step
             line = f"starting a new run in {attempt.settings.directory}"
             attempt.report("start", line, checkpoint=None, finished=False, seconds=0.0)
         else:

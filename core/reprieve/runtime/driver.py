@@ -94,6 +94,7 @@ class Driver:
         if not counter.has_stepped:
             counter.has_stepped = True
             self._loop.after_first_step()
+        wanted_by_loop = self._loop.at_slow_step()
         self.signals.take_back_handlers()  # A simulated signal must find them in place.
         if self._simulator.kills_at(steps):
             self.checkpointer.wait()  # A rehearsal then resumes from the same step every time.
@@ -105,7 +106,7 @@ class Driver:
         if is_for_plugins:
             self._step_hooks.call_due(self._save_and_wait)
         ahead = (self._schedule.next_step(steps), self._simulator.next_step(steps))
-        self._due = min(filter(None, (*ahead, self._step_hooks.due)), default=0)
+        self._due = min(filter(None, (*ahead, self._step_hooks.due, wanted_by_loop)), default=0)
 
     def _save_and_wait(self) -> None:
         self.checkpointer.wait()  # A periodic save of this same step will do.

@@ -49,6 +49,9 @@ class TrainingLoop(Protocol):
     def after_first_step(self) -> None:
         """This attempt's first step is complete, so the optimizer's state now exists."""
 
+    def at_slow_step(self) -> int | None:
+        """A step is off the fast path. Returns a later step at which to be called again, if any."""
+
     def can_save(self, kind: SafePoint) -> bool:
         """Whether a checkpoint of the present safe point would resume correctly."""
 

@@ -82,6 +82,8 @@ class _Loop:
 
     def after_first_step(self) -> None: ...
 
+    def at_slow_step(self) -> None: ...
+
     def can_save(self, kind: str) -> bool:
         return True
 

@@ -12,6 +12,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASS|CRED|JWT", re.IGNORECASE)
+# This is narrower, because training has settings such as `pad_token`, `label_key` and `passes`.
+_SECRET_SETTING = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|authorization|webhook|jwt"
+    r"|(api|access|private|licen[cs]e|wandb|ssh|account)[_.-]?key|(^|\.)(key|pwd|auth)$"
+    r"|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token$",
+    re.IGNORECASE,
+)
 _URL_USER = re.compile(r"(://)[^/\s]+(?=@)")
 # The bound keeps the search linear in a long text that has many URLs.
 _URL_QUERY = re.compile(r"(://[^\s?'\"]{1,2000}\?)[^\s'\"]+")
@@ -40,6 +47,11 @@ def secrets_in_environment() -> list[str]:
     values = (os.environ.get(name, "") for name in list(os.environ) if _SECRET_NAME.search(name))
     # A short value is a switch, and a path only says where a secret is kept.
     return [value for value in values if len(value) >= 8 and not value.startswith("/")]
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a setting of this name, such as `wandb.api_key` or `hfToken`, holds a secret."""
+    return _SECRET_SETTING.search(name) is not None
 
 
 def masked(text: str, known: Iterable[str] | None = None) -> str:

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from reprieve.checkpoint.interfaces import Capture, Fetch, StateMetadata
 from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError, SettingError, describe
-from reprieve.pytorch import ddp, rng
+from reprieve.pytorch import ddp, inexact, rng
 from reprieve.pytorch.io.safetensors_reader import ReadItem
-from reprieve.pytorch.state import objects, restoring, roles
+from reprieve.pytorch.state import objects, restoring, roles, unsaved
 from reprieve.pytorch.state.decode import Decoder, PlaceholderDecoder
 from reprieve.pytorch.state.encode import Encoder, dtype_of, storable
 from reprieve.pytorch.state.fingerprint import fingerprint, hash_contents
@@ -101,10 +101,12 @@ class TorchState:
         *,
         trained: Callable[[], Iterable[object]],
         per_rank: Iterable[str],
+        before_save: Callable[[], None],
     ) -> None:
         self._state = state
         self._internal = internal
         self._trained = trained
+        self._before_save = before_save
         self._per_rank = [*settings.per_rank, *per_rank]
         self.stager = Stager(overlaps=settings.overlap)
         # The session sets this once the model has been wrapped, which may be after the load.
@@ -127,8 +129,14 @@ class TorchState:
 
     @_gc_paused()
     def capture(self, *, background: bool = False) -> Capture:
-        live = self.live()
+        with inexact.saving():
+            self._before_save()
+            live = self.live()
         return self.stager.start(live) if background else live
+
+    def reached(self) -> set[int]:
+        """Return the ids of the objects, containers and tensors that a resume restores in place."""
+        return set(unsaved.held([self._state, *self.live_objects()]))
 
     def live(self) -> LiveCapture:
         """Capture the state without copying any tensor."""

@@ -100,6 +100,7 @@ class Session:
             self._inspector = ScriptInspector(
                 self.progress,
                 reached=self.state.reached,
+                saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )
         self._entry_random = rng.capture()
@@ -218,7 +219,7 @@ class Session:
 
     def _before_save(self) -> None:
         if self._inspector:
-            self._inspector.at_save()
+            self._inspector.at_save(is_last=lambda: bool(self.driver.attempt.machine.current.stop))
 
     def _estimate_steps(self) -> float:
         total = math.inf

@@ -1,0 +1,184 @@
+"""The guard names what the script's loop carries and a resume would lose, and nothing else."""
+
+import json
+import re
+import weakref
+
+import pytest
+import torch
+
+import reprieve
+from loop_shapes import IMPORTS, SHAPES, in_function
+from reprieve.pytorch.script import survey
+from reprieve_torch import guard
+
+
+@pytest.fixture
+def run_script(folder, caplog):
+    """Return a function that runs some code as a script, and returns the guard's warnings."""
+
+    def run_script(code, folder=folder, names=None, **settings):
+        torch.manual_seed(0)
+        model, kept = torch.nn.Linear(2, 2), {}
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        names = {} if names is None else names
+        names |= {"__name__": "__main__", "torch": torch, "guard": guard, "folder": folder}
+        names |= {"model": model, "optimizer": optimizer, "kept": kept, "settings": settings}
+        names["state"] = {"model": model, "optimizer": optimizer, "kept": kept}
+        caplog.clear()
+        try:
+            exec(compile(IMPORTS + code, "train.py", "exec"), names)
+        except reprieve.Preempted:
+            assert settings["simulate"]
+        said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+        return [line for line in said if re.search("ignore=|could not be checked|NameError", line)]
+
+    return run_script
+
+
+def named(warning):
+    return json.loads(re.search(r"ignore=(\[.*?\])", warning)[1])
+
+
+@pytest.mark.parametrize("wrap", [str, in_function], ids=["globals", "locals"])
+@pytest.mark.parametrize("title", SHAPES)
+def test_one_warning_names_what_a_resume_would_lose(run_script, title, wrap):
+    code, expected = SHAPES[title]
+    warnings = run_script(wrap(code))
+    assert [set(named(each)) for each in warnings] == ([expected] if expected else []), warnings
+
+
+COUNTED = SHAPES["counters and a best loss"][0]
+
+
+def test_objects_come_first_and_the_line_to_add_is_given(run_script):
+    [warning] = run_script(
+        "n, rows = 0, []\n"
+        "with guard(folder, state) as run:\n"
+        "    while run.steps < 3:\n"
+        "        n += 12345; rows.append(n); run.step()\n"
+    )
+    assert named(warning) == ["rows", "n"]
+    assert "`state.update(rows=rows, n=n)`" in warning
+    assert '`state["n"]` for `n`' in warning
+    assert "12345" not in warning
+
+
+@pytest.mark.parametrize("title", [title for title, (_, names) in SHAPES.items() if names])
+def test_the_names_in_the_warning_silence_it(run_script, title):
+    code, names = SHAPES[title]
+    assert run_script(code, ignore=sorted(names)) == []
+
+
+def test_a_stop_in_the_first_step_is_warned_too(run_script):
+    [warning] = run_script(SHAPES["containers and generators"][0], simulate="TERM@1")
+    assert {"window", "rng"} <= set(named(warning))
+
+
+def test_strict_makes_it_an_error(run_script):
+    with pytest.raises(reprieve.ReprieveError, match="`updates`"):
+        run_script(COUNTED, strict=True)
+
+
+def test_an_object_that_first_changes_late_is_named_at_a_save(run_script):
+    [warning] = run_script(
+        "rng = random.Random(0)\n"
+        "with guard(folder, state) as run:\n"
+        "    while run.steps < 6:\n"
+        "        if run.steps == 3: rng.random()\n"
+        "        run.step(save=run.steps == 4)\n"
+    )
+    assert named(warning) == ["rng"]
+
+
+@pytest.mark.parametrize(
+    ("loop", "remedy", "mended"),
+    [
+        (
+            "for index, x in enumerate(loader, 1):",
+            "`loader.enumerate(1)`",
+            "for index, x in loader.enumerate(1):",
+        ),
+        (
+            "for index, x in zip(range(4), loader):",
+            "`if index >= 4: break`",
+            "for index, x in loader.enumerate():\n            if index >= 4: break",
+        ),
+    ],
+)
+@pytest.mark.parametrize("stop", [2, 4])
+def test_the_remedy_for_a_count_is_exact(run_script, tmp_path, loop, remedy, mended, stop):
+    code = (
+        "with guard(folder, state, **settings) as run:\n"
+        "    loader = run.loader(range(6))\n"
+        "    for epoch in run.epochs(2):\n"
+        "        {}\n"
+        "            kept.setdefault('seen', []).append([epoch, index, x])\n"
+        "            run.step()\n"
+    )
+    assert remedy in run_script(code.format(loop), tmp_path / "naive", expected := {})[0]
+    assert run_script(code.format(mended), simulate=f"TERM@{stop}") == []
+    assert run_script(code.format(mended), names=(resumed := {})) == []
+    assert resumed["kept"] == expected["kept"]
+
+
+FINISHED = """
+with guard(folder, state) as run:
+    for epoch in run.epochs(2):
+        run.step()
+        metric = epoch
+"""
+
+
+@pytest.mark.parametrize("wrap", [str, in_function], ids=["globals", "locals"])
+@pytest.mark.parametrize("after", ["print(metric)", "def show(): print(metric)\nshow()"])
+def test_a_finished_run_explains_the_variable_that_is_missing(run_script, caplog, wrap, after):
+    assert run_script(wrap(FINISHED + after)) == []
+    with pytest.raises(NameError):
+        run_script(wrap(FINISHED + after))
+    assert "had already finished, so its loop has not set `metric`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "after", ["if not run.finished: print(metric)", "metric = 1; print(metric)"]
+)
+def test_a_finished_run_that_needs_no_such_variable_is_quiet(run_script, after):
+    assert run_script(FINISHED + after) == run_script(FINISHED + after) == []
+
+
+def test_no_code_of_the_scripts_is_run(run_script):
+    code = """
+class Touchy:
+    def __getattribute__(self, name): touched(name)
+    def __eq__(self, other): touched("eq")
+    def __len__(self): touched("len")
+    def __iter__(self): touched("iter")
+class Lazy:
+    @property
+    def value(self): touched("property")
+touchy, lazy = [Touchy()], Lazy()
+with guard(folder, state) as run:
+    while run.steps < 3:
+        if run.steps < 0: print(touchy, touchy[0].part, lazy.value, touchy[0]())
+        run.step(save=True)
+"""
+    touched = []
+    assert run_script(code, names={"touched": touched.append}) == []
+    # The search for optimizers that are left out asks every object for its class.
+    assert set(touched) <= {"__class__"}
+
+
+def test_a_look_keeps_no_tensor_alive(folder):
+    with guard(folder, {}) as run:
+        while run.steps < 3:
+            activations = torch.zeros(2)
+            reference = weakref.ref(activations)
+            run.step()
+            del activations
+            assert reference() is None
+
+
+def test_a_fault_in_the_analysis_does_not_end_the_training(run_script, monkeypatch):
+    monkeypatch.setattr(survey, "Place", None)
+    [warning] = run_script(COUNTED)
+    assert "could not be checked" in warning

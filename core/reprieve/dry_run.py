@@ -59,6 +59,8 @@ class Plan:
 
     steps: int | None  # The step at which to stop. If it is None, the guard picks one.
     faults: Sequence[Fault] = ()
+    # The script's variables that each resume is to give the values which they had at the stop.
+    put_back: Sequence[str] = ()
 
     def write(self, folder: Path) -> None:
         (folder / PLAN).write_text(json.dumps(attrs.asdict(self)))
@@ -68,7 +70,8 @@ class Plan:
         if not (folder / PLAN).exists():
             return None
         plan = json.loads((folder / PLAN).read_text())
-        return cls(plan["steps"], [Fault(**fields) for fields in plan["faults"]])
+        faults = [Fault(**fields) for fields in plan["faults"]]
+        return cls(plan["steps"], faults, plan.get("put_back", ()))
 
 
 def scratch() -> Path | None:

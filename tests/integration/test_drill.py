@@ -13,6 +13,7 @@ import drilling
 import supervised
 from drilling import json_output
 from harness import ROOT, contents, is_gone, slow, wait_for
+from loop_shapes import in_function
 from reprieve import dry_run
 from reprieve.cli import main
 from reprieve.diagnostics.drill import faults
@@ -147,6 +148,59 @@ def test_a_failure_says_where_and_how_to_repeat_it(drill, variant):
     repeat = shlex.split(re.search(r"to repeat: reprieve drill (.*)", first)[1])
     again = drill(*repeat).expect(1).output
     assert again.partition("failed: ")[2] == first.partition("failed: ")[2]
+
+
+HIDDEN = "hidden = hidden / 2 + x.mean(); model[0].bias.data += hidden; lines += 1"
+
+
+@pytest.mark.parametrize("wrap", [str, in_function], ids=["globals", "locals"])
+def test_a_variable_is_blamed_only_if_putting_it_back_helps(drill, variant, script, tmp_path, wrap):
+    *command, path = variant("hidden, lines = torch.zeros(()), 0", HIDDEN)
+    path = script(wrap((tmp_path / path).read_text()))
+    result = json_output(drill("--json", "--steps=5", "--faults=twice", *command, path), 1)
+    failure = result["failure"]
+    assert (failure["cause"], "resets hidden, which" in failure["problem"]) == ("variable", True)
+    assert "lines" not in failure["problem"] + failure["remedy"]
+
+
+def test_a_variable_that_is_not_confirmed_is_only_listed(drill, variant):
+    arguments = variant("lines = 0", "lines += 1; model[0].bias.data += run.resumed")
+    result = json_output(drill("--json", "--steps=5", "--faults=all", *arguments), 1)
+    assert result["failure"]["cause"] == "unknown"
+    assert "lose lines; that is not confirmed" in result["notes"][0]
+
+
+def test_a_harmless_variable_is_a_note(drill, variant):
+    arguments = variant("lines = 0", "lines += 1")
+    result = json_output(drill("--json", "--steps=5", "--faults=all", *arguments), 0)
+    assert ["resets `lines`" in note for note in result["notes"]] == [True]
+
+
+UNDER_LIGHTNING = """\
+import lightning, torch
+from parts import build
+from reprieve_lightning import ReprieveCallback
+model, optimizer, loader = build()
+calls = lines = 0
+class Module(lightning.LightningModule):
+    def training_step(self, batch):
+        global calls, lines
+        calls, lines = calls + 1, lines + 1
+        return (model(batch[0]) - calls).square().mean()
+    def configure_optimizers(self):
+        return optimizer
+module = Module()
+module.model = model
+callbacks = [ReprieveCallback("runs/real")]
+trainer = lightning.Trainer(logger=False, enable_checkpointing=False, callbacks=callbacks)
+trainer.fit(module, loader)
+"""
+
+
+@pytest.mark.usefixtures("variant")
+def test_a_global_is_confirmed_under_a_framework_too(drill, script):
+    arguments = "--json", "--steps=5", "--faults=all", "--", "python", script(UNDER_LIGHTNING)
+    assert "resets calls, which" in json_output(drill(*arguments), 1)["failure"]["problem"]
 
 
 def test_the_first_step_that_differs_is_found(drill, variant):

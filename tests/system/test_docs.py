@@ -141,7 +141,9 @@ def run_snippet(code, directory):
     ],
 )
 def test_a_snippet_runs_and_resumes_exactly(launch, tmp_path, code):
-    expected = launch(run_snippet, code, tmp_path / "alone").value
+    alone = launch(run_snippet, code, tmp_path / "alone")
+    expected = alone.value
+    assert not re.search("`ignore=|could not be checked", alone.output)
     if "run.step(" in code or "trainer" in code:
         launch(run_snippet, code, tmp_path / "b", env={"REPRIEVE_SIMULATE": "TERM@5"}).expect(75)
         assert launch(run_snippet, code, tmp_path / "b").value == expected

@@ -218,6 +218,8 @@ class Session:
         return self._inspector.at_step() if self._inspector else None
 
     def _before_save(self) -> None:
+        if hasattr(self, "_probe"):
+            self._probe.before_save()
         if self._inspector:
             self._inspector.at_save(is_last=lambda: bool(self.driver.attempt.machine.current.stop))
 

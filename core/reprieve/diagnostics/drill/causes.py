@@ -70,29 +70,73 @@ class Diagnosis:
     comparison: Comparison
     events: Sequence[Event]
 
-    def cause(self) -> Cause:
+    def suspects(self) -> list[str]:
+        """Return the names of the script's variables that a trial can put back."""
+        names = [
+            name
+            for name, each in self._described().items()
+            if each["kind"] in ("variable", *ENUMERATE) and name != each["kind"]
+        ]
+        # Under a framework the code is not analysed. After a step, values such as the loss differ
+        # as a mere result of the real cause, and it is the trials that weed those out.
+        first_step = self._first_in_attempt("step")
+        names += [change.path for change in self._changes_in(first_step, "values")]
+        if self.difference.record["values"]:
+            names += self._unsaved_names()
+        return list(dict.fromkeys(names))
+
+    def cause(self, confirmed: Sequence[str]) -> Cause:
+        """`confirmed` are the suspects without whose loss the runs agree."""
+        if confirmed:
+            return self._confirmed_cause(confirmed)
         unknown = Cause(
             "unknown",
-            "nothing that the drill can see was lost in the resume",
+            "nothing that the drill can see or confirm was lost in the resume",
             "look for what changes in training and is not in state",
         )
-        return next(self._candidates(), unknown)
+        return next(self._observed_causes(), unknown)
 
-    def _candidates(self) -> Iterator[Cause]:
-        """Yield the causes that fit. A cause that would also explain later ones comes first."""
-        yield from self._unsaved_objects()
+    def _described(self) -> dict[str, Record]:
+        """Return what the guard's analysis has found, on the rank that differs."""
+        rank = self.difference.record["rank"]
+        records = self.baseline.select("step", rank=rank)
+        return {name: each for record in records for name, each in record["suspects"].items()}
+
+    def _confirmed_cause(self, names: Sequence[str]) -> Cause:
+        described, roles = self._described(), self.difference.record["roles"]
+        counts = [name for name in names if described.get(name, {}).get("kind") in ENUMERATE]
+        objects = [name for name in names if name in roles]
+        variables = [name for name in names if name not in counts + objects]
+        problems = [self._missing(objects).problem] if objects else []
+        if variables:
+            problems.append(f"a resume resets {', '.join(variables)}, which no checkpoint holds")
+        if counts:
+            restarted = self._restarted_counters(ENUMERATE)
+            problems.append(next(restarted, described[counts[0]]["problem"]))
+        remedies = (
+            described.get(name, {}).get("remedy", f"keep {name} in state") for name in names
+        )
+        problem = f"{', and '.join(problems)}; with that put back, the runs agree"
+        if objects:
+            return Cause("missing", problem, "; ".join(remedies))
+        if variables:
+            return Cause("variable", problem, "; ".join(remedies))
+        return Cause("enumerate", problem, "; ".join(remedies))
+
+    def _observed_causes(self) -> Iterator[Cause]:
+        """Yield the causes that the traces show. One that would explain later ones comes first."""
+        if names := self._unsaved_names():
+            yield self._missing(names)
         yield from self._findings("missing")
         if self.difference.record.get("cycle"):
             yield CYCLE
-        yield from self._unwrapped_loader()
+        yield from self._restarted_data()
         yield from self._findings("state")
         for problem in self._restarted_counters(RANGE):
-            yield Cause("range", problem, "use run.epochs(n), or `while run.steps < n`")
-        # This comes before `enumerate`, whose count may serve only for logging.
+            loops = (each for each in self._described().values() if each["kind"] in RANGE)
+            remedy = next((each["remedy"] for each in loops), "use run.epochs(n)")
+            yield Cause("range", problem, remedy)
         yield from self._code_around_the_batch_loop()
-        for problem in self._restarted_counters(ENUMERATE):
-            yield Cause("enumerate", problem, "use loader.enumerate()")
-        yield from self._unsaved_variables()
         if _batches_differ(self.baseline, self.interrupted, self.difference):
             yield Cause(
                 "data",
@@ -111,29 +155,33 @@ class Diagnosis:
             if event.kind == "finding" and event.details["check"] == check:
                 yield Cause(check, event.details["problem"], event.details["remedy"])
 
-    def _unsaved_objects(self) -> Iterator[Cause]:
+    def _unsaved_names(self) -> list[str]:
+        """Return the models, optimizers and the like outside the state that themselves differ."""
         record = self.difference.record
-        roles = record["roles"]
         changed = {change.path.partition("/")[0] for change in self._changes_in(record, "unsaved")}
+        return sorted(changed & record["roles"].keys())
+
+    def _missing(self, names: Sequence[str]) -> Cause:
+        roles = self.difference.record["roles"]
         # These roles are named first, because other objects differ as a result of their loss.
         first_roles = ("optimizer", "scheduler", "scaler")
-        names = sorted(
-            changed & roles.keys(), key=lambda name: (roles[name] not in first_roles, name)
-        )
-        if names:
-            subject = " and ".join(f"the {roles[name]} `{name}`" for name in names[:_MAX_NAMES])
-            verb, pronoun = ("are", "them") if len(names) > 1 else ("is", "it")
-            problem = f"{subject} {verb} not in state, so a resume resets {pronoun}"
-            yield Cause("missing", problem, f"add {pronoun} to the guard's state")
+        names = sorted(names, key=lambda name: roles[name] not in first_roles)
+        subject = " and ".join(f"the {roles[name]} `{name}`" for name in names[:_MAX_NAMES])
+        verb, pronoun = ("are", "them") if len(names) > 1 else ("is", "it")
+        problem = f"{subject} {verb} not in state, so a resume resets {pronoun}"
+        return Cause("missing", problem, f"add {pronoun} to the guard's state")
 
-    def _unwrapped_loader(self) -> Iterator[Cause]:
+    def _restarted_data(self) -> Iterator[Cause]:
         record = self.difference.record
-        if any(step["batches"] for step in self.baseline.select("step", rank=record["rank"])):
-            return  # The training batches do come from run.loader.
-        for name, role in record["roles"].items():
-            if role in ("loader", "cycle"):
-                problem = f"`{name}` does not go through run.loader, so a resume starts it anew"
-                yield Cause("loader", problem, f"write `{name} = run.loader({name})`")
+        steps = self.baseline.select("step", rank=record["rank"])
+        is_guarded = any(step["batches"] for step in steps)
+        expected = self.baseline.counterpart(record) or {}
+        is_elsewhere = expected.get("epoch_and_passes") != record.get("epoch_and_passes")
+        for each in self._described().values():
+            if each["kind"] == "iter" and not is_guarded:
+                yield Cause("loader", each["problem"], each["remedy"])
+            elif each["kind"] in ("islice", "zip") and is_elsewhere:
+                yield Cause("islice", each["problem"], each["remedy"])
 
     def _restarted_counters(self, functions: Sequence[str]) -> Iterator[str]:
         """Describe each loop over one of these functions whose count differs."""
@@ -175,27 +223,6 @@ class Diagnosis:
             problem = f"the code before the batch loop ran twice, and changes {_paths(changes)}"
             yield Cause("epoch-start", problem, "put it under `if not run.mid_epoch:`")
 
-    def _unsaved_variables(self) -> Iterator[Cause]:
-        roles = self.difference.record["roles"]
-        generators = {name for name, role in roles.items() if role == "generator"}
-        lost = self._changes_in(self._first_in_attempt("draw"), "values")
-        if not lost:
-            # After a step, values such as the loss differ as a mere result of the real cause.
-            # Integers and generators seldom do.
-            lost = [
-                change
-                for change in self._changes_in(self._first_in_attempt("step"), "values")
-                if type(change.actual) is int or change.path in generators
-            ]
-        for change in lost:
-            if change.path in generators:
-                problem = f"the generator `{change.path}` is not in state, so a resume resets it"
-                remedy = "add it to the guard's state; in a dataset, use the global generators"
-                yield Cause("missing", problem, remedy)
-        if lost:
-            problem = f"a resume resets {_paths(lost)}, which no checkpoint holds"
-            yield Cause("variable", problem, "keep what training depends on in a dict in state")
-
     def _first_in_attempt(self, at: str) -> Record | None:
         """Return the first such record of the rank and the attempt in which the runs differ."""
         record = self.difference.record
@@ -207,7 +234,7 @@ class Diagnosis:
         if record is None:
             return []
         expected = self.baseline.counterpart(record)
-        if expected is None or field not in expected:
+        if expected is None or field not in expected or field not in record:
             return []
         return self.comparison.changes(expected[field], record[field], shared_only=True)
 

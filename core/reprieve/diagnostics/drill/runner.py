@@ -10,7 +10,7 @@ import attrs
 from reprieve import dry_run
 from reprieve.diagnostics.drill import causes, faults
 from reprieve.diagnostics.drill.causes import Cause
-from reprieve.diagnostics.drill.comparison import ENUMERATE, Comparison, Difference
+from reprieve.diagnostics.drill.comparison import Comparison, Difference
 from reprieve.diagnostics.drill.results import (
     FAILED,
     NOT_JUDGED,
@@ -22,6 +22,7 @@ from reprieve.diagnostics.drill.results import (
 )
 from reprieve.diagnostics.drill.traced_run import Command, TracedRun
 from reprieve.diagnostics.drill.traces import Record, Trace
+from reprieve.diagnostics.drill.trials import Trials
 from reprieve.util.units import show_seconds
 
 
@@ -222,7 +223,7 @@ class _Drill:
             difference = self._comparison.first_difference(self._baseline, run.trace)
         if difference is not None:
             raise self._explain(run, difference)
-        self._note_restarted_enumerate(run.trace)
+        self._note_lost_variables(run)
 
     def _ignore_unrepeatable_numbers(self, rerun: Trace) -> None:
         """Stop comparing the numbers, such as timings, that differ between undisturbed runs.
@@ -266,18 +267,30 @@ class _Drill:
             comparison=comparison,
             events=run.scratch.events(),
         )
-        return DrillFailure(diagnosis.cause(), difference)
+        trials = Trials(
+            command=self._command,
+            baseline=baseline,
+            interrupted=run.trace,
+            difference=difference,
+            comparison=comparison,
+        )
+        suspects = diagnosis.suspects()
+        confirmed = trials.confirm(suspects)
+        if suspects and not confirmed:
+            self._results.add_note(
+                f"a resume may also lose {', '.join(suspects)}; that is not confirmed as a cause, "
+                "since the runs still differ when the values are put back"
+            )
+        return DrillFailure(diagnosis.cause(confirmed), difference)
 
-    def _note_restarted_enumerate(self, trace: Trace) -> None:
-        """Mention a count that restarts after a resume, though training does not depend on it."""
-        for record in trace.select("step", rank=0):
-            expected = self._baseline.counterpart(record)
-            if expected is None:
-                continue
-            for change in self._comparison.counter_changes(expected, record, ENUMERATE):
-                self._results.add_note(
-                    f"`{change.path}` starts anew after a resume; use loader.enumerate()"
-                )
+    def _note_lost_variables(self, run: TracedRun) -> None:
+        """Mention what the guard has warned of, though the runs agree so far without it."""
+        for event in run.scratch.events():
+            is_finding = event.kind == "finding" and event.details["check"] == "variable"
+            if is_finding and run.trace.select("end"):
+                problem, remedy = event.details["problem"], event.details["remedy"]
+                self._results.add_note(f"the runs agree in these steps, but {problem}; {remedy}")
+                return
 
 
 def _injections(trace: Trace, cases: Sequence[_Case]) -> list[_Injection]:

@@ -10,8 +10,8 @@ Each rank appends its trace to the scratch folder, with one JSON record on each 
     fault   The fault with this `number` is being injected.
     end     The run is at the drill's last step, or has `finished` by itself.
 
-`state` maps the paths of the guard's state to their digests. The records at a draw, at a step and
-at the end of a finished run also have the fields of `script_variables.observe`.
+`state` maps the paths of the guard's state to their digests. The records at a step and at the end
+of a finished run also have the fields of `Suspects.observe`.
 """
 
 from __future__ import annotations
@@ -41,8 +41,9 @@ from reprieve.pytorch import private_api, rng
 from reprieve.pytorch.data.loader import Loader
 from reprieve.pytorch.data.passes import PassTracker
 from reprieve.pytorch.data.progress import Progress
-from reprieve.pytorch.drill import digests, script_variables
+from reprieve.pytorch.drill import digests
 from reprieve.pytorch.drill.step_limit import StepLimit
+from reprieve.pytorch.drill.suspects import Suspects
 from reprieve.pytorch.state.train_state import TorchState
 from reprieve.runtime.driver import Driver
 
@@ -90,6 +91,8 @@ class Probe:
         self._state = state
         self._progress = progress
         self._step_limit = StepLimit(assignment.plan.steps)
+        kept_folder = self._folder / f"kept-{driver.attempt.job.rank}"
+        self._suspects = Suspects(state, progress, assignment.plan.put_back, kept_folder)
         self._fault_number = number = assignment.fault_number
         self._pending_fault = None if number is None else assignment.plan.faults[number]
         self._has_saved_for_fault = False
@@ -111,11 +114,18 @@ class Probe:
             state=self._state_digests(),
         )
         self._inject_if_due(dry_run.AFTER_SAFE_POINT, self._progress.steps)
+        self._suspects.after_load()
+
+    def before_save(self) -> None:
+        with rng.kept():
+            self._suspects.before_save()
 
     def draw(self, tracker: PassTracker[Any], next_batch: Callable[[], Any]) -> Any:
         """Call `next_batch` and return its result. Trace the batch if it is for training."""
         progress = self._progress
         is_training = torch.is_grad_enabled() and not progress.setting_up
+        if is_training:
+            self._suspects.before_draw()
         if is_training and not progress.hosted and self._last_traced_draw != progress.steps:
             self._last_traced_draw = progress.steps
             self._observe("draw")
@@ -190,9 +200,7 @@ class Probe:
         """Write a record with the guard's state and the script's variables."""
         state = self._state_digests()
         with rng.kept():
-            variables = script_variables.observe(
-                self._state.live_objects(), digest_unsaved=at != "draw"
-            )
+            variables = {} if at == "draw" else self._suspects.observe()
         if at == "draw":
             before = self._state_at_last_step
             state = {path: digest for path, digest in state.items() if before.get(path) != digest}

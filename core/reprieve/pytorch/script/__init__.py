@@ -8,7 +8,7 @@
 | `values.py`, `scope.py` | Read live objects and variables, without running the script's code. |
 | `effects.py`, `accesses.py`, `calls.py` | What a block and its calls read and write. |
 | `place.py` | One frame at a safe point: its loops, and where a value came from. |
-| `carried.py`, `excuses.py` | The variables that a resume would lose, and those that only seem so. |
+| `carried.py`, `excuses.py` | The variables that a resume loses, and those that only seem so. |
 | `iterables.py`, `loops.py` | What a loop goes over, and whether a resume would start it anew. |
 | `restored.py`, `fingerprint.py` | What a resume restores, and what has changed in place. |
 | `survey.py` | Puts these together for the current stack. The drill uses it too. |

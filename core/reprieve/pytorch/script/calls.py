@@ -43,7 +43,7 @@ def arguments_by_name(
 
 @attrs.frozen
 class _Callee:
-    function: FunctionType
+    function: Any  # A `FunctionType`, which mypy would take for a method.
     path: Path  # Where the script has the function, or its object.
     first: Path | None  # The object, if it is a method.
 

@@ -102,7 +102,8 @@ def _generator_code(use: Use, function: Any) -> CodeType | None:
 
 
 def _of_object(use: Use, value: object) -> Iterator[Layer]:
-    for each in values.layers(value):
+    found = list(values.layers(value))
+    for each in found:
         if values.is_guarded_loader(each):
             yield Layer("loader", use)
         elif method := values.guarded_method(each):
@@ -116,6 +117,9 @@ def _of_object(use: Use, value: object) -> Iterator[Layer]:
         elif code := _generator_code(use, values.class_attribute(type(each), "__iter__")):
             yield Layer("generator", use, code)
         elif values.is_named(each, "torch.DataLoader", "torch._BaseDataLoaderIter") or (
-            each is value and (type(each) in (list, tuple) or values.is_array(each))
+            each is value
+            and len(found) == 1
+            and values.is_iterable(each)
+            and not values.belongs_to_process(each)
         ):
             yield Layer("data", use)

@@ -28,6 +28,15 @@ class Scope:
     def is_script(self, module_globals: dict[str, Any]) -> bool:
         return values.is_script(module_globals, self.own_package)
 
+    def is_script_class(self, kind: type) -> bool:
+        module = values.attributes(sys.modules.get(kind.__module__))
+        return self.is_script({**module, "__name__": kind.__module__})
+
+    def variables(self) -> list[Path]:
+        paths = [Path(name, GLOBAL) for name in self.globals]
+        paths += [Path(name, LOCAL if self._is_function else GLOBAL) for name in self._locals]
+        return [path for path in paths if not path.root.startswith("__")]
+
     def value(self, expression: Expression | None) -> Any:
         """Return the value of an expression, or `MISSING` if that would take running any code."""
         match expression:

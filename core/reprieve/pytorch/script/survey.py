@@ -36,6 +36,10 @@ def _stack() -> list[FrameType]:
     return frames[::-1]
 
 
+def script_frames(own_package: str) -> list[FrameType]:
+    return [frame for frame in _stack() if values.is_script(frame.f_globals, own_package)]
+
+
 @attrs.frozen
 class Entry:
     """Where a guard was entered. It holds no frame, since that would keep its variables alive."""
@@ -44,9 +48,10 @@ class Entry:
     offsets: dict[tuple[int, CodeType], int]
 
     @classmethod
-    def here(cls) -> Entry:
+    def here(cls, *, hosted: bool) -> Entry:
+        """`hosted` means that it is a framework that enters the guard, and not the script."""
         frames = _stack()
-        package = values.package_of(frames[-1].f_globals) if frames else "__main__"
+        package = values.package_of(frames[-1].f_globals) if frames and not hosted else "__main__"
         return cls(package, {(id(frame), frame.f_code): frame.f_lasti for frame in frames})
 
     def offset_in(self, frame: FrameType) -> int | None:
@@ -54,7 +59,7 @@ class Entry:
 
     def frames(self) -> list[FrameType]:
         """Return the script's frames from the one with the guarded block inward."""
-        frames = [each for each in _stack() if values.is_script(each.f_globals, self.package)]
+        frames = script_frames(self.package)
         for position, frame in enumerate(frames):
             # The frames further out still wait where they did. This one has moved on.
             if self.offset_in(frame) != frame.f_lasti:
@@ -197,6 +202,9 @@ class Survey:
                 ):
                     self.losses.remove(loss)
 
+    def all_suspected(self) -> list[Loss]:
+        return [*self.losses, *(watch.suspect.loss for watch in self._watches)]
+
     def likely_losses(self) -> Iterator[Loss]:
         return (watch.suspect.loss for watch in self._watches if watch.suspect.is_likely)
 
@@ -204,8 +212,8 @@ class Survey:
 class Surveys:
     """The surveys of one guarded block, which may have several safe points."""
 
-    def __init__(self, restored: Callable[[], Restored]) -> None:
-        self.entry, self._restored = Entry.here(), restored
+    def __init__(self, restored: Callable[[], Restored], *, hosted: bool = False) -> None:
+        self.entry, self._restored = Entry.here(hosted=hosted), restored
         self._by_site: dict[object, Survey] = {}
 
     def look(self, moment: tuple[int, object], seconds: float) -> Survey:

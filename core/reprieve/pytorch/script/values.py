@@ -219,15 +219,15 @@ def layers(value: object, depth: int = 5) -> Iterator[Any]:
             for each in gc.get_referents(frame)
         ]
     else:
-        inner = list(attributes(value).values()) if _is_iterable(value) else []
+        inner = list(attributes(value).values()) if is_iterable(value) else []
     for each in inner[:32]:
         is_argument_list = type(each) is tuple and type(value) is not tuple
         if is_argument_list or is_iterator(each) or is_guarded_loader(each) or _is_bar(each):
             yield from layers(each, depth - 1)
 
 
-def _is_iterable(value: object) -> bool:
-    return class_attribute(type(value), "__iter__") is not MISSING
+def is_iterable(value: object) -> bool:
+    return type(value) not in SCALARS and class_attribute(type(value), "__iter__") is not MISSING
 
 
 def _is_bar(value: object) -> bool:

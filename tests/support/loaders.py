@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from reprieve import Preempted
+from reprieve.pytorch.data.passes import PassTracker, RunContext
 from reprieve_torch import guard
 
 NEVER = 10**6  # No run here reaches this step.
@@ -222,6 +223,44 @@ def attempt(directory, make, body, **settings):
     except Preempted:
         pass
     return seen
+
+
+def without_later_keys(state):
+    """Return a loader's state as the first release saved it."""
+    source = {
+        key: value
+        for key, value in state["source"].items()
+        if key not in ("keys", "rebatched", "sizes", "stretches")
+    }
+    spread = state["spread"]
+    if "deal" in spread:
+        spread = {key: spread[key] for key in ("length", "deal")}
+    if "cursors" in source:
+        released = ("count", "ended", "state")
+        source["cursors"] = [{key: each[key] for key in released} for each in source["cursors"]]
+    rest = {key: value for key, value in state.items() if key != "data"}
+    return rest | {"source": source, "spread": spread}
+
+
+def tracker_for(loader, saved=None):
+    """Return the inside of a wrapped loader, for a test that needs no run folder."""
+    context = RunContext(
+        seed=0,
+        rank=0,
+        seeded_apart=False,
+        may_restart_streams=False,
+        on_training_batch=lambda: None,
+        observe_draw=None,
+    )
+    return PassTracker(loader, None, context, saved=saved, first_pass=0)
+
+
+def draw(tracker, count=NEVER):
+    """Return so many batches, or the rest of the pass."""
+    batches = []
+    while len(batches) < count and (drawn := tracker.draw()):
+        batches.append(drawn[0])
+    return batches
 
 
 def three_epochs(run, make, seen, limit=None, stop_after=None):

@@ -18,10 +18,11 @@ from loaders import (
     attempt,
     check_every_stop,
     three_epochs,
+    tracker_for,
+    without_later_keys,
 )
 from reprieve import ReprieveError
 from reprieve.pytorch.data import seeding
-from reprieve.pytorch.data.passes import PassTracker, RunContext
 from reprieve.util import progress_log
 from reprieve_torch import Loader, guard
 
@@ -145,6 +146,11 @@ def test_a_seeded_call_leaves_no_cached_normal_in_pythons_generator():
     assert random.getstate() == before
 
 
+def test_the_fast_seed_of_a_batch_is_the_released_one():
+    for index in (-1, 0, 10**12):
+        assert seeding.batch_seed(2**63 - 1, index) == seeding.derive(2**63 - 1, index)
+
+
 def test_a_replay_warns_and_shows_progress(tmp_path, caplog, monkeypatch):
     class Slow(Stream):
         def __iter__(self):
@@ -258,21 +264,13 @@ def test_a_resharded_pass_is_stored_as_released():
 
     def state_after_one_batch(ranks, saved):
         sampler = DistributedSampler(range(24), ranks, 0, shuffle=False)
-        context = RunContext(
-            seed=0,
-            rank=0,
-            seeded_apart=False,
-            may_restart_streams=False,
-            on_training_batch=lambda: None,
-            observe_draw=None,
-        )
-        loader = DataLoader(range(24), 2, sampler=sampler)
-        tracker = PassTracker(loader, None, context, saved=saved, first_pass=0)
+        tracker = tracker_for(DataLoader(range(24), 2, sampler=sampler), saved)
         tracker.draw()
         return tracker.state_dict()
 
     split = {"ranks": 2, "rank": 0, "batch": 2, "size": 24, "in_blocks": False, "shuffle": "none"}
-    assert state_after_one_batch(3, saved=state_after_one_batch(2, saved=None)) == {
+    state = state_after_one_batch(3, saved=state_after_one_batch(2, saved=None))
+    assert without_later_keys(state) == {
         "kind": "IndexedSource",
         "salt": 0,
         "pass": 0,

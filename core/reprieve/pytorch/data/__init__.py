@@ -9,6 +9,9 @@ delivered. From the top down:
     source.py     A `Source` yields any pass from any position. `dispatch.py` picks one of the four
                   kinds: `map_style.py`, `iterable.py`, `accelerate.py` and `fabric.py`.
 
+`rebatch.py` and `reshard.py` convert a position for another batch size or world size. `identity.py`
+notices another dataset or split, and `key_digest.py` and `content.py` another order.
+
 Two things in this package are part of the checkpoint format, and are marked where they occur: the
 keys of every saved dict, and the arguments of every call of `seeding.derive`. Changing an argument
 raises no error. It gives other batches to a run that an earlier release began.

@@ -15,14 +15,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import attrs
+import torch
 
 from reprieve.pytorch import rng
-from reprieve.pytorch.data.source import LazyState, SavedPosition, Source, WrapperSource
+from reprieve.pytorch.data.rebatch import batch_count
+from reprieve.pytorch.data.source import (
+    LazyState,
+    NewPosition,
+    SavedPosition,
+    Source,
+    WrapperSource,
+    length_of,
+)
 
 
 def is_prepared(loader: object) -> bool:
@@ -31,7 +41,43 @@ def is_prepared(loader: object) -> bool:
 
 def slices_one_stream(loader: object) -> bool:
     """Whether every rank reads the same stream, and keeps its slice of each global batch."""
-    return _inherits_from(getattr(loader, "dataset", None), "IterableDatasetShard")
+    return is_sliced(getattr(loader, "dataset", None))
+
+
+def is_sliced(stream: object) -> bool:
+    return _inherits_from(stream, "IterableDatasetShard")
+
+
+def global_batch_size(sliced: Any) -> int:
+    return int(sliced.batch_size * (1 if sliced.split_batches else sliced.num_processes))
+
+
+def own_slice(sliced: Any) -> list[int]:
+    """Return the start and the end of this rank's part of each global batch."""
+    size = global_batch_size(sliced) // sliced.num_processes
+    return [sliced.process_index * size, (sliced.process_index + 1) * size]
+
+
+def open_whole_stream(sliced: Any) -> Iterator[Any]:
+    """Open the stream inside a sliced one, just as Accelerate would open it."""
+    generator = getattr(sliced.dataset, "generator", None)
+    if isinstance(generator, torch.Generator) and not hasattr(sliced.dataset, "set_epoch"):
+        generator.manual_seed(sliced.epoch)
+    return iter(sliced.dataset)
+
+
+def slice_rest(sliced: Any, samples: Iterator[Any]) -> Iterator[Any]:
+    """Return this rank's part of what is left of an iterator from `open_whole_stream`."""
+    sliced, end = copy.copy(sliced), object()
+    # Accelerate calls iter() again, and some iterators start over when that happens.
+    sliced.dataset = _until(end, lambda: next(samples, end))
+    return iter(sliced)
+
+
+def _until(end: object, draw: Callable[[], Any]) -> Iterator[Any]:
+    # The built-in iter(draw, end) would compare each sample with ==, which an array cannot answer.
+    while (sample := draw()) is not end:
+        yield sample
 
 
 def _inherits_from(value: object, class_name: str) -> bool:
@@ -79,9 +125,10 @@ class AccelerateSource(WrapperSource):
         self._first_rows: list[Any] = []
         self._delivered_state: LazyState | None = None
         self._delivered_last_batch = False
-        # After a change of world size, the batches that a pass has read may not make up whole
-        # groups. This holds the number of that pass, and how many batches are left over.
+        # After a change of world size or batch size, the batches that a pass has read may not make
+        # up whole groups. This holds the number of that pass, and how many are over or short.
         self._extra_reads = [0, 0]
+        self._converted_pass: int | None = None  # The pass in which such a change came.
 
     def batches(self, pass_number: int, start: int) -> Generator[Any]:
         inner_start = _batches_read(pass_number, start, self._group_size, self._extra_reads)
@@ -93,6 +140,11 @@ class AccelerateSource(WrapperSource):
         reading = self._read(pass_number, inner_start, undelivered_states.append)
         loader.base_dataloader = _BaseLoaderProxy(original, reading)
         loader.iteration = pass_number
+        # `gather_for_metrics` cuts the last batch to the remainder that a whole pass would have.
+        # The rest of a converted pass ends in a short batch instead, of which nothing may be cut.
+        has_other_remainder = pass_number == self._converted_pass and not (
+            self._is_dispatcher or slices_one_stream(loader)
+        )
         delivering = iter(loader)
         try:
             if is_resumed:
@@ -107,6 +159,8 @@ class AccelerateSource(WrapperSource):
                 for _ in range(min(self._group_size, len(undelivered_states))):
                     self._delivered_state = undelivered_states.popleft()
                 self._delivered_last_batch = loader.end_of_dataloader
+                if has_other_remainder:
+                    loader.remainder = 0
                 yield batch
         finally:
             self._delivered_state = None
@@ -159,7 +213,7 @@ class AccelerateSource(WrapperSource):
         info = {"group": self._group_size, "whole": self._is_dispatcher}
         return self.inner.split_info(pass_number) | info
 
-    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+    def reshard(self, saved: SavedPosition) -> NewPosition:
         old_group_size = saved.split_info.get("group", 1)
         old_extra_reads = saved.state.get("beyond", [0, 0])
         inner_saved = attrs.evolve(
@@ -170,15 +224,21 @@ class AccelerateSource(WrapperSource):
             ),
             same_on_all_ranks=saved.same_on_all_ranks or self._is_dispatcher,
         )
-        inner_state, inner_position = self.inner.reshard(inner_saved)
-        position, extra_reads = divmod(inner_position, self._group_size)
+        inner = self.inner.reshard(inner_saved)
+        position = inner.position // self._group_size
+        inner_length = length_of(self._loader.base_dataloader) if self._group_size > 1 else None
+        if saved.is_open and inner_length is not None and 0 < inner.position <= inner_length:
+            # The position is counted from the end, so that the last batch has the last index.
+            inner_left = inner_length - inner.position
+            left = batch_count(inner_left, self._group_size, self._loader._drop_last)
+            position = len(self._loader) - left
         state = {
             **saved.state,
-            "inner": inner_state,
+            "inner": inner.state,
             "first_rows": [],
-            "beyond": [saved.pass_number, extra_reads],
+            "beyond": [saved.pass_number, inner.position - position * self._group_size],
         }
-        return state, position
+        return attrs.evolve(inner, state=state, position=position)
 
     def state_dict(self) -> dict[str, Any]:
         if self._delivered_state is None or self._delivered_last_batch:
@@ -197,6 +257,8 @@ class AccelerateSource(WrapperSource):
         self._delivered_last_batch = state["ended"]
         self._first_rows = state["first_rows"]
         self._extra_reads = state.get("beyond", [0, 0])
+        converted = state["inner"].get("rest") or state["inner"].get("rebatched")
+        self._converted_pass = converted["pass"] if converted else None
         self.inner.load_state_dict(state["inner"])
 
 

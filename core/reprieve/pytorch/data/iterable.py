@@ -2,7 +2,8 @@
 
 Each worker reads a stream of its own, so there is one cursor for each worker. A stream that has a
 `state_dict`, on itself or on its iterator, resumes through that state. Any other stream is
-replayed: it is read again up to its cursor, under the same seeds.
+replayed: it is read again up to its cursor, under the same seeds and in the same batches, and a
+digest of its samples shows whether it has given the same ones.
 """
 
 from __future__ import annotations
@@ -16,17 +17,23 @@ import torch
 from torch.utils.data import DataLoader
 
 from reprieve.errors import ReprieveError
+from reprieve.pytorch.data import accelerate, rebatch
+from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.data.source import (
     LazyState,
+    NewPosition,
     SavedPosition,
     Seeds,
+    batch_size_of,
     copy_now,
     length_of,
     proportional_position,
+    warn_of_own_batches,
+    warn_of_unknown_split,
 )
-from reprieve.pytorch.data.stream_reader import Cursor, StreamReader
+from reprieve.pytorch.data.stream_reader import Cursor, Mismatch, StreamReader, Stretch
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.util.log import log
 from reprieve.util.progress_log import log_progress
@@ -47,6 +54,8 @@ class IterableSource:
         self._seed = seeds.order if loader is None else seeds.noise
         self._reader = StreamReader(stream, loader, self._seed)
         self._cursors: list[Cursor] = []
+        self._stretches: list[Stretch] = []  # What this pass has read at earlier batch sizes.
+        self._rebatched: RebatchedPass | None = None
         self._configured_workers = 0 if loader is None else loader.num_workers
         self._workers = self._configured_workers  # A resumed pass keeps the number it began with.
         self._persistent_loader: DataLoader[Any] | None = None
@@ -62,7 +71,8 @@ class IterableSource:
         return isinstance(self._stream, (Sequence, torch.Tensor))
 
     def batches(self, pass_number: int, start: int) -> Generator[Any]:
-        if not start:
+        # At a larger batch size, a pass that has begun may be at position 0.
+        if not start and not (self._rebatched and self._rebatched.pass_number == pass_number):
             self._reset_cursors()
         elif self._workers != self._configured_workers:
             log.warning(
@@ -72,6 +82,7 @@ class IterableSource:
                 self._workers,
             )
         self._reader.start_cursors = () if self._is_read_in_place else list(self._cursors)
+        self._reader.start_stretches = self._stretches
         self._reader.pass_number.fill_(pass_number)
         to_replay = sum(
             cursor.count for cursor in self._cursors if cursor.state is None and not cursor.ended
@@ -96,6 +107,7 @@ class IterableSource:
 
     def _reset_cursors(self) -> None:
         """Set the cursors for a new pass. A stream that outlives a pass keeps its state."""
+        self._stretches, self._rebatched = [], None
         has_persistent_workers = self._loader is not None and self._loader.persistent_workers
         keeps_state = has_persistent_workers or not self._workers
         if self._workers != self._configured_workers:
@@ -141,17 +153,29 @@ class IterableSource:
         """Yield `items` without the placeholders that stand for replayed batches."""
         # One worker may deliver a new batch while another one is still replaying.
         held_back = []
+        differs = False
         with log_progress(f"replaying {self._label}", to_replay) as advance:
             for header, batch in items:
                 if header.cursor is None:
                     advance(1)
                     to_replay -= 1
+                    differs = differs or isinstance(header, Mismatch)
                 else:
                     held_back.append((header, batch))
                 if not to_replay:
                     break
         if to_replay:
             warn_inexact("%s is shorter than it was, so this resume is not exact", self._label)
+        elif differs:
+            warn_inexact(
+                "%s was read again up to where it was, and did not give the samples that it gave "
+                "before, so this resume is not exact: samples may be skipped or seen twice in this "
+                "pass. Its data or its batches have changed, or it draws from a generator of its "
+                "own, as webdataset's shuffle does. Seed that generator from the epoch in "
+                "set_epoch(), use the global generators, or give the stream state_dict() and "
+                "load_state_dict()",
+                self._label,
+            )
         yield from held_back
         yield from items
 
@@ -159,41 +183,38 @@ class IterableSource:
         stream = self._stream
         # Checkpoints store these keys, so they must never change.
         info: dict[str, Any] = {"length": length_of(stream) if self._is_sequence else None}
-        if type(stream).__name__ == "IterableDatasetShard":
+        if accelerate.is_sliced(stream):
             # Accelerate has every rank read the whole stream, and keep a slice of each global
             # batch. The stride is the size of that global batch.
-            info["stride"] = stream.batch_size
-            if not stream.split_batches:
-                info["stride"] *= stream.num_processes
+            info["stride"] = accelerate.global_batch_size(stream)
+            info["slice"] = accelerate.own_slice(stream)
+            info["batch"] = stream.batch_size
         else:
-            info["batch"] = None if self._loader is None else self._loader.batch_size
+            info["batch"] = batch_size_of(stream if self._loader is None else self._loader)
         return info
 
-    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
-        cursors, position = self._reshard_cursors(saved)
-        return {**saved.state, "cursors": [cursor.to_state() for cursor in cursors]}, position
-
-    def _reshard_cursors(self, saved: SavedPosition) -> tuple[list[Cursor], int]:
+    def reshard(self, saved: SavedPosition) -> NewPosition:
         old_split, new_split = saved.split_info, self.split_info(saved.pass_number)
         cursors = [Cursor.from_state(cursor) for cursor in saved.state["cursors"]]
         has_state = any(cursor.state is not None for cursor in cursors)
         if not saved.is_open:
-            return (cursors if saved.same_on_all_ranks else []), saved.position
+            keeps_cursors = saved.same_on_all_ranks or not saved.is_resized
+            return _at_cursors(saved, cursors if keeps_cursors else [], saved.position)
+        if not saved.is_resized:
+            return self._rebatch(saved, cursors)
         if new_split["length"] is not None and not has_state:
-            position = proportional_position(saved, new_split["length"], self._label)
-            return [Cursor(count=position)], position
+            is_unsplit = old_split.get("length") == new_split["length"]
+            if not is_unsplit:
+                warn_of_unknown_split(self._label)
+            position = proportional_position(saved, new_split["length"])
+            return _at_cursors(saved, [Cursor(count=position)], position, is_exact=is_unsplit)
         if ("stride" in old_split or "stride" in new_split) and not has_state:
-            old_size, new_size = _global_batch_size(old_split), _global_batch_size(new_split)
-            cursors = [
-                attrs.evolve(cursor, count=cursor.count * old_size // new_size)
-                for cursor in cursors
-            ]
-            return cursors, sum(cursor.count for cursor in cursors)
+            return self._rebatch(saved, cursors)
         if old_split.get("whole"):  # Rank 0 read for the whole job. See `AccelerateSource`.
-            return cursors, saved.position
+            return self._rebatch(saved, cursors)
         if saved.may_restart:
             log.warning("%s starts its pass again, as the world size has changed", self._label)
-            return [], 0
+            return _at_cursors(saved, [], 0, is_exact=False)
         if saved.same_on_all_ranks and has_state:
             log.warning(
                 "%s had the same state on all ranks, and every rank resumes from that state; if it "
@@ -201,12 +222,47 @@ class IterableSource:
                 "skipped or seen twice in this pass",
                 self._label,
             )
-            return cursors, saved.position
+            return self._rebatch(saved, cursors)
         raise ReprieveError(
             f"{self._label} is a stream with a separate position on each rank, and the world size "
             "has changed in the middle of its pass. Start the job with the old size, or set "
             "per_rank='loader' to have the pass start again"
         )
+
+    def _rebatch(self, saved: SavedPosition, cursors: list[Cursor]) -> NewPosition:
+        """Continue after the last sample that was read, at whatever the batch size is now."""
+        old_split, new_split = saved.split_info, self.split_info(saved.pass_number)
+        old_size, new_size = _global_batch_size(old_split), _global_batch_size(new_split)
+        if old_size == new_size and old_split.get("slice") == new_split.get("slice"):
+            return NewPosition(state=saved.state, position=saved.position)
+        if self._loader is None:
+            return self._guess_position(saved, cursors, old_size, new_size)
+        # The position is worked out without the cursors, which a dispatcher has only on rank 0.
+        seen = rebatch.samples_seen(saved, old_size)
+        whole = self._stream.dataset if accelerate.is_sliced(self._stream) else self._stream
+        position = rebatch.position_after(seen, length_of(whole), new_size, self._loader.drop_last)
+        rebatched = RebatchedPass(
+            pass_number=saved.pass_number, samples_seen=seen, position=position
+        )
+        stretch = Stretch(
+            ends=[cursor.count for cursor in cursors],
+            size=old_size,
+            kept=old_split.get("slice", [0, old_size]),
+        )
+        stretches = [*saved.state.get("stretches", []), stretch.to_state()]
+        state = {**saved.state, "stretches": stretches, "rebatched": rebatched.to_state()}
+        return NewPosition(state=state, position=position)
+
+    def _guess_position(
+        self, saved: SavedPosition, cursors: list[Cursor], old_size: int, new_size: int
+    ) -> NewPosition:
+        """Convert the position of an iterable that yields whole batches, which cannot be cut."""
+        if not (saved.split_info.get("batch") and batch_size_of(self._stream)):
+            return NewPosition(state=saved.state, position=saved.position)
+        warn_of_own_batches(self._label, old_size)
+        position = max(1, saved.position * old_size // new_size)
+        cursors = [attrs.evolve(cursor, count=position, digest=None) for cursor in cursors]
+        return _at_cursors(saved, cursors, position, is_exact=False)
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_read_in_place:
@@ -221,16 +277,31 @@ class IterableSource:
 
     def _state_at(self, cursors: list[Cursor]) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change.
-        return {"workers": self._workers, "cursors": [cursor.to_state() for cursor in cursors]}
+        return {
+            "workers": self._workers,
+            "cursors": [cursor.to_state() for cursor in cursors],
+            # The checkpoints of earlier releases lack these two.
+            "stretches": [stretch.to_state() for stretch in self._stretches],
+            "rebatched": self._rebatched.to_state() if self._rebatched else None,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.close()
         self._has_started = False
         self._workers = state["workers"]
         self._cursors = [Cursor.from_state(cursor) for cursor in state["cursors"]]
+        self._stretches = [Stretch.from_state(stretch) for stretch in state.get("stretches", [])]
+        self._rebatched = RebatchedPass.from_state(state.get("rebatched"))
 
     def close(self) -> None:
         self._persistent_loader = None
+
+
+def _at_cursors(
+    saved: SavedPosition, cursors: list[Cursor], position: int, *, is_exact: bool = True
+) -> NewPosition:
+    state = {"workers": saved.state["workers"], "cursors": [each.to_state() for each in cursors]}
+    return NewPosition(state=state, position=position, is_exact=is_exact)
 
 
 def _global_batch_size(split_info: Mapping[str, Any]) -> int:

@@ -17,17 +17,25 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from reprieve.pytorch.data import rebatch
+from reprieve.pytorch.data.key_digest import RunningDigest, batch_digest, digest_of_all
+from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
-from reprieve.pytorch.data.reshard import ReshardedPass, SamplerSplit, SavedSplit, expected_batch
+from reprieve.pytorch.data.reshard import ReshardedPass, SamplerSplit, SavedSplit, expected_keys
 from reprieve.pytorch.data.sampler import SamplerOrder
-from reprieve.pytorch.data.seeding import call_seeded, derive, seed_all
+from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import (
     LazyState,
+    NewPosition,
     SavedPosition,
     Seeds,
+    batch_size_in,
+    batch_size_of,
     copy_now,
     length_of,
     proportional_position,
+    warn_of_own_batches,
+    warn_of_unknown_split,
 )
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state.objects import is_stateful
@@ -82,12 +90,16 @@ class MapStyleSource:
         self._order = SamplerOrder(self._sampler, seeds.order, label)
         self._split = SamplerSplit.of(self._sampler)
         self._resharded: ReshardedPass | None = None
-        self._resharded_order: Sequence[Any] | None = None  # The global order of that pass.
+        self._global_orders: dict[int, Sequence[Any]] = {}  # That pass's order, by its number.
+        self._rebatched: RebatchedPass | None = None
         self._dataset = _BatchDataset(loader)
         self._request_sampler = _RequestSampler()
         self._persistent_loader: DataLoader[Any] | None = None
         self._last_keys: Any = None  # The keys of the last batch that was delivered.
         self._saved_digest: int | None = None  # The digest of those keys in the checkpoint.
+        # The digest of all keys that this pass has delivered, or those since it was resharded.
+        self._delivered = RunningDigest()
+        self._saved_delivered: int | None = None
         # Workers change only their copies of the dataset. If the dataset is a module, its
         # state_dict holds weights and not its progress.
         self._saves_dataset = (
@@ -99,10 +111,12 @@ class MapStyleSource:
     def batches(self, pass_number: int, start: int) -> Generator[Any]:
         batch_keys = self._keys_from(pass_number, start)
         pass_seed = derive(self._seeds.noise, pass_number)
+        note_delivered = self._delivered.add
         if not self._loader.num_workers and not pins_memory(self._loader):
             for index, keys in enumerate(batch_keys, start):
                 self._last_keys = keys
-                yield self._dataset[derive(pass_seed, index), keys]
+                note_delivered(keys)
+                yield self._dataset[batch_seed(pass_seed, index), keys]
             return
 
         # The DataLoader prefetches, so it asks for keys well before it delivers their batch.
@@ -111,32 +125,60 @@ class MapStyleSource:
         def requests() -> Iterator[BatchRequest]:
             for index, keys in enumerate(batch_keys, start):
                 in_flight.append(keys)
-                yield derive(pass_seed, index), keys
+                yield batch_seed(pass_seed, index), keys
 
         self._request_sampler.requests = requests()
         for batch in self._loader_for(pass_seed):
             self._last_keys = in_flight.popleft()
+            note_delivered(self._last_keys)
             yield batch
 
     def _keys_from(self, pass_number: int, start: int) -> Iterator[Any]:
         """Return the keys of each batch of a pass, from batch `start` on."""
+        self._delivered = RunningDigest()
         resharded, split = self._resharded, self._split
+        if self._rebatched is not None and self._rebatched.pass_number == pass_number:
+            return self._rebatched_keys_from(self._rebatched, start)
+        self._rebatched = None
         if resharded is not None and resharded.pass_number == pass_number and split is not None:
             order = self._global_order(resharded)
+            if resharded.first_split["shuffle"] is None:
+                self._order.note_whole_pass(pass_number)
             batch_keys: Iterator[Any] = iter(split.remaining_batches(order, resharded.samples_seen))
             to_skip = start - resharded.position
         else:
-            self._resharded = self._resharded_order = None
+            self._resharded = None
+            if any(number < pass_number for number in self._global_orders):
+                self._global_orders.clear()
             batch_keys = self._order.keys(pass_number)
             to_skip = start
         if to_skip > 0:
-            self._last_keys = next(itertools.islice(batch_keys, to_skip - 1, None), None)
+            self._last_keys = None
+            for keys in itertools.islice(batch_keys, to_skip):
+                self._last_keys = keys
+                self._delivered.add(keys)
             self._check_order_is_repeated()
         return batch_keys
 
+    def _rebatched_keys_from(self, rebatched: RebatchedPass, start: int) -> Iterator[Any]:
+        sampler = self._sampler
+        keys = itertools.chain.from_iterable(self._order.keys(rebatched.pass_number))
+        skipped = itertools.islice(keys, rebatched.samples_at(start, sampler.batch_size))
+        # An earlier release saved only the digest of its last batch, which had the first size.
+        first_size = self._order.earlier_sizes[rebatched.pass_number]
+        for batch in rebatch.in_batches(skipped, first_size, drop_last=False):
+            self._last_keys = batch
+            self._delivered.add(batch)
+        self._check_order_is_repeated()
+        return rebatch.in_batches(keys, sampler.batch_size, sampler.drop_last)
+
     def _check_order_is_repeated(self) -> None:
-        """Warn if the last batch that was skipped is not the last one before the checkpoint."""
-        if self._saved_digest is not None and _digest(self._last_keys) != self._saved_digest:
+        """Warn if the keys that were skipped are not those delivered before the checkpoint."""
+        if self._saved_delivered is not None:
+            is_repeated = self._delivered.value == self._saved_delivered
+        else:
+            is_repeated = self._saved_digest in (None, batch_digest(self._last_keys))
+        if not is_repeated:
             warn_inexact(
                 "%s does not repeat the order that it had, so this resume is not exact: samples "
                 "may be skipped or seen twice in this pass. Has the dataset, the batch size or the "
@@ -164,77 +206,155 @@ class MapStyleSource:
 
     def _global_order(self, resharded: ReshardedPass) -> Sequence[Any]:
         # The order is computed only once, since each run of a custom sampler may advance it.
-        if self._resharded_order is None:
+        number = resharded.pass_number
+        if number not in self._global_orders:
             assert self._split is not None
-            self._resharded_order = self._split.global_order(
-                resharded.first_split, self._seeds.order, resharded.pass_number, self._label
-            )
-        return self._resharded_order
+            order = self._split.global_order(resharded.first_split, self._order, number)
+            self._global_orders[number] = order
+        return self._global_orders[number]
 
     def split_info(self, pass_number: int) -> dict[str, Any]:
         split = self._split.describe(self._seeds.order, pass_number) if self._split else None
         # Checkpoints store these keys, so they must never change.
-        return {"length": length_of(self._sampler), "deal": split}
+        return {
+            "length": length_of(self._sampler),
+            "deal": split,
+            "batch": batch_size_of(self._sampler),
+            "grouped": rebatch.only_groups(self._sampler),
+        }
 
-    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
-        # The saved digest is of a batch that this rank will not come across.
-        state = {**saved.state, "mark": None, "rest": None}
+    def reshard(self, saved: SavedPosition) -> NewPosition:
+        old_size, new_size = batch_size_in(saved.split_info), batch_size_of(self._sampler)
+        sizes = dict(saved.state.get("sizes", {}))
+        if old_size and old_size != new_size and saved.pass_number >= 0:
+            sizes.setdefault(saved.pass_number, old_size)
+        # The saved digests are of batches that this rank will not come across.
+        forgotten = {"mark": None, "keys": None, "rest": None, "rebatched": None}
+        state = {**saved.state, **forgotten, "sizes": sizes}
         if not saved.is_open:
-            return state, saved.position
-        old_split: SavedSplit | None = saved.split_info.get("deal")
-        new_split, length = self._split, length_of(self._sampler)
-        if not old_split or not new_split or old_split["size"] != new_split.sample_count:
-            return state, proportional_position(saved, length, self._label)
-
-        if saved.state.get("rest"):
-            resharded = ReshardedPass.from_state(saved.state["rest"])
-        elif old_split["ranks"] == new_split.ranks == 1:
-            # Each rank reads all of the data, before the change and after it.
-            return state, proportional_position(saved, length, self._label)
-        else:
-            resharded = ReshardedPass(
-                pass_number=saved.pass_number, first_split=old_split, samples_seen=0, position=0
+            return NewPosition(state=state, position=saved.position)
+        if old_size and new_size and self._keeps_own_order(saved):
+            return self._rebatch(saved, state, old_size, new_size)
+        self._order.reset(state["cut"], sizes)
+        if (resharded := self._split_anew(saved)) is not None:
+            return NewPosition(
+                state=state | {"rest": resharded.to_state()}, position=resharded.position
             )
-            if not self._followed_global_order(saved, resharded):
-                return state, proportional_position(saved, length, self._label, order_differs=True)
 
-        batches_since = saved.position - resharded.position
-        seen = resharded.samples_seen + batches_since * old_split["ranks"] * old_split["batch"]
+        length = length_of(self._sampler)
+        is_rebatched = bool(old_size and new_size and old_size != new_size)
+        position = proportional_position(saved, length)
+        if is_rebatched and not saved.is_resized and not self._split:
+            warn_of_own_batches(self._label, old_size)
+        elif is_rebatched or self._may_be_split(saved):
+            warn_of_unknown_split(self._label)
+        else:
+            return NewPosition(state=state, position=position)
+        return NewPosition(state=state, position=position, is_exact=False)
+
+    def _may_be_split(self, saved: SavedPosition) -> bool:
+        """A loader that is not known to be split, and keeps its length, is taken not to be."""
+        length = length_of(self._sampler)
+        if self._split or saved.state.get("rebatched") or length is None:
+            return True
+        return bool(length != saved.split_info.get("length"))
+
+    def _keeps_own_order(self, saved: SavedPosition) -> bool:
+        """Whether this rank's samples come in the saved order, whatever their batches."""
+        old_split: SavedSplit | None = saved.split_info.get("deal")
+        new_split = self._split
+        was_grouped = saved.split_info.get("grouped", bool(old_split))
+        if not (was_grouped and rebatch.only_groups(self._sampler)) or _resharded_in(saved):
+            return False
+        if not old_split or not new_split:
+            return not saved.is_resized and not old_split and not new_split
+        if old_split["in_blocks"] or old_split["ranks"] != new_split.ranks:
+            return False
+        # On another world size, the order stays only if each rank reads all of the data.
+        reads_all = new_split.ranks == 1 and old_split["size"] == new_split.sample_count
+        return reads_all or not saved.is_resized
+
+    def _rebatch(
+        self, saved: SavedPosition, state: dict[str, Any], old_size: int, new_size: int
+    ) -> NewPosition:
+        if saved.is_own:  # Another rank may rightly have another order.
+            state |= {"mark": saved.state["mark"], "keys": saved.state.get("keys")}
+        if saved.pass_number not in state["sizes"]:
+            return NewPosition(state=state, position=saved.position)
+        seen = rebatch.samples_seen(saved, old_size)
+        sample_count = length_of(self._sampler.sampler)
+        position = rebatch.position_after(seen, sample_count, new_size, self._sampler.drop_last)
+        rebatched = RebatchedPass(
+            pass_number=saved.pass_number, samples_seen=seen, position=position
+        )
+        return NewPosition(state=state | {"rebatched": rebatched.to_state()}, position=position)
+
+    def _split_anew(self, saved: SavedPosition) -> ReshardedPass | None:
+        """Split what is left of the global order, or return None if that order is not known."""
+        old_split: SavedSplit | None = saved.split_info.get("deal")
+        new_split = self._split
+        if not old_split or not new_split or old_split["size"] != new_split.sample_count:
+            return None
+        if resharded := _resharded_in(saved):
+            batches_since = saved.position - resharded.position
+            seen = resharded.samples_seen + batches_since * old_split["ranks"] * old_split["batch"]
+        else:
+            first_split = old_split.copy()
+            if saved.state.get("rebatched"):
+                first_split["batch"] = saved.state["sizes"].get(
+                    saved.pass_number, old_split["batch"]
+                )
+            resharded = ReshardedPass(
+                pass_number=saved.pass_number, first_split=first_split, samples_seen=0, position=0
+            )
+            seen_by_rank = rebatch.samples_seen(saved, old_split["batch"])
+            if not self._followed_global_order(saved, resharded, seen_by_rank):
+                return None
+            seen = seen_by_rank * old_split["ranks"]
         # The position is counted from the end, so that the last batch still has the last index.
         position = max(0, len(self._sampler) - new_split.batches_left(seen))
-        state["rest"] = attrs.evolve(resharded, samples_seen=seen, position=position).to_state()
-        return state, position
+        return attrs.evolve(resharded, samples_seen=seen, position=position)
 
-    def _followed_global_order(self, saved: SavedPosition, resharded: ReshardedPass) -> bool:
-        """Check the last batch before the checkpoint against the order as it is rebuilt here."""
-        if not 0 < saved.position < saved.split_info["length"]:
+    def _followed_global_order(
+        self, saved: SavedPosition, resharded: ReshardedPass, seen_by_rank: int
+    ) -> bool:
+        """Check the keys from before the checkpoint against the order as it is rebuilt here."""
+        if not seen_by_rank or saved.position >= saved.split_info["length"]:
             return True  # Either no batch was delivered, or none is left.
-        order = self._global_order(resharded)
-        last_keys = expected_batch(resharded.first_split, order, saved.position - 1)
-        return bool(_digest(last_keys) == saved.state["mark"])
+        split = resharded.first_split
+        keys = expected_keys(split, self._global_order(resharded), seen_by_rank)
+        if saved.state.get("keys") is not None:
+            return bool(digest_of_all(keys) == saved.state["keys"])
+        return bool(batch_digest(keys[-split["batch"] :]) == saved.state["mark"])
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_after(self._last_keys)
+        return self._state_after(self._last_keys, self._delivered.value)
 
     def lazy_state(self) -> LazyState:
         if self._saves_dataset:
             return copy_now(self.state_dict())
-        return functools.partial(self._state_after, self._last_keys)
+        return functools.partial(self._state_after, self._last_keys, self._delivered.value)
 
-    def _state_after(self, last_keys: Any) -> dict[str, Any]:
-        # Checkpoints store these keys, so they must never change.
+    def _state_after(self, last_keys: Any, delivered: int) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change. Those of earlier releases lack
+        # "keys", "rebatched" and "sizes".
         return {
-            "mark": self._saved_digest if last_keys is None else _digest(last_keys),
+            "mark": self._saved_digest if last_keys is None else batch_digest(last_keys),
+            "keys": self._saved_delivered if last_keys is None else delivered,
             "rest": self._resharded.to_state() if self._resharded else None,
+            "rebatched": self._rebatched.to_state() if self._rebatched else None,
             "cut": dict(self._order.partial_passes),
+            "sizes": dict(self._order.earlier_sizes),
             "dataset": self._dataset.user_dataset.state_dict() if self._saves_dataset else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved_digest = state["mark"]
+        self._saved_delivered = state.get("keys")
         self._last_keys = None
         self._resharded = ReshardedPass.from_state(state["rest"]) if state.get("rest") else None
-        self._order.reset(state["cut"])
+        self._rebatched = RebatchedPass.from_state(state.get("rebatched"))
+        self._order.reset(state["cut"], state.get("sizes", {}))
         if state["dataset"] is not None:
             self._dataset.user_dataset.load_state_dict(state["dataset"])
 
@@ -242,18 +362,6 @@ class MapStyleSource:
         self._persistent_loader = None
 
 
-def _digest(keys: Any) -> int | None:
-    """Return a hash of a batch's keys that is the same in every process. Checkpoints store it.
-
-    There is none unless all keys are integers or strings, since another `repr` may hold an address.
-    """
-    keys = _as_builtin(keys)
-    if not isinstance(keys, (list, tuple)):
-        keys = [keys]
-    keys = [_as_builtin(key) for key in keys]
-    return derive(keys) if all(type(key) in (int, str) for key in keys) else None
-
-
-def _as_builtin(value: Any) -> Any:
-    """Turn a tensor, a NumPy array or a NumPy scalar into a list or a number."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def _resharded_in(saved: SavedPosition) -> ReshardedPass | None:
+    rest = saved.state.get("rest")
+    return ReshardedPass.from_state(rest) if rest and rest["pass"] == saved.pass_number else None

@@ -12,8 +12,10 @@ import torch
 
 from reprieve.errors import ReprieveError
 from reprieve.pytorch.data import dispatch
+from reprieve.pytorch.data.identity import DataIdentity
 from reprieve.pytorch.data.seeding import derive
-from reprieve.pytorch.data.source import SavedPosition, Seeds
+from reprieve.pytorch.data.source import SavedPosition, Seeds, batch_size_in
+from reprieve.pytorch.inexact import warn_changed
 
 T = TypeVar("T")
 
@@ -80,13 +82,21 @@ class PassTracker(Generic[T]):
         self.cycle_limit: float = 0  # The highest `steps` that `Loader.cycle` has been given.
         self.passes_done = 0  # The passes in this epoch whose batches went into steps.
         self.passes_to_skip = 0  # How many of those passes a resumed loop will ask for again.
+        # Whether this attempt has converted the saved position, for another batch size or another
+        # split over the ranks. A framework's own count of batches is then out of date.
+        self.was_moved = False
 
-        self._fresh_state = self.state_dict()
+        self._fresh_state = self._place()
+        self._initial_state: Mapping[str, Any] = saved or self._fresh_state
         if saved and saved["kind"] == self._source.KIND and self._is_split_differently(saved):
-            saved = self._reshard(saved)
-        self._initial_state = saved or self._fresh_state
+            self._initial_state = self._reshard(saved)
+            self.was_moved = True
         if saved:
-            self._load(saved)
+            self._load(self._initial_state)
+        # This comes last, since the saved state of a dataset may hold its split.
+        self._identity = DataIdentity(loader)
+        if saved and "data" in saved and self._reads_saved_share(saved):
+            self._identity.compare(saved["data"], self.label)
 
     def draw(self) -> tuple[T] | None:
         """Return the next batch of the open pass, or the first batch of a new pass.
@@ -158,6 +168,10 @@ class PassTracker(Generic[T]):
         return in_open_pass + (passes - 1) * math.ceil(length / batches_per_step)
 
     def state_dict(self) -> dict[str, Any]:
+        # Checkpoints store this key, so it must never change. Those of earlier releases lack it.
+        return self._place() | {"data": self._identity.state_dict()}
+
+    def _place(self) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change. `Progress.note_resize` adds the
         # key "moved" to the state of a loader that was saved on another world size.
         return {
@@ -185,25 +199,67 @@ class PassTracker(Generic[T]):
         self.passes_done = self.passes_to_skip = state["done"]
         self._source.load_state_dict(state["source"])
 
+    def _reads_saved_share(self, saved: Mapping[str, Any]) -> bool:
+        """Whether this rank should have the dataset that the saved one had."""
+        if "moved" not in saved:
+            return True
+        # On another world size the record is rank 0's. Unless it is the loader that splits the
+        # data, the dataset may be a shard that has rightly changed.
+        splits = saved.get("spread", {}), self._fresh_state["spread"]
+        return self._run.rank == 0 and any(map(_splits_whole_dataset, splits))
+
     def _is_split_differently(self, saved: Mapping[str, Any]) -> bool:
-        """Whether the data was split over another number of ranks when it was saved."""
+        """Whether the data was split into other batches, or over another number of ranks."""
         if "moved" in saved:
             return True
         # With tensor parallelism, that number can change while the world size stays the same.
-        old_split = saved.get("spread", {}).get("deal")
-        new_split = self._fresh_state["spread"].get("deal")
-        return bool(old_split and new_split and old_split["ranks"] != new_split["ranks"])
+        old, new = _layout(saved.get("spread", {})), _layout(self._fresh_state["spread"])
+        return any(old[key] and new[key] and old[key] != new[key] for key in old)
 
     def _reshard(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        source_state, position = self._source.reshard(
+        new = self._source.reshard(
             SavedPosition(
                 state=saved["source"],
                 split_info=saved.get("spread", {}),
                 pass_number=saved["pass"],
                 position=saved["position"],
                 is_open=saved["open"],
+                is_resized="moved" in saved,
+                is_own="moved" not in saved or self._run.rank == 0,
                 same_on_all_ranks=saved.get("moved", {}).get("alike", False),
                 may_restart=self._run.may_restart_streams,
             )
         )
-        return {**saved, "source": source_state, "position": position}
+        if not saved["open"]:
+            outcome = "no pass was under way, so the next one uses the new size"
+        elif new.is_exact:
+            outcome = "the pass goes on at the new size, with the samples that it has not yet given"
+        else:
+            outcome = "the pass goes on at the new size, from a place that is only estimated"
+        if sizes := _changed_batch_size(saved.get("spread", {}), self._fresh_state["spread"]):
+            warn_changed(f"the batch size of {self.label}", *sizes, outcome)
+        return {**saved, "source": new.state, "position": new.position}
+
+
+def _layout(split_info: Mapping[str, Any]) -> dict[str, int | None]:
+    """Return the numbers that say which samples a position stands for, as far as they are known."""
+    split = split_info.get("deal") or {}
+    return {
+        "ranks": split.get("ranks"),
+        "share": split.get("batch"),
+        **{key: split_info.get(key) for key in ("batch", "stride", "group")},
+    }
+
+
+def _changed_batch_size(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the script's old and new batch size, if they differ."""
+    old_size, new_size = batch_size_in(old), batch_size_in(new)
+    if old_size and "batch" not in old and new.get("deal") and new["deal"]["batch"] != new_size:
+        # An earlier release saved one rank's share of a batch that Accelerate splits.
+        old_size *= old["deal"]["ranks"]
+    return (old_size, new_size) if old_size and new_size and old_size != new_size else None
+
+
+def _splits_whole_dataset(split_info: Mapping[str, Any]) -> bool:
+    ranks = _layout(split_info)["ranks"] or 1
+    return ranks > 1 or "stride" in split_info or bool(split_info.get("whole"))

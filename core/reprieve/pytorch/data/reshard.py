@@ -7,14 +7,16 @@ are the tail of the global order.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import attrs
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
+from reprieve.pytorch.data.rebatch import only_groups
 from reprieve.pytorch.data.sampler import SamplerOrder
 from reprieve.pytorch.data.seeding import derive
 
@@ -50,7 +52,7 @@ class SamplerSplit:
         accelerate_shard = None
         if type(batch_sampler).__name__ == "BatchSamplerShard":
             accelerate_shard, batch_sampler = batch_sampler, batch_sampler.batch_sampler
-        if type(batch_sampler) is not BatchSampler or not hasattr(batch_sampler.sampler, "__len__"):
+        if not only_groups(batch_sampler) or not hasattr(batch_sampler.sampler, "__len__"):
             return None
         sampler, batch_size = batch_sampler.sampler, batch_sampler.batch_size
         if accelerate_shard is None and isinstance(sampler, DistributedSampler):
@@ -113,7 +115,7 @@ class SamplerSplit:
         return None
 
     def global_order(
-        self, first_split: SavedSplit, seed: int, pass_number: int, label: str
+        self, first_split: SavedSplit, order: SamplerOrder, pass_number: int
     ) -> Sequence[Any]:
         """Return the keys of all ranks in a pass that began under `first_split`."""
         shuffle = first_split["shuffle"]
@@ -122,15 +124,24 @@ class SamplerSplit:
             return torch.randperm(self.sample_count, generator=generator, device="cpu").tolist()
         if shuffle is not None:
             return range(self.sample_count)
-        sampler = self.sampler
-        if isinstance(sampler, DistributedSampler):
-            sampler = copy.copy(sampler)
-            sampler.num_replicas, sampler.rank = 1, 0
-            sampler.num_samples = sampler.total_size = self.sample_count
         # What a custom sampler draws is seeded batch by batch, so the old batch size is needed.
-        batch_sampler = BatchSampler(sampler, first_split["batch"], drop_last=False)
-        batches = SamplerOrder(batch_sampler, seed, label).keys(pass_number)
-        return [key for batch in batches for key in batch]
+        return order.whole_pass(pass_number, functools.partial(self._unsplit, first_split["batch"]))
+
+    @contextlib.contextmanager
+    def _unsplit(self, batch_size: int) -> Iterator[BatchSampler]:
+        """Have the sampler yield the global order. A copy would not carry its state onwards."""
+        sampler, whole = self.sampler, {}
+        if isinstance(sampler, DistributedSampler):
+            size = self.sample_count
+            whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
+        before = {name: getattr(sampler, name, None) for name in whole}
+        try:
+            for name, value in whole.items():
+                setattr(sampler, name, value)
+            yield BatchSampler(sampler, batch_size, drop_last=False)
+        finally:
+            for name, old_value in before.items():
+                setattr(sampler, name, old_value)
 
     def batches_left(self, samples_seen: int) -> int:
         """Return how many batches each rank has left once all ranks have seen so many samples."""
@@ -177,11 +188,10 @@ class ReshardedPass:
         )
 
 
-def expected_batch(split: SavedSplit, order: Sequence[Any], index: int) -> list[Any]:
-    """Return the keys of batch `index` of the rank that saved `split`, if it followed `order`."""
-    global_batch_size = split["ranks"] * split["batch"]
-    global_batch = list(order[index * global_batch_size : (index + 1) * global_batch_size])
-    if split["in_blocks"]:
-        start = split["rank"] * split["batch"]
-        return global_batch[start : start + split["batch"]]
-    return global_batch[split["rank"] :: split["ranks"]]
+def expected_keys(split: SavedSplit, order: Sequence[Any], count: int) -> list[Any]:
+    """Return the first `count` keys of the rank that saved `split`, if it followed `order`."""
+    ranks, rank, size = split["ranks"], split["rank"], split["batch"]
+    if not split["in_blocks"]:
+        return list(order[rank : count * ranks : ranks])
+    starts = range(rank * size, count * ranks, size * ranks)
+    return [key for start in starts for key in order[start : start + size]]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import xxhash
 from torch.utils.data import Dataset
 
+from reprieve.pytorch.data.rebatch import only_groups, with_batch_size
 from reprieve.pytorch.data.seeding import call_seeded, derive
 from reprieve.pytorch.data.source import set_epoch
 from reprieve.util.progress_log import log_progress
@@ -41,29 +43,60 @@ class SamplerOrder:
         self._next_pass = 0  # The pass that a custom sampler is ready for.
         # For each pass that was not read to its end, the number of batches that it drew.
         self.partial_passes: dict[int, int] = {}
+        # Each batch size that the run has given up, by the last pass that began with it. What a
+        # custom sampler draws is seeded batch by batch, so a pass is repeated at its own size.
+        self.earlier_sizes: dict[int, int] = {}
 
-    def reset(self, partial_passes: Mapping[int, int]) -> None:
+    def reset(self, partial_passes: Mapping[int, int], earlier_sizes: Mapping[int, int]) -> None:
         """Take the sampler to be before its first pass, and set what a replay is to draw."""
         self._next_pass = 0
         self.partial_passes = dict(partial_passes)
+        self.earlier_sizes = dict(earlier_sizes)
 
     def keys(self, pass_number: int) -> Iterator[Any]:
+        sampler = self._sampler_for(pass_number)
         if self._is_from_library:
-            set_epoch(pass_number, self._sampler)
-            yield from _with_seeded_generator(self._sampler, derive(self._seed, pass_number))
+            set_epoch(pass_number, sampler)
+            yield from _with_seeded_generator(sampler, derive(self._seed, pass_number))
             return
-        if self._next_pass < pass_number:
-            self._replay(range(self._next_pass, pass_number))
+        self._catch_up(pass_number)
         self._next_pass = pass_number + 1
-        for count, keys in enumerate(self._custom_keys(pass_number), start=1):
+        for count, keys in enumerate(self._custom_keys(sampler, pass_number), start=1):
             self.partial_passes[pass_number] = count
             yield keys
         self.partial_passes.pop(pass_number, None)
 
-    def _custom_keys(self, pass_number: int) -> Iterator[Any]:
+    def whole_pass(
+        self, pass_number: int, stand_in: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> list[Any]:
+        """Return all keys of a pass, from a batch sampler that stands in for the usual one."""
+        if not self._is_from_library:
+            self._catch_up(pass_number)
+        with stand_in() as sampler:
+            order = SamplerOrder(sampler, self._seed, self._label)
+            order._next_pass = pass_number
+            return [key for batch in order.keys(pass_number) for key in batch]
+
+    def note_whole_pass(self, pass_number: int) -> None:
+        """Note that `whole_pass` has run the sampler, which must not repeat that pass."""
+        self._next_pass = pass_number + 1
+        self.partial_passes.pop(pass_number, None)
+
+    def _catch_up(self, pass_number: int) -> None:
+        if self._next_pass < pass_number:
+            self._replay(range(self._next_pass, pass_number))
+
+    def _sampler_for(self, pass_number: int) -> Any:
+        """Return the batch sampler, with the batch size that this pass began with."""
+        later = [last_pass for last_pass in self.earlier_sizes if last_pass >= pass_number]
+        if not later or not only_groups(self._sampler):
+            return self._sampler
+        return with_batch_size(self._sampler, self.earlier_sizes[min(later)])
+
+    def _custom_keys(self, sampler: Any, pass_number: int) -> Iterator[Any]:
         """Run a custom sampler. It may draw from the global generators in any call of `next`."""
-        set_epoch(pass_number, self._sampler)
-        iterator = call_seeded(derive(self._seed, pass_number), iter, self._sampler)
+        set_epoch(pass_number, sampler)
+        iterator = call_seeded(derive(self._seed, pass_number), iter, sampler)
         for index in itertools.count():
             keys = call_seeded(derive(self._seed, pass_number, index), next, iterator, _END)
             if keys is _END:
@@ -78,7 +111,8 @@ class SamplerOrder:
                 set_epoch(pass_number, self._sampler)
                 hash_before = _hash_attributes(self._sampler)
                 limit = self.partial_passes.get(pass_number)
-                for _ in itertools.islice(self._custom_keys(pass_number), limit):
+                batches = self._custom_keys(self._sampler_for(pass_number), pass_number)
+                for _ in itertools.islice(batches, limit):
                     pass
                 is_conclusive = limit is None and hash_before is not None
                 if is_conclusive and hash_before == _hash_attributes(self._sampler):

@@ -32,6 +32,11 @@ def derive(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
+def batch_seed(pass_seed: int, index: int) -> int:
+    """Return `derive(pass_seed, index)` in half the time, since every batch needs it."""
+    return xxhash.xxh3_64_intdigest(b"(%d, %d)" % (pass_seed, index)) >> 1
+
+
 def seed_all(seed: int) -> None:
     """Seed the global CPU generators of Python, torch and, if it has been imported, NumPy."""
     random.seed(seed)

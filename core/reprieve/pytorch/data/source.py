@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from reprieve.util.log import log
+from reprieve.pytorch.inexact import warn_inexact
 
 # Returns the state that a source had at an earlier moment. It is called only if a save needs it.
 LazyState = Callable[[], dict[str, Any]]
@@ -22,15 +22,29 @@ class Seeds:
 
 @attrs.frozen(kw_only=True)
 class SavedPosition:
-    """Where rank 0 was in a pass, in a job that split the data over another number of ranks."""
+    """Where a pass was, in a job with another batch size or another split over the ranks.
+
+    After a change of world size it is where rank 0 was, and otherwise where this rank was.
+    """
 
     state: Mapping[str, Any]  # What `Source.state_dict` returned in that job.
     split_info: Mapping[str, Any]  # What `Source.split_info` returned. Format 1 did not save it.
     pass_number: int
     position: int
     is_open: bool  # Whether the pass had begun and not yet ended.
+    is_resized: bool  # Whether the world size has changed.
+    is_own: bool  # Whether a rank of this number saved it.
     same_on_all_ranks: bool  # Whether the source of every rank had this `state`.
     may_restart: bool  # Whether the user allows a stream to start its pass again.
+
+
+@attrs.frozen(kw_only=True)
+class NewPosition:
+    """Where this rank continues a `SavedPosition`."""
+
+    state: Mapping[str, Any]  # For `Source.load_state_dict`.
+    position: int
+    is_exact: bool = True  # Whether just the samples that the pass has not yet given will follow.
 
 
 class Source(Protocol):
@@ -54,9 +68,9 @@ class Source(Protocol):
         """Remember the present `state_dict` as cheaply as possible."""
 
     def split_info(self, pass_number: int) -> dict[str, Any]:
-        """Describe how a pass is split over the ranks, for `reshard`. The keys are stored."""
+        """Describe how a pass is split into batches and over the ranks. The keys are stored."""
 
-    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+    def reshard(self, saved: SavedPosition) -> NewPosition:
         """Return the state and the position from which this rank continues the saved pass."""
 
     def close(self) -> None:
@@ -81,7 +95,7 @@ class WrapperSource:
     def split_info(self, pass_number: int) -> dict[str, Any]:
         return self.inner.split_info(pass_number)
 
-    def reshard(self, saved: SavedPosition) -> tuple[Mapping[str, Any], int]:
+    def reshard(self, saved: SavedPosition) -> NewPosition:
         return self.inner.reshard(saved)
 
     def close(self) -> None:
@@ -94,25 +108,43 @@ def copy_now(state: dict[str, Any]) -> LazyState:
     return lambda: state
 
 
-def proportional_position(
-    saved: SavedPosition, length: int | None, label: str, *, order_differs: bool = False
-) -> int:
-    """Return the position that is as far into a pass of `length` batches as the saved one was.
-
-    This is the fallback for a loader whose split over the ranks is unknown. If the length has not
-    changed, the loader is taken not to be split at all, and there is no warning unless the caller
-    has seen that the `order_differs`.
-    """
+def proportional_position(saved: SavedPosition, length: int | None) -> int:
+    """Return the position that is as far into a pass of `length` batches as the saved one was."""
     old_length: int | None = saved.split_info.get("length")
-    if old_length is None or old_length != length or order_differs:
-        log.warning(
-            "%s is split over the ranks in an unknown way, so it continues from the same fraction "
-            "of its pass; in this pass, samples may be skipped or seen twice",
-            label,
-        )
     if old_length and length:
         return saved.position * length // old_length
     return saved.position
+
+
+def warn_of_unknown_split(label: str) -> None:
+    warn_inexact(
+        "%s is split over the ranks in an unknown way, so it continues from the same fraction "
+        "of its pass; in this pass, samples may be skipped or seen twice",
+        label,
+    )
+
+
+def warn_of_own_batches(label: str, old_size: int | None) -> None:
+    warn_inexact(
+        "%s forms its batches in a way of its own, and their size has changed in the middle of a "
+        "pass, so this resume is not exact: samples may be skipped or seen twice in this pass. "
+        "Keep the batch size%s until the pass has ended",
+        label,
+        "" if old_size is None else f" of {old_size}",
+    )
+
+
+def batch_size_in(split_info: Mapping[str, Any]) -> int | None:
+    """Return the batch size that the script gave, if it is known."""
+    # Earlier releases saved only the share of one rank, and only as a part of the split.
+    size: int | None = split_info.get("batch") or (split_info.get("deal") or {}).get("batch")
+    return size
+
+
+def batch_size_of(batches: Any) -> int | None:
+    """Return the `batch_size` of a batch sampler or a loader, or None if it has none."""
+    size = getattr(batches, "batch_size", None)
+    return size if type(size) is int and size > 0 else None
 
 
 def length_of(batches: Any) -> int | None:

@@ -6,7 +6,6 @@ own, and goes to the main process together with the cursor that follows it.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,8 +15,9 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from reprieve.pytorch.data import hugging_face
-from reprieve.pytorch.data.seeding import call_seeded, derive, seed_all
+from reprieve.pytorch.data import accelerate, hugging_face
+from reprieve.pytorch.data.content import content_digest
+from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import set_epoch
 from reprieve.pytorch.state.objects import is_stateful
 
@@ -28,6 +28,11 @@ _ITERATOR = "iterator"
 # A stream is opened under the seed that a batch with this index would have.
 _OPENING = -1
 
+# The content of a stream without state is checked in each of its first batches. The gaps then grow
+# with the index, up to the longest one. Stored digests depend on both numbers.
+_CHECKS_PER_GAP = 8
+_LONGEST_GAP = 64
+
 
 @attrs.frozen(kw_only=True)
 class Cursor:
@@ -36,14 +41,45 @@ class Cursor:
     count: int = 0  # The batches that it has delivered in this pass.
     ended: bool = False
     state: Any = None  # What `StreamReader.stream_state` returned at that point.
+    digest: int | None = None  # Of the samples that were checked so far, if there is no state.
 
     def to_state(self) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change.
-        return {"count": self.count, "ended": self.ended, "state": self.state}
+        return {
+            "count": self.count,
+            "ended": self.ended,
+            "state": self.state,
+            "digest": self.digest,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Cursor:
-        return cls(count=state["count"], ended=state["ended"], state=state["state"])
+        return cls(
+            count=state["count"],
+            ended=state["ended"],
+            state=state["state"],
+            digest=state.get("digest"),
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Stretch:
+    """A run of batches that a pass has read at an earlier batch size.
+
+    A stream's random draws are seeded batch by batch, so a replay must read it in the same batches.
+    """
+
+    ends: Sequence[int]  # For each worker, the count of its cursor after these batches.
+    size: int  # How many samples of the whole stream each batch used up.
+    kept: Sequence[int]  # The start and the end of the part of them that the rank kept.
+
+    def to_state(self) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change.
+        return {"ends": list(self.ends), "size": self.size, "kept": list(self.kept)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Stretch:
+        return cls(ends=state["ends"], size=state["size"], kept=state["kept"])
 
 
 @attrs.frozen
@@ -53,6 +89,11 @@ class Header:
     worker: int
     cursor: Cursor | None  # None marks a placeholder, which only uses up a turn of the worker.
     has_batch: bool = False
+
+
+@attrs.frozen
+class Mismatch(Header):
+    """The last placeholder of a replay that has not given the samples of the earlier attempt."""
 
 
 class StreamReader(IterableDataset[Any]):
@@ -71,8 +112,11 @@ class StreamReader(IterableDataset[Any]):
         self.pass_number = torch.zeros(1, dtype=torch.int64, device="cpu")
         # Where each worker starts the next pass. If empty, the stream is simply opened as it is.
         self.start_cursors: Sequence[Cursor] = ()
+        self.start_stretches: Sequence[Stretch] = ()  # These lead up to `start_cursors`.
         self._iterator: Any = None
         self._just_loaded_state = False
+        self._digest: int | None = None  # As in `Cursor`.
+        self._next_check = -1  # The index of the next batch to check, or -1 if there is a state.
         self.has_shuffle_buffer = hugging_face.has_shuffle_buffer(stream)
 
     def has_usable_state(self) -> bool:
@@ -97,13 +141,14 @@ class StreamReader(IterableDataset[Any]):
         pass_number = int(self.pass_number)
         # The cursors are for one pass only. A persistent worker gets no new ones after it.
         cursors, self.start_cursors = self.start_cursors, ()
+        stretches, self.start_stretches = self.start_stretches, ()
         cursor = cursors[worker] if cursors else Cursor()
         pass_seed = derive(self._seed, pass_number, worker)
 
         def with_seed(index: int, work: Callable[..., Any], *arguments: Any) -> Any:
             if info is None:
-                return call_seeded(derive(pass_seed, index), work, *arguments)
-            seed_all(derive(pass_seed, index))  # A worker has no random state to put back.
+                return call_seeded(batch_seed(pass_seed, index), work, *arguments)
+            seed_all(batch_seed(pass_seed, index))  # A worker has no random state to put back.
             return work(*arguments)
 
         if cursor.ended:
@@ -116,29 +161,59 @@ class StreamReader(IterableDataset[Any]):
         # ahead of another has had its turn in the round that was interrupted.
         if first_index and first_index > min(other.count for other in cursors if not other.ended):
             yield [Header(worker, None), None]
-        with_seed(_OPENING, self._open, pass_number, cursor)
-        for index in itertools.count(first_index):
+        rebatched = stretches[-1].ends[worker] if stretches and cursor.state is None else 0
+        opens_whole = rebatched > 0 and accelerate.is_sliced(self.user_dataset)
+        with_seed(_OPENING, self._open, pass_number, cursor, opens_whole)
+        self._digest = None
+        has_state = self.has_usable_state()
+        self._next_check = -1 if has_state and cursor.digest is None else 0
+        for index in range(rebatched):
+            stretch = next(each for each in stretches if index < each.ends[worker])
+            read = with_seed(index, self._replay_batch, index, stretch)
+            if not read:
+                return
+            # Accelerate pads a short batch, so its samples are not those that were delivered.
+            is_padded = read < stretch.size and stretch.kept[1] - stretch.kept[0] < stretch.size
+            if is_padded:
+                cursor = attrs.evolve(cursor, digest=None)
+            yield [self._placeholder(worker, index, cursor), None]
+        if opens_whole:
+            self._iterator = accelerate.slice_rest(self.user_dataset, self._iterator)
+        for index in itertools.count(first_index + rebatched):
             is_new = index >= cursor.count
-            batches, may_have_more = with_seed(index, self._read_batch, is_new)
+            batches, may_have_more = with_seed(index, self._read_batch, index, is_new)
             if self._just_loaded_state and index == 0 and not batches:
                 # The state was from the end of the previous pass, which the stream has only now
                 # finished. Opening the stream once more starts the new pass.
                 with_seed(_OPENING, self._open, pass_number, Cursor())
-                batches, may_have_more = with_seed(index, self._read_batch, True)
+                batches, may_have_more = with_seed(index, self._read_batch, index, True)
             self._just_loaded_state = False
             if batches and not is_new:
-                yield [Header(worker, None), None]
+                yield [self._placeholder(worker, index, cursor), None]
             else:
                 # In the main process, the state is taken only when a save needs it.
-                state = None if info is None else copy.deepcopy(self.stream_state())
-                after = Cursor(count=index + len(batches), ended=not may_have_more, state=state)
+                takes_state = has_state and info is not None
+                after = Cursor(
+                    count=index + len(batches),
+                    ended=not may_have_more,
+                    state=copy.deepcopy(self.stream_state()) if takes_state else None,
+                    digest=None if has_state else self._digest,
+                )
                 yield [Header(worker, after, bool(batches)), batches[0] if batches else None]
             if not may_have_more:
                 return
 
-    def _open(self, pass_number: int, cursor: Cursor) -> None:
+    def _placeholder(self, worker: int, index: int, target: Cursor) -> Header:
+        """Return the header for a replayed batch. The last one tells how the replay compares."""
+        differs = index == target.count - 1 and target.digest not in (None, self._digest)
+        return Mismatch(worker, None) if differs else Header(worker, None)
+
+    def _open(self, pass_number: int, cursor: Cursor, opens_whole: bool = False) -> None:
         # The epoch and the state are applied in the order in which they first arose.
-        if cursor.count:
+        if opens_whole:
+            set_epoch(pass_number, self.user_dataset)
+            self._iterator = accelerate.open_whole_stream(self.user_dataset)
+        elif cursor.count:
             set_epoch(pass_number, self.user_dataset)
             self._load_state(cursor, _DATASET, self.user_dataset)
             self._iterator = iter(self.user_dataset)
@@ -154,17 +229,39 @@ class StreamReader(IterableDataset[Any]):
             target.load_state_dict(copy.deepcopy(cursor.state[key]))
             self._just_loaded_state = True
 
-    def _read_batch(self, collate: bool) -> tuple[list[Any], bool]:
+    def _read_samples(self, count: int) -> list[Any]:
+        samples: list[Any] = []
+        append, iterator = samples.append, self._iterator
+        # islice would call iter() again, and some iterators start over when that happens.
+        try:
+            for _ in range(count):
+                append(next(iterator))
+        except StopIteration:
+            pass
+        return samples
+
+    def _check(self, index: int, samples: list[Any]) -> None:
+        """Add samples to the digest, before collation or training can change them in place."""
+        # Reading a device's tensor waits for that device, so only the first batch of a pass does.
+        self._digest = derive(self._digest, content_digest(samples, read_devices=index == 0))
+        self._next_check = index + min(1 + index // _CHECKS_PER_GAP, _LONGEST_GAP)
+
+    def _replay_batch(self, index: int, stretch: Stretch) -> int:
+        """Read a batch of an earlier size, and return how many samples it had."""
+        samples = self._read_samples(stretch.size)
+        if index == self._next_check:
+            self._check(index, samples[stretch.kept[0] : stretch.kept[1]])
+        return len(samples)
+
+    def _read_batch(self, index: int, collate: bool) -> tuple[list[Any], bool]:
         """Return a list of one batch or of none, and whether the stream may have more."""
         size = self._batch_size or 1
-        samples: list[Any] = []
-        # islice would call iter() again, and some iterators start over when that happens.
-        with contextlib.suppress(StopIteration):
-            while len(samples) < size:
-                samples.append(next(self._iterator))
+        samples = self._read_samples(size)
         is_full = len(samples) == size
         if not samples or (self._drop_last and not is_full):
             return [], False
+        if index == self._next_check:
+            self._check(index, samples)
         batch = samples if self._batch_size else samples[0]
         if collate and self._collate:
             batch = self._collate(batch)

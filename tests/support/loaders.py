@@ -230,7 +230,7 @@ def without_later_keys(state):
     source = {
         key: value
         for key, value in state["source"].items()
-        if key not in ("keys", "rebatched", "sizes", "stretches")
+        if key not in ("keys", "rebatched", "sizes", "stretches", "sampler")
     }
     spread = state["spread"]
     if "deal" in spread:

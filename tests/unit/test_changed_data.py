@@ -102,7 +102,7 @@ def test_a_batch_that_training_changes_in_place_raises_no_alarm(caplog):
 
 def test_digests_are_those_that_checkpoints_hold():
     samples = [make(1) for make in SAMPLES.values()]
-    assert content_digest(samples, read_devices=False) == 0
+    assert content_digest(samples, read_devices=False) == 2638766233839633255
 
 
 def table():

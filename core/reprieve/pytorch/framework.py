@@ -38,6 +38,7 @@ from reprieve.pytorch.adapter_support.versions import require_extra, warn_if_unt
 from reprieve.pytorch.data.loader import Loader, tracker_of
 from reprieve.pytorch.data.source import length_of
 from reprieve.pytorch.ddp import check_accelerator
+from reprieve.pytorch.inexact import warn_changed
 from reprieve.pytorch.session import Arguments, Framework, Session
 from reprieve.pytorch.state.objects import is_stateful
 from reprieve.util.log import log
@@ -72,6 +73,8 @@ __all__ = [  # noqa: RUF022
     "draw_on",
     "position",
     "passes_done",
+    "was_moved",
+    "warn_changed",
 ]
 
 # An evaluation that takes at most this share of the grace period is waited for, not interrupted.
@@ -240,6 +243,11 @@ def position(loader: Loader[Any]) -> tuple[int, bool]:
     """Return how many batches the latest pass has delivered, and whether it is still open."""
     tracker = tracker_of(loader)
     return tracker.position, tracker.is_open
+
+
+def was_moved(loader: Loader[Any]) -> bool:
+    """Return whether the position was converted, for another batch size or world size."""
+    return tracker_of(loader).was_moved
 
 
 def passes_done(loader: Loader[Any]) -> int:

@@ -11,6 +11,7 @@ delivered. From the top down:
 
 `rebatch.py` and `reshard.py` convert a position for another batch size or world size. `identity.py`
 notices another dataset or split, and `key_digest.py` and `content.py` another order.
+`sampler.py` repeats a sampler's order, and `stateful_order.py` that of one with a state of its own.
 
 Two things in this package are part of the checkpoint format, and are marked where they occur: the
 keys of every saved dict, and the arguments of every call of `seeding.derive`. Changing an argument

@@ -44,6 +44,12 @@ def slices_one_stream(loader: object) -> bool:
     return is_sliced(getattr(loader, "dataset", None))
 
 
+def group_size(loader: Any) -> int:
+    """Return how many batches a prepared loader reads for each batch that it delivers."""
+    reads_for_all = _inherits_from(loader, "DataLoaderDispatcher") and not loader.split_batches
+    return int(loader.state.num_processes) if reads_for_all else 1
+
+
 def is_sliced(stream: object) -> bool:
     return _inherits_from(stream, "IterableDatasetShard")
 
@@ -117,8 +123,7 @@ class AccelerateSource(WrapperSource):
         self._is_dispatcher = _inherits_from(loader, "DataLoaderDispatcher")
         # The number of ranks that this process reads for.
         self._ranks: int = loader.state.num_processes if self._is_dispatcher else 1
-        # The number of batches that are read for each batch that is delivered.
-        self._group_size = self._ranks if self._is_dispatcher and not loader.split_batches else 1
+        self._group_size = group_size(loader)
         # A dispatcher pads a short last batch with the first rows of the pass. A resume does not
         # read those rows again, so they are saved.
         self._pads_last_batch = self._ranks > 1 and not loader._drop_last

@@ -17,10 +17,15 @@ from reprieve.pytorch.state.objects import is_stateful
 from reprieve.util.log import log
 
 
-def source_for(loader: Any, seeds: Seeds, label: str) -> Source:
-    """Return the source that can resume `loader`. Messages call the loader by its `label`."""
+def source_for(loader: Any, seeds: Seeds, label: str, read_ahead: int = 2) -> Source:
+    """Return the source that can resume `loader`. Messages call the loader by its `label`.
+
+    `read_ahead` allows for the batch in training, and one that a framework reads ahead.
+    """
     if accelerate.is_prepared(loader):
-        return accelerate.AccelerateSource(loader, source_for(loader.base_dataloader, seeds, label))
+        read_ahead *= accelerate.group_size(loader)
+        inner = source_for(loader.base_dataloader, seeds, label, read_ahead)
+        return accelerate.AccelerateSource(loader, inner)
     if fabric.is_fabric_loader(loader):
         return fabric.FabricSource(loader, source_for(fabric.unwrap(loader), seeds, label))
     if _can_be_rebuilt(loader):
@@ -31,7 +36,7 @@ def source_for(loader: Any, seeds: Seeds, label: str) -> Source:
         # Only torchdata's loader can collect the state of a map-style dataset from its workers.
         collects_state = loader.num_workers and is_stateful(loader.dataset) and is_stateful(loader)
         if not collects_state:
-            return MapStyleSource(loader, seeds, label)
+            return MapStyleSource(loader, seeds, label, read_ahead)
     # What is left is read as a plain iterable. Its workers get the same seeds after a resume only
     # if they start anew in each pass, and the pass is replayed from its start.
     if getattr(loader, "num_workers", 0) and (

@@ -27,7 +27,7 @@ from torch.utils.data import (
 
 from reprieve.pytorch.data import accelerate, fabric, hugging_face
 from reprieve.pytorch.data.content import attributes_of, content_digest, is_instance_of, spaced
-from reprieve.pytorch.data.sampler import MAX_NESTING
+from reprieve.pytorch.data.sampler import MAX_NESTING, nested_samplers
 from reprieve.pytorch.data.seeding import call_seeded, derive
 from reprieve.pytorch.inexact import warn_changed
 from reprieve.pytorch.state.objects import is_stateful
@@ -123,17 +123,12 @@ def _dataset_and_sampler(loader: Any) -> tuple[Any, Any]:
     return dataset, loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def _sampler_parts(sampler: Any) -> Iterator[_Part]:
-    for _ in range(MAX_NESTING):
+def _sampler_parts(batch_sampler: Any) -> Iterator[_Part]:
+    for sampler in nested_samplers(batch_sampler):
         if isinstance(sampler, SubsetRandomSampler):
             yield "sampler.indices", sampler.indices, True
         elif _is_rows(sampler) and len(sampler) and not _is_batch(sampler[0]):
             yield "sampler", sampler, True
-        if type(sampler).__name__ == "DistributedSamplerWrapper":
-            # This class of Lightning's keeps the real sampler inside its dataset.
-            sampler = getattr(sampler.dataset, "_sampler", None)
-        else:
-            sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
 
 
 def _is_batch(keys: Any) -> bool:

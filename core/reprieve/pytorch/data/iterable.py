@@ -267,23 +267,15 @@ class IterableSource:
     def state_dict(self) -> dict[str, Any]:
         if self._is_read_in_place:
             cursor = attrs.evolve(self._cursors[0], state=self._reader.stream_state())
-            return self._state_at([cursor])
-        return self._state_at(self._cursors)
+            return _state_of(self._workers, [cursor], self._stretches, self._rebatched)
+        return _state_of(self._workers, self._cursors, self._stretches, self._rebatched)
 
     def lazy_state(self) -> LazyState:
         if self._is_read_in_place and self._reader.has_usable_state():
             return copy_now(self.state_dict())
-        return functools.partial(self._state_at, list(self._cursors))
-
-    def _state_at(self, cursors: list[Cursor]) -> dict[str, Any]:
-        # Checkpoints store these keys, so they must never change.
-        return {
-            "workers": self._workers,
-            "cursors": [cursor.to_state() for cursor in cursors],
-            # The checkpoints of earlier releases lack these two.
-            "stretches": [stretch.to_state() for stretch in self._stretches],
-            "rebatched": self._rebatched.to_state() if self._rebatched else None,
-        }
+        return functools.partial(
+            _state_of, self._workers, list(self._cursors), self._stretches, self._rebatched
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.close()
@@ -295,6 +287,19 @@ class IterableSource:
 
     def close(self) -> None:
         self._persistent_loader = None
+
+
+def _state_of(
+    workers: int, cursors: list[Cursor], stretches: list[Stretch], rebatched: RebatchedPass | None
+) -> dict[str, Any]:
+    # Checkpoints store these keys, so they must never change.
+    return {
+        "workers": workers,
+        "cursors": [cursor.to_state() for cursor in cursors],
+        # The checkpoints of earlier releases lack these two.
+        "stretches": [stretch.to_state() for stretch in stretches],
+        "rebatched": rebatched.to_state() if rebatched else None,
+    }
 
 
 def _at_cursors(

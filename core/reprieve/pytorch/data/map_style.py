@@ -8,6 +8,7 @@ builds a batch, or when.
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -22,7 +23,8 @@ from reprieve.pytorch.data.key_digest import RunningDigest, batch_digest, digest
 from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
 from reprieve.pytorch.data.reshard import ReshardedPass, SamplerSplit, SavedSplit, expected_keys
-from reprieve.pytorch.data.sampler import SamplerOrder
+from reprieve.pytorch.data.sampler import LazyRecord, SamplerOrder, is_from_library
+from reprieve.pytorch.data.sampler_state import SamplerState
 from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import (
     LazyState,
@@ -31,12 +33,12 @@ from reprieve.pytorch.data.source import (
     Seeds,
     batch_size_in,
     batch_size_of,
-    copy_now,
     length_of,
     proportional_position,
     warn_of_own_batches,
     warn_of_unknown_split,
 )
+from reprieve.pytorch.data.stateful_order import StatefulOrder, moved_record
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state.objects import is_stateful
 
@@ -78,9 +80,11 @@ class _RequestSampler:
 
 
 class MapStyleSource:
+    """`read_ahead` is how many batches a framework may draw before it trains on the first."""
+
     KIND = "IndexedSource"  # Checkpoints store this name.
 
-    def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str) -> None:
+    def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str, read_ahead: int) -> None:
         self._loader = loader
         self._seeds = seeds
         self._label = label
@@ -88,6 +92,9 @@ class MapStyleSource:
         if self._sampler is None:
             self._sampler = loader.sampler
         self._order = SamplerOrder(self._sampler, seeds.order, label)
+        if not is_from_library(self._sampler) and (state := SamplerState(self._sampler, label)):
+            read_ahead += loader.num_workers * (loader.prefetch_factor or 0)
+            self._order = StatefulOrder(self._sampler, seeds.order, label, state, read_ahead)
         self._split = SamplerSplit.of(self._sampler)
         self._resharded: ReshardedPass | None = None
         self._global_orders: dict[int, Sequence[Any]] = {}  # That pass's order, by its number.
@@ -174,7 +181,9 @@ class MapStyleSource:
 
     def _check_order_is_repeated(self) -> None:
         """Warn if the keys that were skipped are not those delivered before the checkpoint."""
-        if self._saved_delivered is not None:
+        if self._order.is_repeated is not None:
+            is_repeated = self._order.is_repeated
+        elif self._saved_delivered is not None:
             is_repeated = self._delivered.value == self._saved_delivered
         else:
             is_repeated = self._saved_digest in (None, batch_digest(self._last_keys))
@@ -182,7 +191,9 @@ class MapStyleSource:
             warn_inexact(
                 "%s does not repeat the order that it had, so this resume is not exact: samples "
                 "may be skipped or seen twice in this pass. Has the dataset, the batch size or the "
-                "sampler changed, or does the sampler use an unseeded generator of its own?",
+                "sampler changed, or does the sampler use an unseeded generator of its own? If "
+                "training changes the sampler, its state_dict() must hold all that decides the "
+                "rest of a pass",
                 self._label,
             )
 
@@ -231,11 +242,18 @@ class MapStyleSource:
         # The saved digests are of batches that this rank will not come across.
         forgotten = {"mark": None, "keys": None, "rest": None, "rebatched": None}
         state = {**saved.state, **forgotten, "sizes": sizes}
+        if saved.is_resized and state.get("sampler") and not saved.same_sampler_on_all_ranks:
+            state["sampler"] = None
+            warn_inexact(
+                "the sampler of %s had another state on each rank, and the world size has changed, "
+                "so what training has changed in it is lost",
+                self._label,
+            )
         if not saved.is_open:
             return NewPosition(state=state, position=saved.position)
         if old_size and new_size and self._keeps_own_order(saved):
             return self._rebatch(saved, state, old_size, new_size)
-        self._order.reset(state["cut"], sizes)
+        self._order.reset(state["cut"], sizes, state.get("sampler"))
         if (resharded := self._split_anew(saved)) is not None:
             return NewPosition(
                 state=state | {"rest": resharded.to_state()}, position=resharded.position
@@ -244,6 +262,7 @@ class MapStyleSource:
         length = length_of(self._sampler)
         is_rebatched = bool(old_size and new_size and old_size != new_size)
         position = proportional_position(saved, length)
+        state["sampler"] = moved_record(state.get("sampler"), position)
         if is_rebatched and not saved.is_resized and not self._split:
             warn_of_own_batches(self._label, old_size)
         elif is_rebatched or self._may_be_split(saved):
@@ -328,24 +347,43 @@ class MapStyleSource:
         return bool(batch_digest(keys[-split["batch"] :]) == saved.state["mark"])
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_after(self._last_keys, self._delivered.value)
+        return self._lazy_state(copies=False)()
 
     def lazy_state(self) -> LazyState:
-        if self._saves_dataset:
-            return copy_now(self.state_dict())
-        return functools.partial(self._state_after, self._last_keys, self._delivered.value)
+        return self._lazy_state(copies=True)
 
-    def _state_after(self, last_keys: Any, delivered: int) -> dict[str, Any]:
+    def _lazy_state(self, *, copies: bool) -> LazyState:
+        dataset_state = self._dataset.user_dataset.state_dict() if self._saves_dataset else None
+        return functools.partial(
+            self._state_after,
+            self._last_keys,
+            self._delivered.value,
+            self._resharded,
+            self._rebatched,
+            self._order.lazy_record(),
+            copy.deepcopy(dataset_state) if copies and self._saves_dataset else dataset_state,
+        )
+
+    def _state_after(
+        self,
+        last_keys: Any,
+        delivered: int,
+        resharded: ReshardedPass | None,
+        rebatched: RebatchedPass | None,
+        record: LazyRecord,
+        dataset_state: Any,
+    ) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change. Those of earlier releases lack
-        # "keys", "rebatched" and "sizes".
+        # "keys", "rebatched", "sizes" and "sampler".
         return {
             "mark": self._saved_digest if last_keys is None else batch_digest(last_keys),
             "keys": self._saved_delivered if last_keys is None else delivered,
-            "rest": self._resharded.to_state() if self._resharded else None,
-            "rebatched": self._rebatched.to_state() if self._rebatched else None,
+            "rest": resharded.to_state() if resharded else None,
+            "rebatched": rebatched.to_state() if rebatched else None,
             "cut": dict(self._order.partial_passes),
             "sizes": dict(self._order.earlier_sizes),
-            "dataset": self._dataset.user_dataset.state_dict() if self._saves_dataset else None,
+            "dataset": dataset_state,
+            "sampler": record(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -354,7 +392,7 @@ class MapStyleSource:
         self._last_keys = None
         self._resharded = ReshardedPass.from_state(state["rest"]) if state.get("rest") else None
         self._rebatched = RebatchedPass.from_state(state.get("rebatched"))
-        self._order.reset(state["cut"], state.get("sizes", {}))
+        self._order.reset(state["cut"], state.get("sizes", {}), state.get("sampler"))
         if state["dataset"] is not None:
             self._dataset.user_dataset.load_state_dict(state["dataset"])
 

@@ -14,7 +14,7 @@ from reprieve.errors import ReprieveError
 from reprieve.pytorch.data import dispatch
 from reprieve.pytorch.data.identity import DataIdentity
 from reprieve.pytorch.data.seeding import derive
-from reprieve.pytorch.data.source import SavedPosition, Seeds, batch_size_in
+from reprieve.pytorch.data.source import LazyState, SavedPosition, Seeds, batch_size_in
 from reprieve.pytorch.inexact import warn_changed
 
 T = TypeVar("T")
@@ -168,10 +168,25 @@ class PassTracker(Generic[T]):
         return in_open_pass + (passes - 1) * math.ceil(length / batches_per_step)
 
     def state_dict(self) -> dict[str, Any]:
+        return self._place() | self._data()
+
+    def lazy_state(self) -> LazyState:
+        """Remember the place, for a framework that reads ahead in every step."""
+        place, source = self._counts(), self._source.lazy_state()
+        return lambda: place | self._about(place["pass"], source()) | self._data()
+
+    def _data(self) -> dict[str, Any]:
         # Checkpoints store this key, so it must never change. Those of earlier releases lack it.
-        return self._place() | {"data": self._identity.state_dict()}
+        return {"data": self._identity.state_dict()}
 
     def _place(self) -> dict[str, Any]:
+        return self._counts() | self._about(self.pass_number, self._source.state_dict())
+
+    def _about(self, pass_number: int, source_state: dict[str, Any]) -> dict[str, Any]:
+        # Checkpoints store these keys, so they must never change.
+        return {"source": source_state, "spread": self._source.split_info(pass_number)}
+
+    def _counts(self) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change. `Progress.note_resize` adds the
         # key "moved" to the state of a loader that was saved on another world size.
         return {
@@ -182,8 +197,6 @@ class PassTracker(Generic[T]):
             "open": self.is_open,
             "cycled_to": self.cycle_limit,
             "done": self.passes_done,
-            "source": self._source.state_dict(),
-            "spread": self._source.split_info(self.pass_number),
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -227,6 +240,7 @@ class PassTracker(Generic[T]):
                 is_resized="moved" in saved,
                 is_own="moved" not in saved or self._run.rank == 0,
                 same_on_all_ranks=saved.get("moved", {}).get("alike", False),
+                same_sampler_on_all_ranks=saved.get("moved", {}).get("samplers_alike", True),
                 may_restart=self._run.may_restart_streams,
             )
         )

@@ -9,7 +9,6 @@ the same batches and random numbers each time, and must not disturb the main loo
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -76,7 +75,7 @@ class Progress:
 
         self._trackers: dict[str, PassTracker[Any]] = {}
         self._saved_loaders: dict[str, Any] = {}  # The trackers' states in the checkpoint.
-        self._held_loaders: dict[str, Any] | None = None  # See `hold`.
+        self._held_loaders: dict[str, Callable[[], Any]] | None = None  # See `hold`.
 
     @property
     def steps(self) -> int:
@@ -148,7 +147,7 @@ class Progress:
 
     def hold(self) -> None:
         """Until `release`, save the loaders as they are now, whatever is drawn from them."""
-        self._held_loaders = copy.deepcopy(self._loader_states())
+        self._held_loaders = {name: each.lazy_state() for name, each in self._trackers.items()}
 
     def release(self) -> None:
         self._held_loaders = None
@@ -162,6 +161,8 @@ class Progress:
             tracker.end_pass()
 
     def _loader_states(self) -> dict[str, Any]:
+        if self._held_loaders:
+            return {name: state() for name, state in self._held_loaders.items()}
         return {name: tracker.state_dict() for name, tracker in self._trackers.items()}
 
     def _drawing_trackers(self) -> list[PassTracker[Any]]:
@@ -177,8 +178,11 @@ class Progress:
             source_path = f".progress/loaders/{name}/source"
             is_same = not any(path.startswith(source_path) for path in differing)
             was_same = saved.get("moved", {}).get("alike", True)
+            samplers_alike = saved.get("moved", {}).get("samplers_alike", True) and not any(
+                path.startswith(source_path) and "/sampler/states" in path for path in differing
+            )
             # Checkpoints store these keys, so they must never change.
-            saved["moved"] = {"alike": is_same and was_same}
+            saved["moved"] = {"alike": is_same and was_same, "samplers_alike": samplers_alike}
 
     def is_repeating_passes(self) -> bool:
         """Whether the script, entered from the top, is asking for passes that it has had."""
@@ -313,7 +317,7 @@ class Progress:
             "looped": self._has_main_loop,
             "in_loop": self._running_main_loops > 0,
             # A loader that this attempt has not yet wrapped keeps its saved position.
-            "loaders": self._saved_loaders | (self._held_loaders or self._loader_states()),
+            "loaders": self._saved_loaders | self._loader_states(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

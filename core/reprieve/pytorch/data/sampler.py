@@ -21,6 +21,9 @@ from reprieve.util.progress_log import log_progress
 # Samplers are followed this far into one another, so that a cycle among them does no harm.
 MAX_NESTING = 8
 
+# Returns what a checkpoint is to hold of a sampler's state, or None if there is nothing to hold.
+LazyRecord = Callable[[], "dict[str, Any] | None"]
+
 _END = object()
 _LIBRARY_MODULES = ("torch.utils.data.", "torchdata.stateful_", "accelerate.data_loader")
 _NESTED_SAMPLERS = ("batch_sampler", "sampler")
@@ -39,24 +42,38 @@ class SamplerOrder:
         self._sampler = sampler
         self._seed = seed
         self._label = label
-        self._is_from_library = _is_from_library(sampler)
+        self._is_from_library = is_from_library(sampler)
         self._next_pass = 0  # The pass that a custom sampler is ready for.
         # For each pass that was not read to its end, the number of batches that it drew.
         self.partial_passes: dict[int, int] = {}
         # Each batch size that the run has given up, by the last pass that began with it. What a
         # custom sampler draws is seeded batch by batch, so a pass is repeated at its own size.
         self.earlier_sizes: dict[int, int] = {}
+        # Whether a resumed pass goes on as it would have, or None if only its keys can tell.
+        self.is_repeated: bool | None = None
 
-    def reset(self, partial_passes: Mapping[int, int], earlier_sizes: Mapping[int, int]) -> None:
-        """Take the sampler to be before its first pass, and set what a replay is to draw."""
+    def reset(
+        self,
+        partial_passes: Mapping[int, int],
+        earlier_sizes: Mapping[int, int],
+        record: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Take the sampler to be before its first pass, and set what a replay is to draw.
+
+        `record` is what `lazy_record` gave. It is of use only to a `StatefulOrder`.
+        """
         self._next_pass = 0
         self.partial_passes = dict(partial_passes)
         self.earlier_sizes = dict(earlier_sizes)
+
+    def lazy_record(self) -> LazyRecord:
+        return _no_record
 
     def keys(self, pass_number: int) -> Iterator[Any]:
         sampler = self._sampler_for(pass_number)
         if self._is_from_library:
             set_epoch(pass_number, sampler)
+            _forget_loaded_position(sampler)
             yield from _with_seeded_generator(sampler, derive(self._seed, pass_number))
             return
         self._catch_up(pass_number)
@@ -94,10 +111,13 @@ class SamplerOrder:
         return with_batch_size(self._sampler, self.earlier_sizes[min(later)])
 
     def _custom_keys(self, sampler: Any, pass_number: int) -> Iterator[Any]:
-        """Run a custom sampler. It may draw from the global generators in any call of `next`."""
         set_epoch(pass_number, sampler)
+        yield from self._draw(sampler, pass_number, 0)
+
+    def _draw(self, sampler: Any, pass_number: int, first_index: int) -> Iterator[Any]:
+        """Run a custom sampler. It may draw from the global generators in any call of `next`."""
         iterator = call_seeded(derive(self._seed, pass_number), iter, sampler)
-        for index in itertools.count():
+        for index in itertools.count(first_index):
             keys = call_seeded(derive(self._seed, pass_number, index), next, iterator, _END)
             if keys is _END:
                 return
@@ -120,14 +140,38 @@ class SamplerOrder:
                 advance(1)
 
 
-def _is_from_library(sampler: Any) -> bool:
+def _no_record() -> None:
+    return None
+
+
+def nested_samplers(sampler: Any) -> Iterator[Any]:
+    """Yield a sampler and the samplers inside it, from the outermost to the innermost."""
+    for _ in range(MAX_NESTING):
+        if sampler is None:
+            return
+        yield sampler
+        if type(sampler).__name__ == "DistributedSamplerWrapper":
+            # This class of Lightning's keeps the real sampler inside its dataset.
+            sampler = getattr(sampler.dataset, "_sampler", None)
+        else:
+            sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+
+
+def _forget_loaded_position(sampler: Any) -> None:
+    """Keep torchdata's sampler from skipping samples by itself, as it does if it is in `state`."""
+    for each in nested_samplers(sampler):
+        if type(each).__name__ == "StatefulDistributedSampler":
+            each.load_state_dict(each.state_dict() | {"yielded": 0})
+
+
+def is_from_library(sampler: Any) -> bool:
     """Whether the sampler's order is known to depend only on its `generator` and its epoch."""
     if isinstance(sampler, (list, tuple, range)):
         return True
     if not type(sampler).__module__.startswith(_LIBRARY_MODULES):
         return False
     nested = (getattr(sampler, name) for name in _NESTED_SAMPLERS if hasattr(sampler, name))
-    return all(map(_is_from_library, nested))
+    return all(map(is_from_library, nested))
 
 
 def _with_seeded_generator(sampler: Any, seed: int) -> Any:

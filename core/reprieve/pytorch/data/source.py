@@ -35,6 +35,7 @@ class SavedPosition:
     is_resized: bool  # Whether the world size has changed.
     is_own: bool  # Whether a rank of this number saved it.
     same_on_all_ranks: bool  # Whether the source of every rank had this `state`.
+    same_sampler_on_all_ranks: bool  # Whether at least their samplers had the same state.
     may_restart: bool  # Whether the user allows a stream to start its pass again.
 
 

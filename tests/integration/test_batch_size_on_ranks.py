@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 import reprieve_accelerate
 from harness import rank
 from reprieve_torch import guard
+from samplers import Eager
 from training import note, trace, world_size
 
 SIZE = 72
@@ -49,7 +50,9 @@ def loaders(size):
 def reading(directory, size, **settings):
     torch.manual_seed(0)
     made, accelerator = loaders(size)
-    with reprieve_accelerate.guard(directory, {"a": {}}, accelerator=accelerator, **settings) as run:
+    with reprieve_accelerate.guard(
+        directory, {"a": {}}, accelerator=accelerator, **settings
+    ) as run:
         wrapped = {name: run.loader(loader, name) for name, loader in made.items()}
         for batches in zip(*(loader.enumerate() for loader in wrapped.values()), strict=True):
             for (name, loader), (index, batch) in zip(wrapped.items(), batches, strict=True):
@@ -104,7 +107,9 @@ def test_a_loader_of_fabric(launch, folder):
 def gathering(directory, size, **settings):
     accelerator = accelerate.Accelerator(cpu=True)
     loader = accelerator.prepare(DataLoader(range(17), size))
-    with reprieve_accelerate.guard(directory, {"a": {}}, accelerator=accelerator, **settings) as run:
+    with reprieve_accelerate.guard(
+        directory, {"a": {}}, accelerator=accelerator, **settings
+    ) as run:
         for batch in run.loader(loader):
             note(directory, *accelerator.gather_for_metrics(batch).tolist())
             run.step()
@@ -114,6 +119,32 @@ def test_gather_for_metrics_cuts_no_sample_from_the_last_batch(launch, folder):
     launch(gathering, folder, 3, simulate="TERM@1").expect(75)
     launch(gathering, folder, 8).expect(0)
     assert [index for row in trace(folder) for index in row] == list(range(17))
+
+
+def learning(directory, by_rank=False, **settings):
+    sampler = Eager()
+    accelerator = accelerate.Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(12), 1, sampler=sampler))
+    with reprieve_accelerate.guard(
+        directory, {"a": {}}, accelerator=accelerator, **settings
+    ) as run:
+        for batch in run.loader(loader):
+            note(directory, *batch.tolist())
+            sampler.learn([rank() if by_rank else 0])
+            dist.barrier()
+            run.step()
+    return sampler.weights[0]
+
+
+def test_a_samplers_state_survives_another_world_size_if_the_ranks_had_the_same(launch, folder):
+    launch(learning, folder, ranks=3, simulate="TERM@2").expect(75)
+    assert launch(learning, folder, ranks=2).values == [1 + 5 * (2 + 3)] * 2
+    assert sorted(row[0] for each in range(3) for row in trace(folder, each)) == list(range(12))
+
+
+def test_a_sampler_with_another_state_on_each_rank_is_named(launch, folder):
+    launch(learning, folder, True, ranks=2, simulate="TERM@2").expect(75)
+    assert "had another state on each rank" in launch(learning, folder, ranks=3).expect(0).output
 
 
 def own_shards(directory, **settings):

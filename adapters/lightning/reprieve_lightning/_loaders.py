@@ -21,6 +21,9 @@ class TrainLoaders:
         self._combined: Any = None
         self._originals: list[Any] = []
         self._wrapped: list[Any] = []
+        # How many batches of the epoch the loaders had given when they were wrapped. Lightning may
+        # read ahead right after that.
+        self.batches_drawn = 0
 
     def wrap(self, *, continuing_epoch: bool) -> None:
         """Wrap the loaders that Lightning has just made."""
@@ -36,6 +39,8 @@ class TrainLoaders:
         }
         self._run.forget_loaders(but=by_name)
         self._wrapped = [self._run.loader(loader, name, epoch) for name, loader in by_name.items()]
+        furthest = min if self._combined._mode == "min_size" else max
+        self.batches_drawn = furthest(framework.position(each)[0] for each in self._wrapped)
         if continuing_epoch:
             self._combined.flattened = [self._for_rest_of_epoch(each) for each in self._wrapped]
         else:
@@ -77,6 +82,5 @@ class TrainLoaders:
             self._loop._data_fetcher.teardown()
             self._loop._combined_loader = self._loop._data_fetcher = None
 
-    def batches_drawn(self) -> int:
-        """Return how far the loader that is furthest along has come in its latest pass."""
-        return max(framework.position(loader)[0] for loader in self._wrapped)
+    def were_moved(self) -> bool:
+        return any(map(framework.was_moved, self._wrapped))

@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from reprieve.pytorch.framework import FrameworkRun, patched, skip
+from reprieve.pytorch.framework import FrameworkRun, patched, skip, warn_changed
 from reprieve_lightning._loaders import TrainLoaders
 from reprieve_lightning._state import PER_RANK, TrainerState
 
@@ -45,6 +45,7 @@ class GuardedFit:
         self._loaders = TrainLoaders(trainer, self._run)
         self._patches = contextlib.ExitStack()
         self._automatic_optimization = True
+        self._given_accumulation = trainer.accumulate_grad_batches  # A callback may change it.
         self._in_epoch = False
         self._batches_completed = 0
         # Whether Lightning has just made the loaders, and has begun a pass over them.
@@ -55,7 +56,10 @@ class GuardedFit:
         # The attributes from here on matter only after a resume.
         self._position_restored = False
         self._continuing_epoch = False  # The interrupted epoch has yet to be taken up.
-        self._validation_was_due = False  # A validation was to follow the saved batch.
+        self._saved_position: Mapping[str, Any] = {}
+        self._fresh_schedulers: list[Any] = []  # Their states as the script built them.
+        # The saved batch has another index now, or its window of accumulation has another length.
+        self._is_recounted = False
         self._end_hooks_due = False  # The fit was stopped, so `on_train_end` has yet to be called.
 
     def attach(self) -> None:
@@ -124,8 +128,9 @@ class GuardedFit:
     def _capture_position(self) -> dict[str, Any]:
         """Return where the loops are. The keys are stored."""
         trainer, loop = self._trainer, self._fit_loop
-        accumulating = validation_due = False
+        accumulating = validation_due = epoch_over = False
         if self._in_epoch:
+            epoch_over = bool(self._epoch_loop._num_ready_batches_reached())
             accumulating = self._epoch_loop._should_accumulate()
             validation_due = bool(self._epoch_loop._should_check_val_fx(loop._data_fetcher))
         return {
@@ -137,6 +142,11 @@ class GuardedFit:
             "limits": (loop.max_epochs, loop.max_steps),
             # A callback may set this at the start of an epoch, which a resume does not repeat.
             "accumulate": trainer.accumulate_grad_batches,
+            # The checkpoints of earlier releases lack these four.
+            "given_accumulation": self._given_accumulation,
+            "accumulating": accumulating,
+            "epoch_over": epoch_over,
+            "recounted": self._is_recounted,
             # Under manual optimization, only the user knows whether the gradients have been used.
             "gradients_pending": accumulating or not self._automatic_optimization,
         }
@@ -151,7 +161,7 @@ class GuardedFit:
         for each in (loop, epoch_loop, epoch_loop.val_loop, *optimization_loops):
             each._restarting = each._loaded_from_state_dict = each._resuming_from_checkpoint = False
         self._continuing_epoch = self._in_epoch = position["in_epoch"]
-        self._validation_was_due = position.get("validation_due", False)
+        self._saved_position = position
         self._end_hooks_due = not self._run.finished
 
         limits = (loop.max_epochs, loop.max_steps)
@@ -181,10 +191,8 @@ class GuardedFit:
             self._state.hand_to_lightning()
 
     def _restore_schedulers(self, original: Original) -> None:
-        if self._run.resized:
-            self._state.restore_rescaled_schedulers(original)
-        else:
-            original()
+        self._fresh_schedulers = self._state.scheduler_states()
+        original()
 
     def _run_stage(self, original: Original) -> None:
         """Run the whole of the training, and close the run."""
@@ -226,12 +234,52 @@ class GuardedFit:
     def _start_training(self, original: Original) -> None:
         """Call `on_train_start`, and then restore what that hook or the set-up may have changed."""
         self._automatic_optimization = self._trainer.lightning_module.automatic_optimization
+        position = self._saved_position
+        has_new_accumulation = bool(position) and self._has_new_accumulation(position)
+        if has_new_accumulation or self._loaders.were_moved() or (position and self._run.resized):
+            self._state.rescale_schedulers(self._fresh_schedulers, self._step_by_length())
+            self._is_recounted = self._in_epoch
+        elif position:
+            self._is_recounted = position.get("recounted", False)
         original()
-        if (saved := self._state.saved) is not None:
+        if position:
             self._run.resume()
-            if self._in_epoch:
-                self._trainer.accumulate_grad_batches = saved["place"]["accumulate"]
+            if self._in_epoch and not has_new_accumulation:
+                self._trainer.accumulate_grad_batches = position["accumulate"]
         self._state.begin_training()
+
+    def _has_new_accumulation(self, position: Mapping[str, Any]) -> bool:
+        """Return whether the script has changed `accumulate_grad_batches`, and name that change."""
+        old, new = position.get("given_accumulation"), self._given_accumulation
+        if old is None:
+            # An earlier release saved only the value in use, which a callback may have set.
+            old = position["accumulate"] if self._loaders.were_moved() else new
+        if old != new:
+            warn_changed("accumulate_grad_batches", old, new, "the run goes on with the new value")
+        return bool(old != new)
+
+    def _step_by_length(self) -> dict[int, int]:
+        """Return the run's length and present step, had it always had the present sizes."""
+        trainer = self._trainer
+        batches, window = trainer.num_training_batches, trainer.accumulate_grad_batches
+        if batches == math.inf or trainer.max_steps >= 0:
+            return {}
+        epoch_steps, drawn = math.ceil(batches / window), self._batches_drawn()
+        in_epoch = epoch_steps if drawn == batches else drawn // window
+        return {trainer.max_epochs * epoch_steps: trainer.current_epoch * epoch_steps + in_epoch}
+
+    def _batches_drawn(self) -> int:
+        """Return how far the saved epoch has come, in batches of the present size."""
+        if not self._in_epoch:
+            return 0
+        total = self._trainer.num_training_batches
+        if self._was_epoch_over() and total < math.inf:
+            return int(total)
+        return int(min(total, self._loaders.batches_drawn))
+
+    def _was_epoch_over(self) -> bool:
+        is_last_batch = self._epoch_loop.batch_progress.is_last_batch
+        return bool(self._saved_position.get("epoch_over", is_last_batch))
 
     def _start_epoch(self, original: Original) -> None:
         self._run.begin_epoch()
@@ -250,7 +298,7 @@ class GuardedFit:
         if self._fetcher_is_fresh:
             # This flag keeps Lightning from starting a second pass over loaders that are new.
             self._fit_loop._resuming_from_checkpoint = True
-        if self._continuing_epoch and self._run.resized:
+        if self._is_recounted:
             self._recount_batches()
         original(fetcher)
         self._fetcher_is_fresh = False
@@ -258,29 +306,41 @@ class GuardedFit:
         if self._continuing_epoch:
             self._continuing_epoch = False
             # The checkpoint was taken just before this call.
-            with patched(self._epoch_loop, _should_check_val_fx=self._is_validation_due):
+            with patched(
+                self._epoch_loop,
+                _should_check_val_fx=self._is_validation_due,
+                _should_accumulate=self._is_accumulating,
+            ):
                 self._epoch_loop.on_advance_end(fetcher)
+            self._is_recounted = False
 
     def _recount_batches(self) -> None:
-        """Set the batch counters for a new world size, on which an epoch has another length."""
+        """Set the batch counters for another batch size or world size."""
         progress = self._epoch_loop.batch_progress
-        total = self._trainer.num_training_batches
-        drawn = min(total, self._loaders.batches_drawn())
-        if progress.is_last_batch and total < math.inf:
-            drawn = total
-        if drawn == total:
-            progress.is_last_batch = True
+        drawn, was_over = self._batches_drawn(), self._was_epoch_over()
         for name in ("ready", "started", "processed", "completed"):
             setattr(progress.current, name, drawn)
+        if drawn == self._trainer.num_training_batches:
+            progress.is_last_batch = True
+            if not was_over:
+                # Lightning does this in the last batch of an epoch, and no batch is left.
+                self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def _is_accumulating(self, original: Original) -> bool:
+        """Return whether the batch after which the checkpoint was taken ended without a step."""
+        if self._is_recounted:
+            return bool(self._saved_position.get("accumulating", False))
+        return bool(original())
 
     def _is_validation_due(self, original: Original, fetcher: Any) -> bool:
         """Return whether a validation follows the batch after which the checkpoint was taken."""
-        if not self._run.resized:
+        if not self._is_recounted:
             return bool(original(fetcher))
-        # Lightning goes by the batch's index, which a new world size has changed. The new index
-        # counts only if it makes the batch the last of its epoch.
+        # Lightning goes by the batch's index, which has changed. The new index counts only if it
+        # makes the batch the last of its epoch.
         is_last_batch = self._epoch_loop.batch_progress.is_last_batch
-        return self._validation_was_due or (is_last_batch and original(fetcher))
+        was_due = self._saved_position.get("validation_due", False)
+        return bool(was_due or (is_last_batch and original(fetcher)))
 
     def _before_fetch(self, original: Original) -> None:
         # If the loader has no length, Lightning reads one batch ahead to see the end coming. A

@@ -184,22 +184,28 @@ class TrainerState(FrameworkState):
             for name, value in self.saved["model_checkpoints"].get(key, {}).items():
                 setattr(callback, name, value)
 
-    def restore_rescaled_schedulers(self, restore: Callable[[], None]) -> None:
-        """Call `restore`, and fit the schedulers to the number of steps on a new world size.
+    def scheduler_states(self) -> list[Any]:
+        return [scheduler.state_dict() for scheduler in self._schedulers()]
+
+    def rescale_schedulers(
+        self, fresh_states: list[Any], step_by_length: Mapping[int, int]
+    ) -> None:
+        """Fit the restored schedulers to a new number of steps in an epoch.
 
         A scheduler that was made for the length of the run goes on from the same share of the new
-        length.
+        length. `step_by_length` has that step for a length that is known to be the whole run's.
         """
-        schedulers = self._schedulers()
-        fresh_states = [scheduler.state_dict() for scheduler in schedulers]
-        restore()
-        for scheduler, fresh in zip(schedulers, fresh_states, strict=True):
+        for scheduler, fresh in zip(self._schedulers(), fresh_states, strict=True):
             saved = scheduler.state_dict()
             for key in _SCHEDULE_LENGTH_KEYS:
-                if saved.get(key) and saved[key] != fresh.get(key):
+                if not (saved.get(key) and fresh.get(key)):
+                    continue
+                step = step_by_length.get(fresh[key], saved["last_epoch"])
+                if saved[key] != fresh[key] and fresh[key] not in step_by_length:
                     # One step is kept in hand for a window of accumulation that is cut short,
                     # because OneCycleLR raises on a step too many.
-                    step = max(1, saved["last_epoch"] * fresh[key] // saved[key] - 1)
+                    step = max(0, step * fresh[key] // saved[key] - 1)
+                if (saved[key], saved["last_epoch"]) != (fresh[key], step):
                     scheduler.load_state_dict(fresh | {"last_epoch": step, "_step_count": step + 1})
 
     def restore_metrics(self) -> None:

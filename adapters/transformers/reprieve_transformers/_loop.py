@@ -61,8 +61,8 @@ class GuardedTraining:
         self._epoch_begun = False
         self._report: Literal["step", "epoch"] | None = None  # The report that is due or under way.
         self._step_metrics: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
-        # After a change of world size, this is the number of steps taken, less the number that the
-        # new world size would have taken to get to the same batch.
+        # After a change of world size, batch size or accumulation, this is the number of steps
+        # taken, less the number that the new sizes would have taken to get to the same sample.
         self._surplus_steps: int | None = None
         self._earlier_attempts_s = 0.0  # The Trainer's figures of speed cover all attempts.
 
@@ -106,6 +106,9 @@ class GuardedTraining:
             "call": self._report,
             "shown": self._step_metrics,
             "surplus": self._surplus_steps,
+            # The checkpoints of earlier releases lack these two.
+            "accumulate": self._trainer.args.gradient_accumulation_steps,
+            "epochs": self._trainer.args.num_train_epochs,
             "seconds": self._earlier_attempts_s + time.time() - self._began,
             **_state.capture(self._trainer, after_step=self._report == "step"),
         }
@@ -163,23 +166,39 @@ class GuardedTraining:
         self._surplus_steps = saved.get("surplus")
         self._earlier_attempts_s = saved["seconds"]
         _state.restore_rest(trainer, saved)
-        if self._run.resized:
+        self._wrap_loader(self._epoch_size.loader, self._epoch)
+        if self._has_new_accumulation(saved) or framework.was_moved(self._loader):
             self._count_surplus_steps()
         if trainer.args.max_steps <= 0:  # The length of the run is given in epochs.
             trainer.state.max_steps += self._surplus_steps or 0
         was_extended = trainer.state.max_steps > max(saved["max_steps"], trainer.state.global_step)
+        if trainer.args.max_steps <= 0 and self._surplus_steps is not None:
+            # Smaller steps make a run no longer, and must not undo an early stop.
+            was_extended &= trainer.args.num_train_epochs > saved.get("epochs", 0)
         if was_extended:
             trainer.control.should_training_stop = False
         self._last_step = trainer.state.global_step
         self._saved = None
         self._run.resume()
 
+    def _wrap_loader(self, loader: Any, epoch: int) -> None:
+        # The name "train" goes into the loader's seeds.
+        self._loader = self._run.loader(loader, "train", epoch)
+
+    def _has_new_accumulation(self, saved: Mapping[str, Any]) -> bool:
+        """Return whether the script has changed the accumulation, and name that change."""
+        new = self._trainer.args.gradient_accumulation_steps
+        old = saved.get("accumulate", new)
+        if old != new:
+            outcome = "the run goes on with the new value"
+            framework.warn_changed("gradient_accumulation_steps", old, new, outcome)
+        return bool(old != new)
+
     def _count_surplus_steps(self) -> None:
-        """Account for a new world size. The Trainer counts as if epochs always had its length."""
+        """Account for steps of a new size. The Trainer counts as if they had always had it."""
         trainer, size = self._trainer, self._epoch_size
         expected_steps = self._epoch * size.steps
         if self._epoch_begun:
-            self._loader = self._run.loader(size.loader, "train", self._epoch)
             drawn, is_open = framework.position(self._loader)
             window = trainer.args.gradient_accumulation_steps
             if not is_open:
@@ -203,7 +222,7 @@ class GuardedTraining:
         """Run the epoch that the Trainer asks for. After its last, add epochs if steps are missing.
 
         The Trainer works out the number of epochs from `max_steps`. If earlier epochs had fewer
-        steps, on another world size, that number is too small.
+        steps, which were larger, that number is too small.
         """
         trainer = self._trainer
         self._run_epoch(original, arguments)
@@ -227,8 +246,7 @@ class GuardedTraining:
         if self._last_step is not None and self._should_skip(epoch):
             return
         if self._loader is None:
-            # The name "train" goes into the loader's seeds.
-            self._loader = self._run.loader(arguments["train_dataloader"], "train", epoch)
+            self._wrap_loader(arguments["train_dataloader"], epoch)
         was_interrupted = self._epoch_begun
         self._epoch, self._epoch_begun = epoch, True
         self._last_step = trainer.state.global_step
@@ -240,12 +258,21 @@ class GuardedTraining:
 
         self._report = None
         drawn, is_open = framework.position(self._loader)
-        has_batches_left = is_open and drawn < arguments["steps_in_epoch"]
+        has_batches_left = is_open and (
+            drawn < arguments["steps_in_epoch"] or self._is_moved_stream()
+        )
         # A run that ends at max_steps stays in its epoch, in case the user raises max_steps.
         if has_batches_left and trainer.state.global_step >= trainer.state.max_steps:
             return
         self._epoch, self._epoch_begun = epoch + 1, False
         self._run.end_epoch()
+
+    def _is_moved_stream(self) -> bool:
+        """Whether the position says nothing about the end of an epoch, as the Trainer sees it.
+
+        The Trainer ends the epoch of a stream after `max_steps` windows of accumulation.
+        """
+        return self._epoch_size.batches is None and self._surplus_steps is not None
 
     def _continue_epoch(self, original: Original, arguments: dict[str, Any]) -> None:
         """Make the report that was due at the checkpoint, and then run the rest of the epoch."""
@@ -264,10 +291,15 @@ class GuardedTraining:
         if report == "epoch":
             return
         drawn, is_open = framework.position(self._loader)
-        if drawn < arguments["steps_in_epoch"]:
-            # On another world size, the position may be inside a window of accumulation. The
-            # Trainer can start only at the beginning of a window.
-            drawn -= drawn % trainer.args.gradient_accumulation_steps
+        window = trainer.args.gradient_accumulation_steps
+        if self._is_moved_stream():
+            # The Trainer must have room for all steps that are left. It also stops training if it
+            # counts no batch in an epoch.
+            drawn = window * min(max(1, drawn // window), trainer.state.global_step)
+        elif drawn < arguments["steps_in_epoch"]:
+            # A converted position may be inside a window of accumulation. The Trainer can start
+            # only at the beginning of a window.
+            drawn -= drawn % window
         is_ending = trainer.control.should_epoch_stop or trainer.control.should_training_stop
         batches = framework.draw_on(self._loader) if is_open and not is_ending else iter(())
         # The last three make the Trainer count its batches from `drawn`, as in a resume of its own.

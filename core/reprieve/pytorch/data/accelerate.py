@@ -69,7 +69,8 @@ def open_whole_stream(sliced: Any) -> Iterator[Any]:
     generator = getattr(sliced.dataset, "generator", None)
     if isinstance(generator, torch.Generator) and not hasattr(sliced.dataset, "set_epoch"):
         generator.manual_seed(sliced.epoch)
-    return iter(sliced.dataset)
+    samples: Iterator[Any] = iter(sliced.dataset)
+    return samples
 
 
 def slice_rest(sliced: Any, samples: Iterator[Any]) -> Iterator[Any]:
@@ -77,7 +78,8 @@ def slice_rest(sliced: Any, samples: Iterator[Any]) -> Iterator[Any]:
     sliced, end = copy.copy(sliced), object()
     # Accelerate calls iter() again, and some iterators start over when that happens.
     sliced.dataset = _until(end, lambda: next(samples, end))
-    return iter(sliced)
+    rest: Iterator[Any] = iter(sliced)
+    return rest
 
 
 def _until(end: object, draw: Callable[[], Any]) -> Iterator[Any]:

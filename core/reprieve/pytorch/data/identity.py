@@ -190,7 +190,7 @@ def _length(dataset: Any) -> int | None:
     try:
         if isinstance(dataset, IterableDataset):
             # A stream may count its samples by reading them, which must not move the generators.
-            return call_seeded(0, len, dataset)  # type: ignore[arg-type]
+            return call_seeded(0, len, dataset)
         return len(dataset)
     except Exception:  # A stream may raise anything.
         return None

@@ -241,7 +241,7 @@ class MapStyleSource:
             sizes.setdefault(saved.pass_number, old_size)
         # The saved digests are of batches that this rank will not come across.
         forgotten = {"mark": None, "keys": None, "rest": None, "rebatched": None}
-        state = {**saved.state, **forgotten, "sizes": sizes}
+        state: dict[str, Any] = {**saved.state, **forgotten, "sizes": sizes}
         if saved.is_resized and state.get("sampler") and not saved.same_sampler_on_all_ranks:
             state["sampler"] = None
             warn_inexact(

@@ -361,6 +361,44 @@ with GUARD as run:
                     print(rate)
                     run.step()
 
+== flags that end the loop:
+with GUARD as run:
+    loader, stop, done = run.loader(range(6)), False, False
+    for epoch in run.epochs(2):
+        for x in loader:
+            if x > 4:
+                stop = True
+                break
+            run.step()
+        if stop:
+            break
+    while not done:
+        done = run.steps > 8
+        run.step()
+
+== a reset after the step, and a value set after it: previous
+previous, total = None, 0
+with GUARD as run:
+    while run.steps < 6:
+        total += 1
+        print(previous, total)
+        run.step()
+        previous, total = total, 0
+
+== hooks and updates by hand, with torch:
+features, weights, frozen = {}, list(model.parameters()), copy.deepcopy(model)
+model.register_forward_hook(lambda module, inputs, output: features.update(last=output.detach()))
+with GUARD as run:
+    while run.steps < 20:
+        for weight in frozen.parameters():
+            weight.requires_grad = False
+        model(torch.rand(2)).sum().backward()
+        print(features["last"], list(features.values()))
+        for weight in weights:
+            weight.data -= weight.grad / 10
+            weight.grad = None
+        run.step()
+
 == a range of steps: step
 with GUARD as run:
     for step in range(6):
@@ -392,6 +430,15 @@ with GUARD as run:
         for micro in range(2):
             if micro == 1:
                 run.step()
+
+== a count that is read on the way out: length
+with GUARD as run:
+    for episode in run.epochs(2):
+        for length in itertools.count():
+            if run.steps >= 3 * (episode + 1):
+                print(length)
+                break
+            run.step()
 
 == a range inside an epoch: start
 with GUARD as run:

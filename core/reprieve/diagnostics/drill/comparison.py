@@ -13,7 +13,7 @@ import attrs
 from reprieve.diagnostics.drill.traces import RANDOM_PREFIX, Record, Trace
 
 # A loop counter is told apart by the function that the loop goes over.
-RANGE = ("range",)
+RANGE = ("range", "count")
 ENUMERATE = ("enumerate", "zip")
 
 _TIMING_PATH = re.compile(r"(^|[_/.])(\w*time|seconds?|secs?|elapsed|duration|speed)(_[^/]*)?$")

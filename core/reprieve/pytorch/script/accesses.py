@@ -25,12 +25,13 @@ from reprieve.pytorch.script.graph import Graph
 # The methods that overwrite all of an object, and those that change a part of it.
 _RESETS = re.compile(
     "clear|fill|reset|seed|manual_seed|load_state_dict|set_?state"
-    "|(copy|fill|zero|normal|uniform|random|bernoulli)_"
+    "|(copy|fill|zero|normal|uniform|random|bernoulli|resize|resize_as)_"
 )
 _CHANGES = re.compile(
     "add|(append|extend|pop)(left)?|discard|insert|popitem|remove|setdefault|update"
     "|(?!requires_grad|_).*_"
 )
+_CHANGES_ARGUMENT = re.compile("next|shuffle|heappush(pop)?|_foreach_.*_")
 _VIEWS = ("parameters", "named_parameters", "buffers", "values", "items", "state_dict")
 
 # The variables of some loops, each with the container or module that it is a part of, if known.
@@ -105,12 +106,10 @@ class Accesses:
 
     def call(self, call: Call) -> Iterator[Effect]:
         name, value = call.name, self.arguments(call)
-        if (
-            name in ("next", "shuffle", "heappush", "heappushpop")
-            and call.arguments
-            and isinstance(call.arguments[0], Path)
-        ):
-            yield Effect("change", self.rename(call.arguments[0]))
+        first = next(iter(call.arguments), None)
+        if _CHANGES_ARGUMENT.fullmatch(name) and isinstance(first, Path):
+            how = Operation("each" if name.endswith("_") else "arguments")
+            yield Effect("change", self.rename(first), how)
         path = container_of(call.receiver)
         if path is None:
             return
@@ -128,5 +127,6 @@ class Accesses:
         yield from self._through_loop_variable(path, value)
 
     def _through_loop_variable(self, path: Path, value: Expression) -> Iterator[Effect]:
-        if source := self.drawn.get(path.prefix(0)):
+        is_of_gradient = any(key in ("grad", "requires_grad") for _, key in path.keys)
+        if (source := self.drawn.get(path.prefix(0))) and not is_of_gradient:
             yield Effect("change", self.rename(source), Operation("each", (value,)))

@@ -14,7 +14,7 @@ import attrs
 from reprieve.pytorch.script import excuses, fingerprint, values
 from reprieve.pytorch.script.effects import Effect
 from reprieve.pytorch.script.excuses import Carried
-from reprieve.pytorch.script.expressions import GLOBAL, LOCAL, Operation, Path, paths_in
+from reprieve.pytorch.script.expressions import GLOBAL, LOCAL, Constant, Operation, Path, paths_in
 from reprieve.pytorch.script.graph import Loop
 from reprieve.pytorch.script.losses import LostVariable
 from reprieve.pytorch.script.place import Place, Use, restored_keys
@@ -41,6 +41,7 @@ class Variables:
     def __init__(self, place: Place, replayed: Collection[Loop]) -> None:
         self._place, self._flow, self._replayed = place, place.flow, replayed
         self._effects = list(place.flow.within(place.looped))
+        self._paths = {effect.path for effect in self._effects}
         self._excused: list[Path] = []
 
     def lost(self) -> Iterator[LostVariable]:
@@ -55,6 +56,16 @@ class Variables:
         if effect.kind in ("read", "bind"):
             return effect.kind == "bind"
         value = self._place.scope.value(effect.path)
+        if isinstance(effect.value, Operation) and effect.value.name == "each":
+            items = (
+                dict.values(value)
+                if values.is_a(value, dict)
+                else value
+                if type(value) is list
+                else ()
+            )
+            if items and all(item in self._place.restored for item in items):
+                return False  # It only lists parts of the state, like `list(model.parameters())`.
         if effect.kind == "call":
             is_scheduler = values.is_named(value, "torch.LRScheduler", "torch._LRScheduler")
             return is_scheduler and self._calls(effect.path, "step")
@@ -65,7 +76,7 @@ class Variables:
         )
 
     def _calls(self, path: Path, method: str) -> bool:
-        return any(effect.path == path / ("attribute", method) for effect in self._effects)
+        return path / ("attribute", method) in self._paths
 
     def _judge(self, path: Path) -> LostVariable | None:
         place = self._place
@@ -103,9 +114,11 @@ class Variables:
 
     def _has_first_value(self, carried: Carried) -> bool:
         found, is_from_start = carried.first_values
-        path, code = carried.path, self._place.scope.code
-        if found or not is_from_start:
-            return True
+        return bool(found) or not is_from_start or self._comes_from_outside(carried.path)
+
+    def _comes_from_outside(self, path: Path) -> bool:
+        """Whether a path can have a value when its function starts."""
+        code = self._place.scope.code
         if path.home == LOCAL and not path.keys:
             given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
             return path.root in given
@@ -115,8 +128,11 @@ class Variables:
         place, path = self._place, carried.path
         value = place.scope.value(path)
         binds = [effect for _, effect in carried.writes if effect.kind == "bind"]
-        is_mutable = values.is_array(value) or values.is_a(value, *values.CONTAINERS)
-        is_rebound = any(not _is_update(effect) for effect in binds) or (binds and not is_mutable)
+        # `total += loss` changes a tensor of the state in place, unless `total` starts as a number.
+        is_alias = value in place.restored and not any(
+            isinstance(effect.value, Constant) for _, effect in carried.first_values[0]
+        )
+        is_rebound = any(not (is_alias and _is_update(effect)) for effect in binds)
         if values.is_iterator(value) or values.is_guarded_loader(value):
             return None  # These are for `loops.py`.
         how: _How = "rebound" if is_rebound else "in place"
@@ -161,14 +177,16 @@ class Variables:
         if whole != path:
             how = "overwritten" if how == "overwritten" else "in place"
         starts = [Use(place, at, effect.value) for at, effect in carried.first_values[0]]
-        made = Carried(place, carried.loop, whole, []).first_values
-        is_made_in_block = not made[1] and all(place.is_in_guard(at) for at, _ in made[0])
+        binds = [at for at, each in self._flow.touching(whole, "bind") if each.path.covers(whole)]
+        is_made_in_block = not self._comes_from_outside(whole) and all(
+            map(place.is_in_guard, binds)
+        )
         return LostVariable(
             path=whole,
             how=how,
             origin=place.origin(carried.loop),
             is_scalar=type(place.scope.value(whole)) in values.SCALARS,
-            is_made_in_block=is_made_in_block or (made[1] and not self._has_first_value(carried)),
+            is_made_in_block=bool(binds) and is_made_in_block,
             is_set_each_epoch=any(place.repeats(use.at) for use in starts)
             and not place.is_generator,
         )

@@ -118,6 +118,7 @@ class Carried:
         return (
             is_timing(self.place, self.path)
             or self._is_back_at_first_value()
+            or self._only_ends_loops()
             or self._follows_step_count()
             or self._is_copied_to_and_from_state()
             or self._is_set_again_on_resume()
@@ -143,6 +144,22 @@ class Carried:
             and all(effect.value == each for each in first)
             and first
             for _, effect in last
+        )
+
+    def _only_ends_loops(self) -> bool:
+        """Whether it is a flag like `done`, which has no other use than to leave a loop."""
+        place, flow = self.place, self.place.flow
+        reads = [at for at, _ in flow.touching(self.path, "read") if at in place.looped]
+
+        def leaves(at: int) -> bool:
+            test, following = flow.blocks[at].test, flow.graph.successors[at]
+            is_exit = any(
+                at in each.body and not each.body.issuperset(following) for each in place.loops
+            )
+            return test is not None and self.path in paths_in(test) and is_exit
+
+        return (
+            type(place.scope.value(self.path)) is bool and bool(reads) and all(map(leaves, reads))
         )
 
     def _follows_step_count(self) -> bool:

@@ -10,9 +10,12 @@ import functools
 import itertools
 import random
 import sys
+import weakref
 import zlib
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
+
+import attrs
 
 from reprieve.pytorch.script import values
 
@@ -27,7 +30,10 @@ _ARRAY_SAMPLES = 4096
 _SEQUENCES = (list, tuple, collections.deque)
 _MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 # The place in the data is the business of run.loader, and validation data has none to keep.
-_DATA = ("torch.DataLoader", "torch.Dataset", "torch.Sampler", "datasets.Dataset", "numpy.memmap")
+_DATA = (
+    *("torch.DataLoader", "torch.Dataset", "torch.Sampler", "datasets.Dataset", "numpy.memmap"),
+    "accelerate.DataLoaderAdapter",
+)
 
 
 def is_opaque(value: object) -> bool:
@@ -41,6 +47,7 @@ def take(root: object, restored: Container[object]) -> Fingerprint:
     """Sample an object, breadth first, without the parts that a resume restores."""
     found: Fingerprint = {}
     queue, seen, arrays = [(0, root)], set(), 0
+    held = {0}
     for route, value in queue:
         kind = _kind(value)
         if kind == "scalar":
@@ -51,6 +58,8 @@ def take(root: object, restored: Container[object]) -> Fingerprint:
         elif kind == "array":
             if (arrays := arrays + 1) <= _MAX_ARRAYS:
                 found[route] = _of_array(value)
+                if route in held and values.is_named(value, "torch.Tensor"):
+                    found[route] = _Held(weakref.ref(value), found[route])
         elif kind == "random":
             found[route] = _of_generator(value)
         else:
@@ -60,7 +69,24 @@ def take(root: object, restored: Container[object]) -> Fingerprint:
             queue += [
                 (hash((route, key)), child) for key, child in itertools.islice(children, room)
             ]
+            if value is root and type(root) in (dict, list):
+                held.update(route for route, _ in queue)
     return found
+
+
+@attrs.frozen(eq=False)
+class _Held:
+    """A tensor that the script holds directly. Only a change of that very tensor counts.
+
+    If it is replaced, and the loop's code does not show how, then a forward hook has stored it.
+    """
+
+    tensor: weakref.ref[Any]
+    token: object
+
+    def __ne__(self, other: object) -> bool:
+        is_same = isinstance(other, _Held) and self.tensor() is other.tensor()
+        return is_same and self.token != getattr(other, "token", None)
 
 
 def has_changed(old: Fingerprint, new: Fingerprint) -> bool:

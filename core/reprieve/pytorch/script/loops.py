@@ -196,7 +196,7 @@ def _over_range(
     else:
         start = f"{texts[0]} + " if len(texts) == 2 and texts[0] != "0" else ""
         remedy = f"write `range({start}run.steps, {texts[-1] if texts else 'n'})`"
-    return _loss(level, "range", remedy, is_innermost=not inner)
+    return _loss(level, counter.kind, remedy, is_innermost=not inner)
 
 
 def _inside_batch(outer: Sequence[Level]) -> str:
@@ -254,7 +254,9 @@ def _is_read(level: Level, index: Path) -> bool:
     flow = level.place.flow
     if any(at in level.loop.body for at, _ in flow.touching(index, "read")):
         return True
-    return bool(flow.exposed_reads(index, flow.graph.successors[level.place.at]))
+    return bool(
+        flow.exposed_reads(index, flow.graph.successors[flow.blocks[level.loop.head].successors[0]])
+    )
 
 
 def _only_accumulates(level: Level, layer: Layer, index: Path) -> bool:

@@ -52,7 +52,7 @@ class LostVariable:
 class RestartedLoop:
     """A loop or an iterator that starts from its beginning after a resume."""
 
-    function: str  # What counts: "enumerate", "islice", "zip", "cycle", "range" or "iter".
+    function: str  # One of "enumerate", "islice", "zip", "cycle", "range", "count" and "iter".
     name: str  # The variable that has the count, or else the function.
     origin: Origin
     remedy: str

@@ -185,6 +185,8 @@ class StackMachine:
             stack.append(Operation("element", tuple(stack[-1:])))
         elif name == "RETURN_VALUE":
             self.events.append(Event("return", self.pop(1)[0]))
+        elif name == "RETURN_CONST":
+            self.events.append(Event("return", Constant(instruction.argval)))
         elif name == "RETURN_GENERATOR" and sys.version_info < (3, 13):
             stack.append(NULL)
         else:

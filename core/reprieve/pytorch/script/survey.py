@@ -15,7 +15,7 @@ import attrs
 
 from reprieve.pytorch.script import fingerprint, loops, values
 from reprieve.pytorch.script.carried import Suspect, Variables
-from reprieve.pytorch.script.expressions import Call, Path
+from reprieve.pytorch.script.expressions import GLOBAL, Call, Path
 from reprieve.pytorch.script.loops import Level
 from reprieve.pytorch.script.losses import Loss, RestartedLoop
 from reprieve.pytorch.script.place import Place
@@ -93,7 +93,7 @@ class Survey:
         self._indices: dict[RestartedLoop, tuple[int, object]] = {}
         self._looks = 0
         self.losses: list[Loss] = []
-        self.state_name = "state"
+        self.state_name = "state", True
 
         places: list[Place] = []
         for frame in frames:
@@ -222,7 +222,15 @@ class Surveys:
         # A code object is slow to hash.
         site = tuple((id(frame.f_code), frame.f_lasti) for frame in frames)
         if site not in self._by_site:
-            self._by_site[site] = Survey(self.entry, frames, self._restored())
+            # The analysis makes enough small objects to set off a full collection, which would
+            # take longer than all the rest.
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                self._by_site[site] = Survey(self.entry, frames, self._restored())
+            finally:
+                if was_collecting:
+                    gc.enable()
         survey = self._by_site[site]
         survey.look(frames, moment, self._restored, seconds)
         return survey
@@ -239,12 +247,16 @@ def _waiting_generator(code: CodeType, holder: object) -> Any:
     return held or next(filter(waits, reversed(gc.get_referrers(code))), None)
 
 
-def _state_name(place: Place) -> str:
-    """Return what the script calls the dict that it gave to its guard."""
+def _state_name(place: Place) -> tuple[str, bool]:
+    """Return a name for the dict that the script gave to its guard, and whether it is its own."""
     for block in place.flow.blocks.values():
         for event in block.events:
             if isinstance(call := event.subject, Call) and call.name == "guard":
                 given = call.named.get("state", next(iter(call.positional[1:]), None))
                 if isinstance(given, Path):
-                    return str(given)
-    return "state"
+                    return str(given), True
+    is_taken = (
+        place.scope.value(Path("state")) is not values.MISSING
+        or place.scope.value(Path("state", GLOBAL)) is not values.MISSING
+    )
+    return "guard_state" if is_taken else "state", False

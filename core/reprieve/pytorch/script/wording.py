@@ -14,6 +14,7 @@ _COUNTERS = {
     "enumerate": "the built-in `enumerate`",
     "islice": "`itertools.islice`",
     "zip": "the count in `zip`",
+    "count": "`itertools.count`",
     "range": "the built-in `range`",
 }
 
@@ -27,11 +28,11 @@ def distinct(losses: Iterable[Loss]) -> list[Loss]:
     return sorted(found.values(), key=lambda loss: getattr(loss, "is_scalar", 2))
 
 
-def finding(losses: Sequence[Loss], state: str = "state") -> Finding:
-    """`state` is the script's name for the dict that it gave to the guard."""
+def finding(losses: Sequence[Loss], state_name: tuple[str, bool]) -> Finding:
+    """`state_name` is what to call the guard's dict, and whether the script calls it that."""
     ignored = json.dumps(list(dict.fromkeys(_setting_name(loss) for loss in losses)))
     silence = f"if that does not matter, pass `ignore={ignored}` to the guard, or some of these"
-    return Finding("variable", problem(losses), f"{remedy(losses, state)}; {silence}")
+    return Finding("variable", problem(losses), f"{remedy(losses, state_name)}; {silence}")
 
 
 def ignorable_names(loss: Loss) -> list[str]:
@@ -69,10 +70,11 @@ def _restart(loss: RestartedLoop) -> str:
     return f"{_COUNTERS[loss.function]} at {where} counts{name} from the start again after a resume"
 
 
-def remedy(losses: Sequence[Loss], state: str = "state") -> str:
+def remedy(losses: Sequence[Loss], state_name: tuple[str, bool]) -> str:
+    state, is_named = state_name
     variables = [loss for loss in losses if isinstance(loss, LostVariable)]
     lost = [loss for loss in variables if loss.how != "overwritten"]
-    steps = []
+    steps = [f"pass the guard its state in a variable `{state}`"] if lost and not is_named else []
     if late := [loss for loss in lost if loss.is_made_in_block]:
         steps.append(f"give {_names(late)} a first value before the guard")
     if lost:
@@ -84,12 +86,11 @@ def remedy(losses: Sequence[Loss], state: str = "state") -> str:
     if once := [loss for loss in late if not loss.is_set_each_epoch]:
         steps.append(f"drop the first value that the block gives {_names(once)}")
     if each_epoch := [loss for loss in variables if loss.is_set_each_epoch]:
-        is_object = any(loss.how == "in place" for loss in each_epoch)
-        verb = "reset" if is_object else "set"
         steps.append(
-            f"at the top of an epoch, {verb} {_names(each_epoch)} only `if not run.mid_epoch:`"
-            + (", and an object in place" if is_object else "")
+            f"at the top of an epoch, reset {_names(each_epoch)} only `if not run.mid_epoch:`"
         )
+        if objects := [loss for loss in each_epoch if loss.how == "in place"]:
+            steps[-1] += f", and {_names(objects)} in place"
     if any(loss.is_changed_after_step for loss in variables):
         steps.append("make `run.step()` the last statement of the step")
     loops = [loss for loss in losses if isinstance(loss, RestartedLoop)]

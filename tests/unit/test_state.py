@@ -177,7 +177,7 @@ def test_values_are_restored_in_place(folder):
     pass_through(folder, old)
     pass_through(folder, new)
     assert (new["tensor"].tolist(), new["array"].tolist(), new["list"]) == ([1, 1], [1, 1], [1])
-    assert (list(new["dict"]), ema.tolist()) == (["key 1", "ema", "net"], [1, 1])
+    assert (list(new["dict"]), ema.tolist()) == (["key 1", "ema", "net", "key 2"], [1, 1])
     assert torch.equal(net.weight, old["dict"]["net"].weight)
     assert draw(new) == draw(old)
 
@@ -201,13 +201,6 @@ def test_an_entry_that_starts_as_a_view_of_the_model_never_overwrites_it(folder,
                 model.weight.fill_(2)
     assert (model.weight.item(), best["weights"]["weight"].item()) == (2, 1 if copied else 2)
     assert (best["weights"]["weight"].data_ptr() == model.weight.data_ptr()) != copied
-
-
-def test_an_object_that_turns_up_later_is_warned_of(folder, caplog):
-    best = {"model": None}
-    with guard(folder, {"best": best}):
-        best["model"] = nn.Linear(1, 1)
-    assert "'best/model' is an object that was not there at start-up" in caplog.text
 
 
 class Reordering:
@@ -250,7 +243,6 @@ def parts(inputs=3, *, bias=True, kind=torch.optim.Adam):
         (lambda: parts(bias=False), "'model/bias' is in the checkpoint, but not in the module"),
         (lambda: parts(kind=torch.optim.SGD), "'optimizer' was saved as Adam, and is SGD"),
         (lambda: parts() | {"optimizer": parts(5)["optimizer"]}, r"optimizer/.*\(2, 3\).*\(2, 5\)"),
-        (lambda: parts() | {"ema": {}}, "state has 'ema', which is not in the checkpoint"),
         (lambda: parts() | {"model": None}, "the checkpoint has 'model', which is not in state"),
         (lambda: parts() | {"model": {}}, "'model' was saved as module"),
     ],
@@ -280,7 +272,7 @@ def endless_list():
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        ({"epoch": 3}, r"state\['epoch'\] is a int.*put it in a dict"),
+        ({"lock": threading.Lock()}, r"state\['lock'\] is a lock.*leave it out"),
         (nn.Linear(1, 1), "state is a Linear; give a dict"),
         ({1: {}}, "the key 1"),
         ({"extra": {"lock": threading.Lock()}}, "'extra/lock' is a lock, which cannot be saved"),

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from reprieve.pytorch import ddp, private_api
+from reprieve.pytorch.state import wrappers
 
 
 def on_two_ranks():
@@ -58,7 +59,7 @@ def test_worker_processes_are_recognised(monkeypatch):
 
 def test_a_compiled_module_gives_up_the_original():
     module = nn.Linear(1, 1)
-    assert private_api.uncompiled(torch.compile(module, backend="eager")) is module
+    assert wrappers.unwrap(torch.compile(module, backend="eager")) is module
 
 
 def test_a_restored_optimizer_counts_as_stepped():

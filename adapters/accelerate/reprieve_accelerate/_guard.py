@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from reprieve.pytorch.framework import SettingError, check_accelerator
+from reprieve.pytorch.framework import SettingError, check_accelerator, with_user_state
 from reprieve.pytorch.guard import Guard, Run
 from reprieve_accelerate import _private_api
 
@@ -25,6 +25,35 @@ class _AccumulationCounter:
         self._accelerator.step = state["step"]
 
 
+class _PreparedState(Mapping[str, object]):
+    """The accelerator's objects under their stored keys: "model", "model 2", and so on.
+
+    It follows the accelerator, so that what is prepared inside the block is saved too.
+    """
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        self._counter = _AccumulationCounter(accelerator)
+
+    def _entries(self) -> dict[str, object]:
+        entries: dict[str, object] = {"accelerator": self._counter}
+        if self._accelerator.scaler is not None:
+            entries["scaler"] = self._accelerator.scaler
+        for role, objects in _private_api.prepared_objects(self._accelerator).items():
+            for number, item in enumerate(objects, start=1):
+                entries[role if number == 1 else f"{role} {number}"] = item
+        return entries
+
+    def __getitem__(self, key: str) -> object:
+        return self._entries()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries())
+
+    def __len__(self) -> int:
+        return len(self._entries())
+
+
 def guard(
     directory: str | os.PathLike[str],
     state: Mapping[str, object] | None = None,
@@ -38,34 +67,14 @@ def guard(
     Call `run.step()` after every batch. It counts a step only when the gradients were synced.
     """
     check_accelerator(accelerator)
-    prepared = _prepared_state(accelerator)
+    prepared = _PreparedState(accelerator)
     if "model" not in prepared and not state:
         raise SettingError("the accelerator has prepared no model; call prepare() before the guard")
-    if state is None:
-        state = {}
-    if not isinstance(state, Mapping):
+    if state is not None and not isinstance(state, Mapping):
         raise SettingError(f"state is a {type(state).__name__}; give a dict, or leave it out")
-    for key, value in state.items():
-        if prepared.get(key) is not None and prepared[key] is not value:
-            raise SettingError(
-                f"state has the key {key!r}, under which a prepared object is saved; leave out "
-                "what was prepared, and give anything else another key"
-            )
     gradient_state = accelerator.gradient_state
     return Guard(
-        {**prepared, **state},
+        with_user_state(prepared, state),
         {"directory": directory, **settings},
         optimizer_stepped=lambda: gradient_state.sync_gradients,
     )
-
-
-def _prepared_state(accelerator: Any) -> dict[str, object]:
-    """Return the accelerator's objects under their stored keys: "model", "model 2", and so on."""
-    state: dict[str, object] = {
-        "accelerator": _AccumulationCounter(accelerator),
-        "scaler": accelerator.scaler,
-    }
-    for role, objects in _private_api.prepared_objects(accelerator).items():
-        for number, item in enumerate(objects, start=1):
-            state[role if number == 1 else f"{role} {number}"] = item
-    return state

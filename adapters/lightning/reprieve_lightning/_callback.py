@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from reprieve import Settings
-from reprieve.pytorch.framework import RunFolderView, SettingError
+from reprieve.pytorch.framework import RunFolderView, SettingError, check_state
 from reprieve_lightning import _checks, _loggers, _packages
 from reprieve_lightning._loops import GuardedFit
 
@@ -21,12 +22,18 @@ _Callback = object if TYPE_CHECKING else type("Callback", _BASES, {})
 class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
     """Makes `Trainer.fit` start, resume or skip the run that lives in `directory`.
 
-    `settings` are the fields of `reprieve.Settings`.
+    `state` is more state to save, as for a guard. `settings` are the fields of `reprieve.Settings`.
     """
 
     _steers_loggers = False
 
-    def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, object] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._state = None if state is None else check_state(state)
         self._settings = {"directory": directory, **settings}
         # A mistake in the settings is raised here, before Lightning starts the other ranks.
         resolved = RunFolderView(self._settings).settings
@@ -52,7 +59,7 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
             )
         self._used = True
         _loggers.unwatch(self)
-        self._fit = GuardedFit(trainer, self, self._settings)
+        self._fit = GuardedFit(trainer, self, self._state, self._settings)
         self._fit.attach()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -65,8 +72,8 @@ class ReprieveCallback(_Callback):  # type: ignore[misc, valid-type]
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a LightningModule includes its Trainer, and so this callback. A running fit has
-        # threads and locks, which cannot be copied.
-        return vars(self) | {"_fit": None}
+        # threads and locks, which cannot be copied, and the state may have anything.
+        return vars(self) | {"_fit": None} | ({"_state": None} if self._used else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -92,6 +99,7 @@ def _signature_with_settings() -> inspect.Signature:
     parameters = [
         Parameter("self", Parameter.POSITIONAL_OR_KEYWORD),
         Parameter("directory", Parameter.POSITIONAL_OR_KEYWORD, annotation=str),
+        Parameter("state", Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Any),
     ]
     parameters += [
         Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Any)

@@ -28,7 +28,13 @@ Original = Callable[..., Any]
 class GuardedFit:
     """Patches a Trainer for one call of `fit`."""
 
-    def __init__(self, trainer: Any, callback: object, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        callback: object,
+        state: Mapping[str, object] | None,
+        settings: Mapping[str, Any],
+    ) -> None:
         self._trainer = trainer
         self._callback = callback
         self._fit_loop = trainer.fit_loop
@@ -37,6 +43,7 @@ class GuardedFit:
         self._run = FrameworkRun(
             {"trainer": self._state},
             settings,
+            user_state=state,
             trained=self._state.trained,
             estimate_steps=lambda: trainer.estimated_stepping_batches,
             per_rank=PER_RANK,
@@ -71,7 +78,8 @@ class GuardedFit:
             patched(
                 trainer._checkpoint_connector,
                 resume_start=self._open_run,
-                restore_lr_schedulers=self._restore_schedulers,
+                restore_training_state=self._restore_training_state,
+                restore_optimizers=self._restore_optimizers,
             )
         )
         enter(
@@ -188,11 +196,19 @@ class GuardedFit:
             original(*args, **kwargs)
         else:
             original(None)
-            self._state.hand_to_lightning()
+            self._state.hand_to_lightning(self._run)
 
-    def _restore_schedulers(self, original: Original) -> None:
+    def _restore_training_state(self, original: Original) -> None:
+        """Lightning calls this in every fit, once it has built the optimizers and schedulers."""
+        self._run.note_built()
         self._fresh_schedulers = self._state.scheduler_states()
         original()
+
+    def _restore_optimizers(self, original: Original) -> None:
+        if self._state.saved is None:
+            original()
+        else:
+            self._state.restore_optimizers(self._run)
 
     def _run_stage(self, original: Original) -> None:
         """Run the whole of the training, and close the run."""
@@ -205,8 +221,11 @@ class GuardedFit:
             self._run.find_ddp()
             if self._state.saved is not None:
                 self._restore_position(self._state.saved["place"])
+            self._state.watch(self._run)
             original()
-            self._state.after_training()
+            if self._state.saved is not None:
+                self._compare_script(is_rescaled=self._run.resized)
+                self._state.after_training(self._run)
         except BaseException as error:
             self.detach(error)
             raise
@@ -215,8 +234,7 @@ class GuardedFit:
     def _sanity_check(self, original: Original) -> None:
         """Run the sanity check only in a new run."""
         if self._state.saved is None:
-            with self._state.sanity_check():
-                original()
+            original()
 
     def _set_up_data(self, original: Original) -> None:
         self._loaders.before_setup()
@@ -236,17 +254,21 @@ class GuardedFit:
         self._automatic_optimization = self._trainer.lightning_module.automatic_optimization
         position = self._saved_position
         has_new_accumulation = bool(position) and self._has_new_accumulation(position)
-        if has_new_accumulation or self._loaders.were_moved() or (position and self._run.resized):
+        is_rescaled = has_new_accumulation or self._loaders.were_moved() or self._run.resized
+        self._compare_script(is_rescaled=is_rescaled)
+        if position and is_rescaled:
             self._state.rescale_schedulers(self._fresh_schedulers, self._step_by_length())
             self._is_recounted = self._in_epoch
         elif position:
             self._is_recounted = position.get("recounted", False)
         original()
-        if position:
-            self._run.resume()
-            if self._in_epoch and not has_new_accumulation:
-                self._trainer.accumulate_grad_batches = position["accumulate"]
-        self._state.begin_training()
+        if position and self._in_epoch and not has_new_accumulation:
+            self._trainer.accumulate_grad_batches = position["accumulate"]
+        self._state.begin_training(self._run)
+
+    def _compare_script(self, *, is_rescaled: bool) -> None:
+        lengths = {"max_epochs": self._fit_loop.max_epochs, "max_steps": self._fit_loop.max_steps}
+        self._run.compare_script(lengths, is_rescaled=is_rescaled)
 
     def _has_new_accumulation(self, position: Mapping[str, Any]) -> bool:
         """Return whether the script has changed `accumulate_grad_batches`, and name that change."""

@@ -39,17 +39,15 @@ _METADATA_FIELDS = (
 
 
 def capture(trainer: Any) -> dict[str, Any]:
-    """Return the values logged in this epoch's training, and the states of the torchmetrics."""
+    """Return the values logged in this epoch's training. The core saves the torchmetrics."""
     connector = trainer._logger_connector
     results = trainer.fit_loop.epoch_loop._results
-    metrics = _torchmetrics(trainer.lightning_module)
     return {
         "connector": {name: getattr(connector, name) for name in _CONNECTOR_FIELDS},
         "alone": trainer.world_size == 1,
         "results": {
             key: _capture_result(result) for key, result in results.items() if not result.has_reset
         },
-        "torchmetrics": {name: _metric_state(metric) for name, metric in metrics.items()},
     }
 
 
@@ -74,17 +72,13 @@ def _metric_state(metric: Any) -> dict[str, Any]:
     return state
 
 
-def _torchmetrics(module: Any) -> dict[str, Any]:
-    metric_class = sys.modules["torchmetrics"].Metric
-    return {name: part for name, part in module.named_modules() if isinstance(part, metric_class)}
-
-
 def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
     """Put back what `capture` returned."""
     module = trainer.lightning_module
     _set_attributes(trainer._logger_connector, saved["connector"], module.device)
-    for name, metric in _torchmetrics(module).items():
-        _set_attributes(metric, saved["torchmetrics"].get(name, {}), module.device)
+    # Only the checkpoints of earlier releases have these.
+    for name, metric in module.named_modules():
+        _set_attributes(metric, saved.get("torchmetrics", {}).get(name, {}), module.device)
 
     if saved.get("alone") and trainer.world_size > 1 and saved["results"]:
         # In a single process Lightning does not record sync_dist, so the restored entries could

@@ -7,12 +7,11 @@ this module is stored.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from reprieve.pytorch import framework
-from reprieve.pytorch.framework import AttributeTracker, FrameworkState, patched
+from reprieve.pytorch.framework import FrameworkRun, FrameworkState, ReprieveError, patched
 from reprieve_lightning import _metrics
 from reprieve_lightning._packages import is_a
 
@@ -28,6 +27,7 @@ _MODEL_CHECKPOINT_FIELDS = (
 )
 # torch's schedulers keep the length of the run under one of these keys.
 _SCHEDULE_LENGTH_KEYS = ("total_steps", "T_max", "total_iters")
+_MODULE = "trainer/module"
 # These parts may differ between ranks. On a new world size all ranks get rank 0's, as they do from
 # a checkpoint of Lightning's own.
 PER_RANK = (
@@ -35,7 +35,7 @@ PER_RANK = (
     "trainer/own/model_checkpoints",
     "trainer/own/place",
     "trainer/own/hparams",
-    "trainer/own/attribute_origins",
+    "trainer/own/attribute_origins",  # Only some older checkpoints have this.
     "trainer/own/checkpoint/callbacks",
     "trainer/own/checkpoint/lr_schedulers",
 )
@@ -51,12 +51,13 @@ class TrainerState(FrameworkState):
     def __init__(self, trainer: Any, capture_position: Callable[[], dict[str, Any]]) -> None:
         self._trainer = trainer
         self._capture_position = capture_position
-        self._attributes = AttributeTracker(trainer.lightning_module)
         self._has_begun = False
         # The loaded state is kept here until training begins. It is None in a new run, and also
         # after a stop that came before the first batch.
         self.saved: Mapping[str, Any] | None = None
+        # The module's attributes, as earlier releases saved them. The core now saves them itself.
         self._saved_attributes: Mapping[str, Any] = {}
+        self._late_weights: dict[str, Any] = {}  # Those of submodules that a start-up hook adds.
 
     @property
     def module(self) -> Any:
@@ -65,9 +66,7 @@ class TrainerState(FrameworkState):
     def state_dict(self) -> dict[str, Any]:
         if not self._has_begun:
             return {"own": framework.load_on_cpu(self.saved), "attributes": self._saved_attributes}
-        state = self._capture()
-        attributes, state["attribute_origins"] = self._attributes.capture()
-        return {"own": framework.load_on_cpu(state), "attributes": attributes}
+        return {"own": framework.load_on_cpu(self._capture()), "attributes": {}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = state["own"].state
@@ -85,11 +84,20 @@ class TrainerState(FrameworkState):
                 return True
         return False
 
-    def trained(self) -> list[object]:
+    def trained(self) -> dict[str, object]:
         """Return the live objects whose states are inside Lightning's checkpoint."""
-        trainer = self._trainer
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        return [self.module, *trainer.optimizers, *self._schedulers(), scaler]
+        return {
+            _MODULE: self.module,
+            **_numbered("trainer/optimizer", self._trainer.optimizers),
+            **_numbered("trainer/scheduler", self._schedulers()),
+            "trainer/scaler": getattr(self._trainer.precision_plugin, "scaler", None),
+        }
+
+    def watch(self, run: FrameworkRun) -> None:
+        for owner in self._owners_of_hparams():
+            owner.hparams  # noqa: B018  # Lightning makes this on first use, which is no change.
+        callbacks = framework.by_class_name(self._trainer.callbacks, prefix="trainer/")
+        run.watch({_MODULE: self.module, **callbacks}, {"trainer/data": self._trainer.datamodule})
 
     def divert_checkpoints_in_dry_run(self) -> None:
         """Keep each ModelCheckpoint out of the user's folders under doctor and drill."""
@@ -109,6 +117,7 @@ class TrainerState(FrameworkState):
             "place": position,
             "switches": framework.capture_modes(module),
             "gradients": gradients,
+            "optimizers": list(map(framework.describe_optimizer, self._trainer.optimizers)),
             # Lightning loads each rank's buffers, but DDP then overwrites them with rank 0's.
             "buffers": {
                 name: buffer
@@ -166,23 +175,45 @@ class TrainerState(FrameworkState):
                 hparams[name_key] = checkpoint.pop(name_key)
         return hparams
 
-    def hand_to_lightning(self) -> None:
+    def hand_to_lightning(self, run: FrameworkRun) -> None:
         """Give Lightning its checkpoint, to restore the module, callbacks and optimizers from."""
         assert self.saved is not None
         checkpoint = dict(self.saved["checkpoint"])
+        modes = self.saved["switches"]
+        weights = framework.with_live_names(self.module, checkpoint["state_dict"], modes)
+        if run.was_rebuilt(_MODULE):
+            live = self.module.state_dict()
+            self._late_weights = dict(weights)
+            weights = {
+                name: weights[name] if _has_shape_of(weights.get(name), tensor) else tensor
+                for name, tensor in live.items()
+            }
+        checkpoint["state_dict"] = weights
         for owner in self._owners_of_hparams():
             if owner.hparams:
                 checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(owner.hparams)
         self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
         if self._is_model_parallel():
-            # This strategy loads the module and the optimizers only from files of its own.
+            # This strategy loads the module only from files of its own.
             self.module.load_state_dict(checkpoint["state_dict"], strict=self.module.strict_loading)
-            states = checkpoint["optimizer_states"]
-            for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
-                optimizer.load_state_dict(state)
         for key, callback in self._model_checkpoints().items():
             for name, value in self.saved["model_checkpoints"].get(key, {}).items():
                 setattr(callback, name, value)
+
+    def restore_optimizers(self, run: FrameworkRun) -> None:
+        """Restore them as every adapter does. A hook of the user's may have edited their states."""
+        assert self.saved is not None
+        states = self._trainer._checkpoint_connector._loaded_checkpoint["optimizer_states"]
+        # An earlier release did not describe them, so they are taken to fit.
+        descriptions = self.saved.get("optimizers") or [{}] * len(states)
+        paths = _numbered("trainer/optimizer", self._trainer.optimizers)
+        if len(paths) != len(states):
+            raise ReprieveError(
+                f"the checkpoint has {len(states)} optimizers, and configure_optimizers gives "
+                f"{len(paths)}. Undo that change, or use a new run folder"
+            )
+        for path, state, description in zip(paths, states, descriptions, strict=True):
+            run.restore_optimizer(path, {**description, "state": state})
 
     def scheduler_states(self) -> list[Any]:
         return [scheduler.state_dict() for scheduler in self._schedulers()]
@@ -212,36 +243,45 @@ class TrainerState(FrameworkState):
         assert self.saved is not None
         _metrics.restore(self._trainer, self.saved["metrics"])
 
-    @contextlib.contextmanager
-    def sanity_check(self) -> Iterator[None]:
-        """Save the attributes that the block changes, since a resume does not run it again."""
-        self._attributes.take_baseline()
-        yield
-        self._attributes.find_changes()
-
-    def begin_training(self) -> None:
+    def begin_training(self, run: FrameworkRun) -> None:
         """Restore what Lightning does not. From here on, `state_dict` captures the live Trainer."""
         module, saved = self.module, self.saved
-        self._attributes.take_baseline()
         if saved is not None:
-            self._restore_attributes(saved)
-            framework.restore_modes(module, self._trainer.optimizers, saved["switches"])
-            for name, buffer in saved["buffers"].items():
-                module.get_buffer(name).detach().copy_(buffer)
+            self._restore_after_hooks(saved)
+            framework.restore_modes(module, saved["switches"])
             framework.restore_gradients(module, saved["gradients"])
+        run.begin_training()
+        vars(module).update(self._saved_attributes)
         self._has_begun = True
         self.saved = None
-        self._saved_attributes = {}
+        self._saved_attributes = self._late_weights = {}
 
-    def after_training(self) -> None:
+    def _restore_after_hooks(self, saved: Mapping[str, Any]) -> None:
+        """Restore again what DDP or a start-up hook may have reset."""
+        module, modes = self.module, saved["switches"]
+        if self._late_weights:
+            try:
+                module.load_state_dict(framework.with_live_names(module, self._late_weights, modes))
+            except RuntimeError as error:
+                raise ReprieveError(
+                    "training had changed the structure of the module, and this attempt has not "
+                    f"done so again; make that change in __init__ or setup. {error}"
+                ) from None
+        for name, buffer in framework.with_live_names(module, saved["buffers"], modes).items():
+            module.get_buffer(name).detach().copy_(buffer)
+        states = saved["checkpoint"].get("callbacks", {})
+        for callback in self._trainer.callbacks:
+            state = states.get(callback.state_key)
+            is_users = not type(callback).__module__.startswith(
+                ("lightning.", "pytorch_lightning.")
+            )
+            if state and is_users and not framework.has_state(callback, state):
+                callback.load_state_dict(state)
+
+    def after_training(self, run: FrameworkRun) -> None:
         """Restore the attributes of a finished run, for which Lightning never begins training."""
-        if self.saved is not None:
-            self._attributes.take_baseline()
-            self._restore_attributes(self.saved)
-
-    def _restore_attributes(self, saved: Mapping[str, Any]) -> None:
-        # A checkpoint of an earlier release has no origins, and its values replace the attributes.
-        self._attributes.restore(self._saved_attributes, saved.get("attribute_origins", {}))
+        run.begin_training()
+        vars(self.module).update(self._saved_attributes)
 
     def _schedulers(self) -> list[Any]:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]
@@ -259,3 +299,11 @@ class TrainerState(FrameworkState):
             for callback in self._trainer.checkpoint_callbacks
             if hasattr(callback, "_last_global_step_saved")
         }
+
+
+def _numbered(path: str, items: list[Any]) -> dict[str, Any]:
+    return {path if index == 0 else f"{path} {index + 1}": item for index, item in enumerate(items)}
+
+
+def _has_shape_of(saved: Any, live: Any) -> bool:
+    return saved is not None and getattr(saved, "shape", None) == getattr(live, "shape", None)

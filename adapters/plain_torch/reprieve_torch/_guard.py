@@ -15,9 +15,9 @@ def guard(
 ) -> AbstractContextManager[Run, None]:
     """Start, resume or skip the run that lives in `directory`.
 
-    On entry, the newest good checkpoint is restored into the values of `state`. A value may be
-    anything with `state_dict` and `load_state_dict`, a tensor, a random generator, a dict or a
-    list. On a clean exit, a last checkpoint marks the run as finished. `settings` are the fields of
-    `reprieve.Settings`.
+    On entry, the newest good checkpoint is restored into `state` and into the objects in it. A
+    value may be a module, an optimizer, any other object that is written in Python, a tensor, a
+    random generator, a container or a number. On a clean exit, a last checkpoint marks the run as
+    finished. `settings` are the fields of `reprieve.Settings`.
     """
     return Guard(state, {"directory": directory, **settings})

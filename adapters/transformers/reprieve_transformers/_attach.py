@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,18 +26,28 @@ T = TypeVar("T")
 NEWEST_TESTED = "5.27"
 
 
-def attach(trainer: T, directory: str | os.PathLike[str], **settings: Any) -> T:
+def attach(
+    trainer: T,
+    directory: str | os.PathLike[str],
+    state: Mapping[str, object] | None = None,
+    **settings: Any,
+) -> T:
     """Make `trainer.train()` start, resume or skip the run that lives in `directory`.
 
-    `settings` are the fields of `reprieve.Settings`. The return value is `trainer`.
+    `state` is more state to save, as for a guard. `settings` are the fields of `reprieve.Settings`.
+    The return value is `trainer`.
     """
     _check_trainer(trainer)
     _warn_if_untested(trainer)
-    _replace_train(trainer, {"directory": directory, **settings})
+    if state is not None:
+        framework.check_state(state)
+    _replace_train(trainer, state, {"directory": directory, **settings})
     return trainer
 
 
-def _replace_train(trainer: Any, settings: dict[str, Any]) -> None:
+def _replace_train(
+    trainer: Any, state: Mapping[str, object] | None, settings: dict[str, Any]
+) -> None:
     folder = RunFolderView(settings)
     original = trainer.train
 
@@ -53,7 +64,7 @@ def _replace_train(trainer: Any, settings: dict[str, Any]) -> None:
         if scratch := framework.dry_run_folder("transformers"):
             trainer.args.output_dir = scratch
             trainer.args.push_to_hub = False
-        with GuardedTraining(trainer, settings):
+        with GuardedTraining(trainer, state, settings):
             return original(start, None, *args, **kwargs)
 
     vars(trainer).update(train=train, _reprieve_attached=True)

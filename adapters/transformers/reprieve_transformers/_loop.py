@@ -44,8 +44,12 @@ class GuardedTraining:
     _epoch_size: _EpochSize
     _run: FrameworkRun
 
-    def __init__(self, trainer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, state: Mapping[str, object] | None, settings: Mapping[str, Any]
+    ) -> None:
         self._trainer = trainer
+        self._user_state = state
+        self._has_begun = False
         self._settings = settings
         self._patches = contextlib.ExitStack()
         self._trainer_makes_scheduler = trainer.lr_scheduler is None
@@ -137,10 +141,15 @@ class GuardedTraining:
         self._run = FrameworkRun(
             state,
             self._settings,
+            user_state=self._user_state,
             estimate_steps=lambda: trainer.state.max_steps,
             per_rank=["trainer"],
         )
         self._run.open()
+        callbacks = framework.by_class_name(trainer.callback_handler.callbacks, prefix="trainer/")
+        # These two are the paths that the loader's parts get when it is wrapped, after a hook.
+        data = {"train/dataset": trainer.train_dataset, "train/collate_fn": trainer.data_collator}
+        self._run.watch({"trainer": trainer, **callbacks}, data)
         if self._saved is not None:
             _state.restore_history(trainer, self._saved)
         return prepared
@@ -155,7 +164,18 @@ class GuardedTraining:
             self._restore_position(saved)
             if self._epoch_begun or self._should_skip(epoch):
                 return control
+        elif not self._has_begun:
+            self._begin_training(is_rescaled=False)
         return original(args, state, control)
+
+    def _begin_training(self, *, is_rescaled: bool) -> None:
+        args = self._trainer.args
+        lengths = {"max_steps": args.max_steps}
+        if args.max_steps <= 0:
+            lengths["num_train_epochs"] = args.num_train_epochs
+        self._run.compare_script(lengths, is_rescaled=is_rescaled)
+        self._run.begin_training()
+        self._has_begun = True
 
     def _restore_position(self, saved: Mapping[str, Any]) -> None:
         trainer = self._trainer
@@ -167,7 +187,9 @@ class GuardedTraining:
         self._earlier_attempts_s = saved["seconds"]
         _state.restore_rest(trainer, saved)
         self._wrap_loader(self._epoch_size.loader, self._epoch)
-        if self._has_new_accumulation(saved) or framework.was_moved(self._loader):
+        is_rescaled = self._has_new_accumulation(saved) or framework.was_moved(self._loader)
+        self._begin_training(is_rescaled=is_rescaled)
+        if is_rescaled:
             self._count_surplus_steps()
         if trainer.args.max_steps <= 0:  # The length of the run is given in epochs.
             trainer.state.max_steps += self._surplus_steps or 0
@@ -179,7 +201,6 @@ class GuardedTraining:
             trainer.control.should_training_stop = False
         self._last_step = trainer.state.global_step
         self._saved = None
-        self._run.resume()
 
     def _wrap_loader(self, loader: Any, epoch: int) -> None:
         # The name "train" goes into the loader's seeds.

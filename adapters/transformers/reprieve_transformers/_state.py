@@ -42,7 +42,7 @@ def note_first_step(trainer: Any) -> None:
 def capture(trainer: Any, *, after_step: bool) -> dict[str, Any]:
     """Return the Trainer's state. `after_step` says that no batch has followed the last step."""
     callbacks = {}
-    for name, callback in _callbacks_by_name(trainer).items():
+    for name, callback in framework.by_class_name(trainer.callback_handler.callbacks).items():
         if framework.is_stateful(callback):
             callbacks[name] = callback.state_dict()
         elif callable(getattr(callback, "state", None)):  # It is an ExportableState.
@@ -75,21 +75,10 @@ def restore_rest(trainer: Any, saved: Mapping[str, Any]) -> None:
     trainer._tr_loss.copy_(saved["loss"])
     vars(trainer.control).update(saved["control"])
     framework.restore_gradients(trainer.model, saved.get("gradients", {}))
-    for name, callback in _callbacks_by_name(trainer).items():
+    for name, callback in framework.by_class_name(trainer.callback_handler.callbacks).items():
         if name not in saved["callbacks"]:
             continue
         if framework.is_stateful(callback):
             callback.load_state_dict(saved["callbacks"][name])
         else:
             vars(callback).update(saved["callbacks"][name])
-
-
-def _callbacks_by_name(trainer: Any) -> dict[str, Any]:
-    """Name each callback after its class, with a "+" for each earlier callback of that class."""
-    callbacks: dict[str, Any] = {}
-    for callback in trainer.callback_handler.callbacks:
-        name = type(callback).__name__
-        while name in callbacks:
-            name += "+"
-        callbacks[name] = callback
-    return callbacks

@@ -64,6 +64,21 @@ def differences(
     return list(dict.fromkeys(paths))
 
 
+def refused(manifest: Manifest, paths: list[str]) -> str | None:
+    """Return the first of the `differences` that keeps the checkpoint from being loaded, if any.
+
+    The script did not list what it has bound along the way, so that causes only a warning.
+    """
+    unlisted = set()
+    for variant in manifest.state.get(".structure", ()):
+        for part in ("late", "added"):
+            unlisted.update(variant["tree"].get(part, ()))
+    listed = (
+        path for path in paths if not any(f"{path}/".startswith(f"{each}/") for each in unlisted)
+    )
+    return next((path for path in listed if not path.startswith(".")), None)
+
+
 def refusal(path: str, old_world_size: int, new_world_size: int) -> str:
     """Return the message for a value that `differences` has found."""
     container = path.rpartition("/")[0] or path

@@ -31,6 +31,9 @@ _MAPPINGS: dict[str, Any] = {
     "defaultdict": collections.defaultdict,
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+_CONTAINER_TYPES = {list, bytearray, collections.deque, *_SEQUENCES.values(), *_MAPPINGS.values()}
+# A node of one of these kinds stands for the tree under its key "state".
+_WRAPPING_KINDS = ("object", "record", "named tuple")
 
 
 @attrs.frozen
@@ -172,6 +175,13 @@ class Codec:
         raise ReprieveError(f"the checkpoint holds a value of the unknown kind {node['$']!r}")
 
 
+def is_encodable_container(value: object) -> bool:
+    """Whether `value` is a container that a `Codec` can hold, whatever its items are."""
+    if type(value) is collections.defaultdict:
+        return value.default_factory in (None, *_FACTORIES.values())
+    return type(value) in _CONTAINER_TYPES
+
+
 def is_kind(node: Any, kind: str) -> bool:
     return isinstance(node, dict) and node.get("$") == kind
 
@@ -196,7 +206,7 @@ def leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """
     kind = node.get("$") if isinstance(node, dict) else None
     children: list[tuple[Any, Any]] = []
-    if kind == "object":
+    if kind in _WRAPPING_KINDS:
         yield from leaves(node["state"], path)
         return
     if isinstance(node, list):
@@ -244,8 +254,8 @@ def _is_well_formed(node: dict[str, Any]) -> bool:
         return False
     if kind in _MAPPINGS or kind == "scattered":
         return type(items) is list and all(type(pair) is list and len(pair) == 2 for pair in items)
-    if kind == "object":
-        return "state" in node and type(node.get("kind")) is str
+    if kind in _WRAPPING_KINDS:
+        return "state" in node and (kind != "object" or type(node.get("kind")) is str)
     return kind != "tuple" or type(items) is list
 
 

@@ -20,27 +20,39 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from reprieve.errors import SettingError
+from torch.utils.data import IterableDataset
+
+from reprieve.checkpoint.tree import ObjectState
+from reprieve.errors import ReprieveError, SettingError
 from reprieve.pytorch import rng
-from reprieve.pytorch.adapter_support.attributes import AttributeTracker
 from reprieve.pytorch.adapter_support.run_folder import RunFolderView, dry_run_folder
 from reprieve.pytorch.adapter_support.state import (
     FrameworkState,
+    by_class_name,
     capture_gradients,
     capture_modes,
-    is_saveable,
     load_on_cpu,
     local_optimizer_state,
     restore_gradients,
     restore_modes,
+    with_live_names,
+    with_user_state,
 )
 from reprieve.pytorch.adapter_support.versions import require_extra, warn_if_untested
+from reprieve.pytorch.attributes import rules
+from reprieve.pytorch.attributes.graph import Root
+from reprieve.pytorch.attributes.originals import Scope
 from reprieve.pytorch.data.loader import Loader, tracker_of
 from reprieve.pytorch.data.source import length_of
 from reprieve.pytorch.ddp import check_accelerator
 from reprieve.pytorch.inexact import warn_changed
 from reprieve.pytorch.session import Arguments, Framework, Session
+from reprieve.pytorch.state import restoring
+from reprieve.pytorch.state.encode import is_saveable
 from reprieve.pytorch.state.objects import is_stateful
+from reprieve.pytorch.state.optimizers import describe as describe_optimizer
+from reprieve.pytorch.state.roundtrip import has_state
+from reprieve.pytorch.state.script_state import check_state
 from reprieve.util.log import log
 from reprieve.util.patching import patched, skip
 
@@ -51,11 +63,17 @@ __all__ = [  # noqa: RUF022
     "check_accelerator",
     "RunFolderView",
     "dry_run_folder",
+    "check_state",
+    "ReprieveError",
     "SettingError",
     "log",
     # 2. The framework's state.
     "FrameworkState",
-    "AttributeTracker",
+    "with_user_state",
+    "with_live_names",
+    "describe_optimizer",
+    "has_state",
+    "by_class_name",
     "is_stateful",
     "is_saveable",
     "load_on_cpu",
@@ -85,10 +103,11 @@ class FrameworkRun:
     """One attempt of a run whose loop belongs to a framework. All ranks make the same calls.
 
     `state` and `settings` are as for a guard, and are checked at once. Nothing starts before
-    `open`. The other arguments say what the core cannot find out from `state`:
+    `open`. `user_state` is what the script has added to `state`. The other arguments say
+    what the core cannot find out from `state`:
 
     - `trained` returns the modules, optimizers, schedulers and scalers that are hidden inside a
-      `FrameworkState`.
+      `FrameworkState`, each under a path that is stored.
     - `per_rank` lists the paths in the state that may differ between ranks. They are added to the
       setting of that name.
     - `started_other_ranks` says that this process is the parent of other ranks, and kills the job
@@ -102,12 +121,14 @@ class FrameworkRun:
         state: Mapping[str, object],
         settings: Mapping[str, Any],
         *,
-        trained: Callable[[], Iterable[object]] = tuple,
+        user_state: Mapping[str, object] | None = None,
+        trained: Callable[[], Mapping[str, object]] = dict,
         per_rank: Iterable[str] = (),
         started_other_ranks: bool = False,
         estimate_steps: Callable[[], float] = lambda: math.inf,
     ) -> None:
-        self._arguments = Arguments.check(state, settings)
+        self._arguments = Arguments.check(with_user_state(state, user_state), settings)
+        self._user_keys = [key for key in user_state or () if state.get(key) is None]
         self._framework = Framework(
             trained=trained,
             per_rank=tuple(per_rank),
@@ -122,18 +143,63 @@ class FrameworkRun:
     def open(self) -> None:
         """Start the attempt, and load the newest checkpoint into the state if there is one."""
         # The rest of the framework's set-up has to draw what it drew in the first attempt. So the
-        # saved random state waits for `resume`.
+        # saved random state waits for `begin_training`.
         with rng.kept():
             self._session = Session(self._arguments, self._framework)
         self._progress = self._session.progress
         self._is_open = True
+        if self._user_keys and self._session.driver.loaded:
+            self._session.loop_events.remember_state(self._user_keys)
 
     def find_ddp(self) -> None:
         """Prepare the model's DDP wrappers. Call this if the framework wraps it after `open`."""
         self._session.find_ddp(self._session.driver.attempt)
 
-    def resume(self) -> None:
-        """Restore the random state. Call this after all set-up, just before training goes on."""
+    def restore_optimizer(self, path: str, saved: Mapping[str, Any]) -> None:
+        """Restore one of the `trained` optimizers, which the framework has built after `open`.
+
+        `saved` has its `state_dict` under "state", beside what `describe_optimizer` returned.
+        """
+        script, optimizer = self._session.state.script, self._framework.trained()[path]
+        script.regroup(script.record, {path: optimizer})
+        saved = {**describe_optimizer(optimizer), **saved}  # type: ignore[arg-type]
+        restoring.restore_value(optimizer, ObjectState("optimizer", saved), (path,))
+
+    def note_built(self) -> None:
+        """Record how the `trained` optimizers and schedulers were built, before a restore."""
+        self._session.built.note_built(self._framework.trained())
+
+    def was_rebuilt(self, path: str) -> bool:
+        """Whether a `trained` module had other parameters at the checkpoint than at `open`."""
+        record = self._session.state.script.record
+        return record is not None and path in record.rebuilt
+
+    def watch(self, objects: Mapping[str, object], data: Mapping[str, object]) -> None:
+        """Save what training changes in the attributes of these, and of the state's objects.
+
+        Call this before the start-up hooks. Of the objects in `data`, only small attributes count.
+        The keys are paths, and are stored.
+        """
+        roots = [Root(path=path, value=each, scope=Scope.REACHED) for path, each in objects.items()]
+        roots += [
+            Root(path=path, value=each, scope=Scope.DATA, is_saved=False)
+            for path, each in data.items()
+        ]
+        self._session.state.script.watch(root for root in roots if _has_parts(root.value))
+
+    def compare_script(self, lengths: Mapping[str, float], *, is_rescaled: bool = False) -> None:
+        """Name what has changed in the script. Call this once the schedulers are restored.
+
+        `lengths` has the limits of the run, by name. `is_rescaled` says that the adapter is about
+        to fit the schedulers to steps of another size.
+        """
+        self._session.compare_script(is_rescaled=is_rescaled)
+        for name, length in lengths.items():
+            self._session.built.note_length(name, length)
+
+    def begin_training(self) -> None:
+        """Restore the attributes and the random state. Call this after all start-up hooks."""
+        self._session.loop_events.end_set_up(self._user_keys)
         self._session.state.restore_volatile()
 
     def step(self) -> None:
@@ -230,6 +296,11 @@ class FrameworkRun:
 
     def _can_save(self) -> bool:
         return not self._evaluating or self._session.state.is_still_frozen()
+
+
+def _has_parts(value: object) -> bool:
+    """A stream is left to its loader, which may have to read it again from an earlier state."""
+    return value is not None and not rules.is_code(value) and not isinstance(value, IterableDataset)
 
 
 def draw_on(loader: Loader[Any]) -> Iterator[Any]:

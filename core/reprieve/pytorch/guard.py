@@ -29,6 +29,7 @@ class Run:
     def __init__(self, session: Session) -> None:
         self._driver = session.driver
         self._progress = session.progress
+        self._loops = session.loop_events
         self._step = session.step
 
     def step(self, save: bool = False) -> None:
@@ -42,6 +43,8 @@ class Run:
     @property
     def steps(self) -> int:
         """The number of steps completed, over all attempts."""
+        if self._loops.may_be_in_set_up:
+            self._loops.on_steps_read()
         return self._progress.steps
 
     @property
@@ -59,9 +62,12 @@ class Run:
         """Whether this attempt is continuing an epoch that an earlier attempt began."""
         return self._progress.mid_epoch
 
-    def epochs(self, n: int) -> Iterator[int]:
-        """Yield the epochs below `n` that are still to do, starting with the interrupted epoch."""
-        return self._progress.epochs(n, self._driver.pause)
+    def epochs(self, n: int, name: str | None = None) -> Iterator[int]:
+        """Yield the epochs below `n` that are still to do, starting with the interrupted epoch.
+
+        A loop with a `name` has a count of its own. All loops without one share a count.
+        """
+        return self._progress.epochs(n, name, self._driver.pause)
 
     def loader(self, loader: Iterable[T], name: str | None = None) -> Loader[T]:
         """Wrap `loader` so that it resumes where it stopped. A second loader needs a name."""

@@ -18,6 +18,10 @@ from reprieve.util.redact import masked
 _reporters: list[Reporter] = []
 
 
+class Refused(ReprieveError):
+    """What would have been a warning, if `strict` had not been set."""
+
+
 class Reporter:
     """Logs each warning of one attempt once. Rank 0 also writes it to the journal."""
 
@@ -41,7 +45,7 @@ class Reporter:
         if not self._attempt.settings.strict:
             emit(self._attempt)
             return
-        error = ReprieveError(masked(f"strict=True refuses to go on: {text}"))
+        error = Refused(masked(f"strict=True refuses to go on: {text}"))
         if not self._is_saving:
             raise error
         emit(self._attempt)

@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import worker
 
@@ -37,12 +38,6 @@ def is_worker_loop(target: object) -> bool:
 def show_worker_dataset(dataset: object) -> None:
     """Make `get_worker_info().dataset` the user's dataset, and not our wrapper of it."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """Return the module that `torch.compile` has wrapped, or `module` if it is no such wrapper."""
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else inner
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -171,3 +166,59 @@ def has_scaled(scaler: Any) -> bool:
 
 def is_loader_iterator(value: object) -> bool:
     return isinstance(value, dataloader._BaseDataLoaderIter)
+
+
+def child_modules(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    """Return the direct submodules by name. `named_children` is slower, and hides repeats."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return the module's own parameters and persistent buffers, without its submodules'."""
+    tensors: dict[str, torch.Tensor | None] = dict(module._parameters.items())
+    for name, buffer in module._buffers.items():
+        if name not in module._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors
+
+
+def module_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Return all attributes, with the submodules, parameters and buffers among them."""
+    return {**module.__dict__, **module._modules, **module._parameters, **module._buffers}
+
+
+def module_table(module: torch.nn.Module, name: str, value: object) -> dict[str, Any]:
+    """Return the dict in which the module keeps the attribute `name`, or is to keep it."""
+    tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, module._modules)
+    for table in tables:
+        if name in table:
+            return table
+    return module._modules if isinstance(value, torch.nn.Module) else vars(module)
+
+
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+
+
+def bookkeeping_attributes(module: torch.nn.Module) -> frozenset[str]:
+    """Return the attributes that torch keeps for itself, or computes again from the parameters."""
+    names = _MODULE_ATTRIBUTES
+    if isinstance(module, torch.nn.RNNBase):
+        names |= {"_flat_weights", "_flat_weight_refs"}
+    if module._forward_pre_hooks:
+        # Pruning and the older weight and spectral norms set such an attribute in each forward.
+        split_names = (name.rpartition("_") for name in module._parameters)
+        names |= {stem for stem, _, suffix in split_names if suffix in ("orig", "v")}
+    return names
+
+
+def inner_schedulers(scheduler: object) -> Sequence[Any]:
+    """Return the parts of a SequentialLR or a ChainedScheduler."""
+    return getattr(scheduler, "_schedulers", ()) if isinstance(scheduler, LRScheduler) else ()

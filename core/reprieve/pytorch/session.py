@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -19,16 +19,20 @@ from reprieve.event import Finding
 from reprieve.hooks import CheckpointWriter
 from reprieve.plugins import registry
 from reprieve.pytorch import ddp, distributed, inexact, rng
+from reprieve.pytorch.attributes.tracker import attribute_path
+from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data import worker_signals
 from reprieve.pytorch.data.passes import PassTracker
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
+from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.objects import unwrap
-from reprieve.pytorch.state.train_state import TorchState, check_state
+from reprieve.pytorch.state.script_state import ScriptState, check_state
+from reprieve.pytorch.state.train_state import TorchState
 from reprieve.runtime import startup
 from reprieve.runtime.attempt import Attempt
 from reprieve.runtime.counter import SafePoint, StepCounter
@@ -57,8 +61,8 @@ class Arguments:
 class Framework:
     """What an adapter says about a loop that belongs to a framework."""
 
-    # Returns the modules and optimizers that are hidden inside the framework's own state.
-    trained: Callable[[], Iterable[object]]
+    # Returns the modules, optimizers and so on inside the framework's own state, by path.
+    trained: Callable[[], Mapping[str, object]]
     per_rank: tuple[str, ...]  # These are added to the setting of that name.
     started_other_ranks: bool  # As in `TrainingLoop`.
     estimate_steps: Callable[[], float]  # Returns the run's last step.
@@ -78,28 +82,40 @@ class Session:
                 (log.warning if "is ignored" in note else log.info)("%s", note)
 
         counter, self._drill = StepCounter(), Assignment.read()
+        self.built = BuildRecord(self.settings)
+        # The parts that it works on need it as their listener, so it reaches them through this.
+        self.loop_events = LoopEvents(self, counter, hosted=framework is not None)
         self.progress = Progress(
             counter,
             rank=self._rank,
             settings=self.settings,
             hosted=framework is not None,
-            on_last_step=self._check_total,
+            listener=self.loop_events,
             observe_draw=self._draw_in_drill if self._drill else None,
         )
-        self.state = TorchState(
+        script = ScriptState(
             arguments.state,
-            {".progress": self.progress},
+            self.progress,
+            self.built,
+            hidden=framework.trained if framework else dict,
+            is_ignored=functools.partial(is_ignored, self.settings),
+            waits_for_framework=framework is not None,
+        )
+        self.built.note_built(script.parts())
+        self.state = TorchState(
+            script,
+            {".progress": self.progress, ".built": self.built},
             self.settings,
-            trained=framework.trained if framework else tuple,
             per_rank=framework.per_rank if framework else (),
             before_save=self._before_save,
         )
+        self._named_missing: set[int] = set()  # These objects have had a warning of their own.
         # A framework's loop keeps its variables in objects, which the state reaches.
         self._inspector: ScriptInspector | None = None
         if framework is None:
             self._inspector = ScriptInspector(
                 self.progress,
-                reached=self.state.reached,
+                reached=lambda: self.state.reached() | self._named_missing,
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )
@@ -108,6 +124,7 @@ class Session:
 
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.state.stager.close)
+        self._cleanup.callback(script.close)
         try:
             backend = distributed.backend(writers.built_in(), self._tensor_io)
             self.driver = startup.start(self.settings, backend, self, counter)
@@ -163,8 +180,12 @@ class Session:
         for path in attempt.ranks.gather_decide(lambda: self.state.lost_on_load, _union):
             problem = f"state {path!r} is not what was saved, right after it was loaded"
             remedy = "have load_state_dict() restore it, unless it does so on first use"
-            attempt.warn(Finding("state", problem, remedy))
+            inexact.warn(Finding("state", problem, remedy))
         progress.finished = loaded is not None and loaded.finished
+        if self._framework is None:  # A framework has yet to build its optimizers and devices.
+            self.compare_script()
+        elif self.settings.start_epoch and self._rank == 0:
+            log.warning("start_epoch is ignored: start the framework from a checkpoint of its own")
         if self.state.restored_random is None:
             self.state.entry_random = rng.capture()
         elif progress.setting_up:
@@ -182,9 +203,17 @@ class Session:
                     progress.seed,
                 )
 
+    def compare_script(self, *, is_rescaled: bool = False) -> None:
+        """Name what this attempt was built with that the run was not."""
+        self.built.compare(is_resumed=self.driver.loaded is not None, is_rescaled=is_rescaled)
+        self.built.compare_environment()
+
     def _after_resize(self, old_world_size: int, differing: frozenset[str]) -> None:
         progress, state = self.progress, self.state
         progress.note_resize(differing)
+        named = {attribute_path(path) or path for path in differing}
+        if paths := sorted(path for path in named if not path.startswith(".")):
+            _warn_of_rank_zeros_values(paths)
         if self._rank >= old_world_size:
             # The label "rank" goes into the seed, so changing it would change released runs.
             rng.seed(derive(progress.seed, "rank", self._rank, progress.steps))
@@ -198,24 +227,29 @@ class Session:
         attempt, progress = self.driver.attempt, self.progress
         # The state of an optimizer or a stream exists only now. If it cannot be saved, that must
         # show now and not in an emergency.
+        self.loop_events.after_first_step()
         self.state.capture()
         objects = self.state.live_objects()
         modules = (unwrap(each) for each in objects if isinstance(each, torch.nn.Module))
         self._in_training = [module for module in modules if module.training]
         if self._rank == 0:
-            for finding in unsaved.check(objects):
-                attempt.warn(finding)
+            for role, missing in unsaved.find(objects):
+                self._named_missing.add(id(missing))
+                inexact.warn(unsaved.finding(role, missing))
         if self.settings.profile_steps:
-            self._check_total(self._estimate_steps(), exact=False)
+            self.check_total(self._estimate_steps(), exact=False)
         if progress.finished and self._rank == 0:
             log.info("the run had finished, and is now being trained further")
+        if progress.finished:
+            self.built.warn_of_endings()
         if attempt.job.world_size > 2 and not self.state.wrappers and (late := ddp.find(objects)):
             reason = "the model was wrapped in DDP inside the guard, not before it"
             _warn_of_ddp(attempt, late[0], reason)
 
     def at_slow_step(self) -> int | None:
         self._reporter.raise_postponed()
-        return self._inspector.at_step() if self._inspector else None
+        due = self.loop_events.at_slow_step()
+        return min(due, self._inspector.at_step() or due) if self._inspector else due
 
     def _before_save(self) -> None:
         if self._inspector:
@@ -228,7 +262,7 @@ class Session:
         # A framework may say -1 for a run that has no end.
         return total if total >= self.progress.steps else math.inf
 
-    def _check_total(self, total: float, *, exact: bool = True) -> None:
+    def check_total(self, total: float, *, exact: bool = True) -> None:
         for finding in registry.check_total(self.settings, total, exact=exact):
             self.driver.attempt.warn(finding)
 
@@ -251,10 +285,11 @@ class Session:
                 if self._inspector:
                     self._inspector.at_exit()
                 self.progress.finish()
+                self.state.script.holder.finish()
                 if self._drill:
                     self._probe.finish()
                 else:
-                    self._check_total(self.progress.steps)
+                    self.check_total(self.progress.steps)
                 self.driver.finish()
             except BaseException as failure:
                 self.driver.fail(failure)
@@ -273,6 +308,13 @@ class Session:
 
 def _union(lists: list[list[str]]) -> list[str]:
     return sorted({item for items in lists for item in items})
+
+
+def _warn_of_rank_zeros_values(paths: list[str]) -> None:
+    more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+    problem = f"{paths[0]!r}{more} differed between the ranks, and all ranks now have rank 0's"
+    remedy = f"if that will do, set per_rank={paths[0].rpartition('/')[0] or paths[0]!r}"
+    inexact.warn(Finding("state", problem, remedy))
 
 
 def _warn_of_ddp(attempt: Attempt, wrapper: Any, reason: str) -> None:

@@ -117,7 +117,7 @@ class LoadProtocol:
 
         def compare(reports: list[Any]) -> list[str]:
             paths = reshard.differences(contents, self.state, reports)
-            if path := next((path for path in paths if not path.startswith(".")), None):
+            if path := reshard.refused(contents, paths):
                 raise ReprieveError(
                     f"in {found}, {reshard.refusal(path, contents.world_size, world_size)}"
                 )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import abc
+import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from reprieve.checkpoint.tree import ObjectState
-from reprieve.errors import ReprieveError
+from reprieve.errors import SettingError
 from reprieve.pytorch import private_api
-from reprieve.pytorch.state import dtensor, objects, restoring
-from reprieve.pytorch.state.encode import ON_CPU, Encoder
+from reprieve.pytorch.state import dtensor, modules, objects, wrappers
+from reprieve.pytorch.state.encode import ON_CPU
+from reprieve.pytorch.state.script_state import check_state
 
 
 class FrameworkState(objects.StateWithLiveTensors):
@@ -60,15 +62,6 @@ def load_on_cpu(state: Any) -> ObjectState:
     return ObjectState(ON_CPU, state)
 
 
-def is_saveable(value: object) -> bool:
-    """Return whether a checkpoint can hold `value`, which it cannot if that needs pickle."""
-    try:
-        Encoder().encode(value, ())
-    except ReprieveError:
-        return False
-    return True
-
-
 def local_optimizer_state(
     optimizer: Any, unsharded: Callable[[Any], Mapping[str, Any]] | None = None
 ) -> Mapping[str, Any]:
@@ -84,29 +77,57 @@ def local_optimizer_state(
 
 def capture_gradients(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the gradients that have accumulated, for a checkpoint between two optimizer steps."""
-    parameters = objects.unwrap(module).named_parameters()
-    return {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
+    return {
+        name: each.grad for name, each in modules.parameters_of(module) if each.grad is not None
+    }
 
 
 def restore_gradients(module: torch.nn.Module, gradients: Mapping[str, torch.Tensor]) -> None:
     """Put back what `capture_gradients` returned."""
+    parameters = dict(modules.parameters_of(module))
     for name, gradient in gradients.items():
-        parameter = objects.unwrap(module).get_parameter(name)
+        parameter = parameters[wrappers.bare_name(name)]
         parameter.grad = gradient.to(parameter.device)
 
 
 def capture_modes(module: torch.nn.Module) -> dict[str, list[str]]:
     """Return which submodules are in eval mode, and which parameters are frozen."""
-    return objects.switches(module)
+    return modules.switches(module)
 
 
-def restore_modes(
-    module: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer], modes: Mapping[str, Any]
-) -> None:
-    """Put back what `capture_modes` returned, and mark the optimizers as having stepped.
+def restore_modes(module: torch.nn.Module, modes: Mapping[str, Any]) -> None:
+    """Put back what `capture_modes` returned."""
+    modules.set_switches(module, modes, "model")
 
-    Without that mark, a scheduler warns after a resume that it was stepped before its optimizer.
-    """
-    restoring.set_switches(module, modes, "model")
-    for optimizer in optimizers:
-        private_api.mark_stepped(optimizer)
+
+def with_live_names(
+    module: torch.nn.Module, saved: Mapping[str, Any], modes: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Return saved tensors under the names that they have now, since wrappers may come or go."""
+    return wrappers.renamed(saved, modes.get("parallel", ()), module, module.state_dict())
+
+
+def with_user_state(
+    own: Mapping[str, object], user: Mapping[str, object] | None
+) -> Mapping[str, object]:
+    """Return one mapping of a framework's entries and the user's. Writes go to the user's."""
+    if user is None:
+        return own
+    for key, value in check_state(user).items():
+        if own.get(key) is not None and own[key] is not value:
+            raise SettingError(
+                f"state has the key {key!r}, under which the framework's own is saved; leave out "
+                "what the framework has, and give anything else another key"
+            )
+    return collections.ChainMap(user, own)  # type: ignore[arg-type]
+
+
+def by_class_name(items: Iterable[Any], prefix: str = "") -> dict[str, Any]:
+    """Name each item after its class, with a "+" for each earlier item of that class."""
+    named: dict[str, Any] = {}
+    for item in items:
+        name = prefix + type(item).__name__
+        while name in named:
+            name += "+"
+        named[name] = item
+    return named

@@ -107,6 +107,20 @@ class DataIdentity:
                 return
 
 
+def parts_of(loader: Any) -> dict[str, Any]:
+    """Return the objects that make a loader's batches, and that no resume replays.
+
+    Checkpoints store the keys.
+    """
+    if accelerate.is_prepared(loader):
+        return parts_of(loader.base_dataloader)
+    if fabric.is_fabric_loader(loader):
+        return parts_of(fabric.unwrap(loader))
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return {}
+    return {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+
+
 def _dataset_and_sampler(loader: Any) -> tuple[Any, Any]:
     if accelerate.is_prepared(loader):
         return _dataset_and_sampler(loader.base_dataloader)

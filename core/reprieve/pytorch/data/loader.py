@@ -64,6 +64,8 @@ class Loader(Generic[T]):
                     progress.last_boundary = progress.steps
                 if not tracker.is_one_shot:
                     tracker.end_pass()
+                if not progress.closed:
+                    progress.listener.on_boundary()
 
     def enumerate(self, start: int = 0) -> Iterator[tuple[int, T]]:
         """Like the built-in `enumerate`, with the index that an undisturbed run would have."""
@@ -77,9 +79,7 @@ class Loader(Generic[T]):
         A finished run gets no batches, unless `steps` has grown.
         """
         limit = math.inf if steps is None else self._progress.check_count("steps", steps)
-        self._progress.enter_main_loop()
-        if steps is not None:
-            self._progress.on_last_step(int(limit))
+        self._progress.enter_cycle(limit)
         return self._cycle(limit)
 
     def _cycle(self, limit: float) -> Iterator[T]:
@@ -101,6 +101,7 @@ class Loader(Generic[T]):
                     )
                 else:
                     has_just_ended_pass = True
+        progress.listener.on_main_loop_end()
 
 
 def tracker_of(loader: Loader[T]) -> PassTracker[T]:

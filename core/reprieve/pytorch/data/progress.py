@@ -4,6 +4,9 @@ A resumed script enters its guarded block from the top, so `Progress` has to lea
 place of the checkpoint. The *main loop* is a loop over `run.epochs` or `loader.cycle`, and *set-up
 code* is whatever the block runs before it. Set-up code runs again in every attempt. It must draw
 the same batches and random numbers each time, and must not disturb the main loop.
+
+A script with phases has several main loops. A resume skips those that were over at the checkpoint,
+so all that comes before the checkpoint's own loop is set-up code.
 """
 
 from __future__ import annotations
@@ -11,12 +14,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from reprieve.errors import SettingError
-from reprieve.pytorch import rng
+from reprieve.event import Finding
+from reprieve.pytorch import inexact, rng
+from reprieve.pytorch.data.epoch_loop import EpochLoop
 from reprieve.pytorch.data.loader import Loader
 from reprieve.pytorch.data.passes import DrawObserver, PassTracker, RunContext
 from reprieve.runtime.counter import SafePoint, StepCounter
@@ -26,11 +31,31 @@ from reprieve.util import units
 T = TypeVar("T")
 
 
+class LoopListener(Protocol):
+    """Is told where the script is. The calls about main loops are not made under a framework."""
+
+    def on_length(self, name: str, length: int, *, is_over: bool = False) -> None:
+        """A loop has said how long the run is. `name` is that of the number, for a message."""
+
+    def on_last_step(self, step: int) -> None: ...
+
+    def on_loader(self, name: str, loader: object) -> None: ...
+
+    def on_skipped_loop(self) -> None:
+        """The script has come to a main loop that was over before the checkpoint."""
+
+    def on_main_loop(self, *, ends_set_up: bool) -> None: ...
+
+    def on_main_loop_end(self) -> None: ...
+
+    def on_boundary(self) -> None:
+        """An epoch has begun, or a pass over a loader has ended."""
+
+
 class Progress:
     """The epoch of a run, and the trackers of all its loaders.
 
     `hosted` means that a framework runs the loop, and that its adapter finds the place in it.
-    `on_last_step` is called when a loop names the run's last step.
     """
 
     def __init__(
@@ -40,14 +65,14 @@ class Progress:
         rank: int,
         settings: Settings,
         hosted: bool,
-        on_last_step: Callable[[int], None],
+        listener: LoopListener,
         observe_draw: DrawObserver | None,
     ) -> None:
         self._counter = counter
         self._rank = rank
         self._settings = settings
         self.hosted = hosted
-        self.on_last_step = on_last_step
+        self.listener = listener
         self._observe_draw = observe_draw
 
         self.seed = 0
@@ -58,12 +83,12 @@ class Progress:
         self._last_draw: int | None = None  # The step count when a training batch was last drawn.
 
         self.mid_epoch = False  # Whether an earlier attempt began the epoch that is under way.
-        self._epoch = 0  # The epoch that is under way, or else the next one.
-        self._in_epoch = False
-        self._epoch_limit = 0  # The largest n that `epochs(n)` has been given.
-        # The loop broke out of `epochs(n)` for this n, or the run finished. From then on,
-        # `epochs(m)` yields nothing for m <= n.
-        self._ended_epoch_limit = 0
+        self._loops = {"": EpochLoop()}  # These are by name, and the unnamed loops share one.
+        self._active = ""  # The name of the innermost loop that is running, or else of the last.
+        self._outer: list[str] = []  # The names of the loops around it.
+        self._saved_loop = ""  # The loop that was active at the checkpoint.
+        self._first_epoch = 0  # That of `start_epoch`, which is also each loader's first pass.
+        self._cycles = 0  # How many calls of `loader.cycle` in this attempt have had a limit.
 
         # Whether the checkpoint is from inside a main loop that this attempt has not yet reached.
         self.setting_up = False
@@ -83,11 +108,32 @@ class Progress:
 
     @property
     def epoch(self) -> int:
-        return self._epoch
+        return self._loop.epoch
+
+    @property
+    def _loop(self) -> EpochLoop:
+        return self._loops[self._active]
+
+    @property
+    def in_epoch(self) -> bool:
+        return self._loop.in_epoch
+
+    @property
+    def has_main_loop(self) -> bool:
+        return self._has_main_loop
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether the script is running lines that had run before the checkpoint was made."""
+        has_drawn = any(tracker.has_drawn for tracker in self._trackers.values())
+        return self.setting_up or (
+            self.mid_epoch and not has_drawn and not self._counter.has_stepped
+        )
 
     def start_new_run(self, seed: int, *, seeded_apart: bool) -> None:
         """Set the seed that the ranks have settled on. A checkpoint that is loaded replaces it."""
         self.seed, self.seeded_apart = seed, seeded_apart
+        self._first_epoch = 0 if self.hosted else self._settings.start_epoch
 
     @staticmethod
     def check_count(name: str, value: object) -> int:
@@ -113,6 +159,8 @@ class Progress:
             observe_draw=self._observe_draw,
         )
         saved = self._saved_loaders.get(key)
+        first_pass = first_pass or self._first_epoch
+        self.listener.on_loader(key, loader)
         self._trackers[key] = PassTracker(loader, name, context, saved=saved, first_pass=first_pass)
         return Loader(self._trackers[key], self)
 
@@ -196,55 +244,127 @@ class Progress:
 
     # The main loop and its epochs
 
-    def enter_main_loop(self) -> None:
-        """Undo what the set-up code drew, if this is the first main loop of the attempt."""
-        if not self._has_run_main_loop and self.steps == (self._counter.saved_step or 0):
+    def _enter_main_loop(self, *, is_over: bool, is_saved_one: bool) -> None:
+        """`is_over` says that the loop has nothing left to do, and that a later one has begun."""
+        if self.setting_up and (is_over or not is_saved_one):
+            self.listener.on_skipped_loop()
+        else:
+            self._catch_up()
+        self._has_main_loop = True
+
+    def _catch_up(self) -> None:
+        """Undo what the set-up code has done, if this is the attempt's first loop that runs."""
+        is_first = not self._has_run_main_loop
+        is_first &= self.steps == (self._counter.saved_step or self._settings.start_step)
+        self.listener.on_main_loop(ends_set_up=is_first)
+        if is_first:
             for tracker in self._trackers.values():
                 tracker.rewind_to_start_of_attempt()
             self._last_draw = None
             if self.random_at_loop is not None:
                 rng.restore(self.random_at_loop)
         self.setting_up = False
-        self._has_main_loop = True
+
+    def enter_cycle(self, limit: float) -> None:
+        """The script has called `loader.cycle`, which is to run until the step `limit`."""
+        self._enter_main_loop(is_over=self.steps > limit, is_saved_one=not self._saved_loop)
+        if not self._outer:
+            self._begin_phase("")
+        if limit < math.inf:
+            self._cycles += 1
+            which = "" if self._cycles == 1 else f" in call {self._cycles} of loader.cycle"
+            if self._running_main_loops == 0:
+                self.listener.on_length(f"the number of steps{which}", int(limit))
+            self.listener.on_last_step(int(limit))
 
     @contextlib.contextmanager
     def in_main_loop(self) -> Iterator[None]:
         self._running_main_loops += 1
-        self._has_run_main_loop = True
+        self._has_run_main_loop |= not self.setting_up
         try:
             yield
         finally:
             self._running_main_loops -= 1
 
-    def epochs(self, n: int, pause: Callable[[], None]) -> Iterator[int]:
+    def epochs(self, n: int, name: str | None, pause: Callable[[], None]) -> Iterator[int]:
         """Return the epochs below `n` that are still to do. `pause` is the safe point after each.
 
         This is not a generator itself, so that the call takes effect before the first iteration.
         """
         n = self.check_count("epochs", n)
-        self.enter_main_loop()
-        return self._epochs(n, pause)
+        if name is not None and (not isinstance(name, str) or not name):
+            raise SettingError(f"a loop's name={name!r} cannot be used: give some text")
+        key = name or ""
+        is_new = key not in self._loops
+        loop = self._loops.setdefault(key, EpochLoop())
+        if not self._has_main_loop:
+            loop.epoch = self._first_epoch
+        loop.entries += 1
+        if loop.entries == 2:
+            _warn_of_shared_count(name)
+        # Unnamed loops follow one another on the one count, as in epochs(5) and then epochs(8).
+        is_past = loop.epoch + loop.in_epoch > n and loop.limit > n
+        if is_new and self.setting_up:
+            _warn_of_unknown_loop(key, self._saved_loop)
+            self._take_over(loop, key)
+        self._enter_main_loop(is_over=loop.is_over or is_past, is_saved_one=key == self._saved_loop)
+        if loop.entries == 1:
+            subject = "the number of epochs" + (f" of {name!r}" if name else "")
+            self.listener.on_length(subject, n, is_over=loop.is_over)
+        return self._epochs(n, key, pause)
 
-    def _epochs(self, n: int, pause: Callable[[], None]) -> Iterator[int]:
-        self._epoch_limit = max(self._epoch_limit, n)
-        with self.in_main_loop():
-            while self._ended_epoch_limit < n and self._epoch < n:
-                self.begin_epoch()
-                try:
-                    yield self._epoch
-                except GeneratorExit:  # The script has left the loop, as by a `break`.
-                    self._ended_epoch_limit = n
-                    raise
-                finally:
-                    self.end_epoch()
-                pause()
+    def _take_over(self, loop: EpochLoop, key: str) -> None:
+        """Go on with a loop that the script has renamed, or else skip one that it has added."""
+        saved = self._loops[self._saved_loop]
+        if self._saved_loop == "" and not saved.entries:
+            self._loops[key], self._loops[""] = saved, EpochLoop()
+            saved.entries = loop.entries
+            self._saved_loop = self._active = key
+        else:
+            loop.is_over = True
+
+    def _epochs(self, n: int, key: str, pause: Callable[[], None]) -> Iterator[int]:
+        loop = self._loops[key]
+        loop.limit = max(loop.limit, n)
+        # A loop that is passed on the way to the checkpoint's own runs only if it is around it.
+        if self.setting_up and not (loop.in_epoch and key != self._saved_loop):
+            return
+        self._begin_phase(key)
+        self._outer.append(key)
+        try:
+            with self.in_main_loop():
+                while loop.has_epoch_below(n):
+                    self.begin_epoch()
+                    try:
+                        yield loop.epoch
+                    except GeneratorExit:  # The script has left the loop, as by a `break`.
+                        loop.ended_limit = n
+                        raise
+                    finally:
+                        self._active = key
+                        self.end_epoch()
+                    pause()
+        finally:
+            self._outer.remove(key)
+            self._active = self._outer[-1] if self._outer else key
+        self.listener.on_main_loop_end()
+
+    def _begin_phase(self, key: str) -> None:
+        """Make the loop `key` the active one. The named loops that it follows are then over."""
+        for name, other in self._loops.items():
+            is_running = name == key or name in self._outer
+            if name and other.entries and not is_running and not self.setting_up:
+                other.is_over = True
+        self._active = key
 
     def begin_epoch(self) -> None:
         """Begin the next epoch, or continue the epoch in which the checkpoint was saved."""
-        self.mid_epoch = self._in_epoch
-        if self._in_epoch:
+        loop = self._loop
+        self.mid_epoch = loop.in_epoch
+        self.listener.on_boundary()
+        if loop.in_epoch:
             return
-        self._in_epoch = True
+        loop.in_epoch = True
         self.last_boundary = self.steps
         for tracker in self._trackers.values():
             tracker.passes_done = tracker.passes_to_skip = 0
@@ -252,9 +372,9 @@ class Progress:
             saved["done"] = 0  # This is `passes_done`, for a loader that is not yet wrapped.
 
     def end_epoch(self) -> None:
-        if self._in_epoch:
-            self._epoch += 1
-        self._in_epoch = self.mid_epoch = False
+        loop = self._loop
+        loop.epoch += loop.in_epoch
+        loop.in_epoch = self.mid_epoch = False
 
     def can_save(self, kind: SafePoint) -> bool:
         """Whether a resume could continue exactly from the safe point that the loop is at."""
@@ -266,19 +386,19 @@ class Progress:
         # A single step outside any batch loop would be taken again when a resume enters its epoch
         # from the top. Full-batch training has such steps, and so has a flush after the batch loop.
         # The end of the epoch comes next, and the save is made there.
-        return not (self._in_epoch and self.steps == self.last_boundary + 1)
+        return not (self.in_epoch and self.steps == self.last_boundary + 1)
 
     def estimate_steps(self) -> float:
         """Estimate the last step of `epochs`, right after the first step of the attempt."""
         drawing = self._drawing_trackers()
-        if not (self._in_epoch and self._epoch_limit and drawing):
+        if not (self.in_epoch and self._loop.limit and drawing):
             return math.inf
-        epochs_left = self._epoch_limit - self._epoch
+        epochs_left = self._loop.limit - self.epoch
         return self.steps + max(tracker.estimate_steps_left(epochs_left) for tracker in drawing)
 
     def concerns(self) -> list[str]:
         """Return a warning for each mistake in the loop that the restored position reveals."""
-        if self._in_epoch and not self._saved_loaders:
+        if self.in_epoch and not self._saved_loaders:
             return [
                 "the run stopped inside an epoch, but no loader went through run.loader; unless "
                 "the loop finds its own place, that epoch starts over"
@@ -289,8 +409,11 @@ class Progress:
 
     def finish(self) -> None:
         """Prepare the last checkpoint, once the guarded block has come to its end."""
+        if self.setting_up and self._has_main_loop:
+            self._catch_up()  # The script no longer comes to the checkpoint's loop.
         self.end_epoch()
-        self._ended_epoch_limit = self._epoch_limit
+        for loop in self._loops.values():
+            loop.ended_limit = loop.limit
         if self._has_main_loop:
             # A later attempt may extend the main loop, and has to get past the set-up code first.
             # So the checkpoint counts as one from inside the loop.
@@ -309,28 +432,52 @@ class Progress:
         return {
             "seed": self.seed,
             "seeded_apart": self.seeded_apart,
-            "epoch": self._epoch,
-            "in_epoch": self._in_epoch,
+            **self._loops[""].to_state(),
             "idle_since": self.last_boundary,
-            "limit": self._epoch_limit,
-            "left": self._ended_epoch_limit,
             "looped": self._has_main_loop,
             "in_loop": self._running_main_loops > 0,
             # A loader that this attempt has not yet wrapped keeps its saved position.
             "loaders": self._saved_loaders | self._loader_states(),
+            # The checkpoints of earlier releases lack these three.
+            "named": {
+                name: loop.to_state() | {"over": loop.is_over}
+                for name, loop in self._loops.items()
+                if name
+            },
+            "active": self._saved_loop if self.setting_up else self._active,
+            "first_epoch": self._first_epoch,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = {"named": {}, "active": "", "first_epoch": 0, **state}
         for key, example in self.state_dict().items():
             if type(state[key]) is not type(example):
                 raise TypeError(f"its {key} is a {type(state[key]).__name__}")
         self.seed = state["seed"]
         self.seeded_apart = state["seeded_apart"]
-        self._epoch = state["epoch"]
-        self._in_epoch = self.mid_epoch = state["in_epoch"]
+        self._loops = {name: EpochLoop.from_state(each) for name, each in state["named"].items()}
+        self._loops[""] = EpochLoop.from_state(state)
+        self._active = self._saved_loop = state["active"]
+        self.mid_epoch = self._loop.in_epoch
+        self._first_epoch = state["first_epoch"]
         self.last_boundary = state["idle_since"]
-        self._epoch_limit = state["limit"]
-        self._ended_epoch_limit = state["left"]
         self._has_main_loop = state["looped"]
         self.setting_up = state["in_loop"]
         self._saved_loaders = dict(state["loaders"])
+
+
+def _warn_of_shared_count(name: str | None) -> None:
+    which = "without a name" if name is None else f"named {name!r}"
+    problem = (
+        f"this is the second loop over run.epochs {which}. Such loops share one count, so it goes "
+        "on from the epoch at which the first ended"
+    )
+    remedy = 'give each loop a name of its own, as in run.epochs(2, name="fine-tune")'
+    inexact.warn(Finding("loop", problem, remedy))
+
+
+def _warn_of_unknown_loop(name: str, saved_name: str) -> None:
+    was = f"the loop {saved_name!r}" if saved_name else "a loop without a name"
+    problem = f"the checkpoint is from {was}, and knows no loop {name!r} before that"
+    outcome = "the new loop is skipped" if saved_name else "the named loop goes on with its count"
+    inexact.warn(Finding("changed", problem, outcome))

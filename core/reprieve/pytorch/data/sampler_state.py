@@ -10,10 +10,10 @@ import torch
 
 from reprieve.errors import describe
 from reprieve.event import Finding
-from reprieve.pytorch.adapter_support.state import is_saveable
 from reprieve.pytorch.data.sampler import nested_samplers
 from reprieve.pytorch.data.seeding import call_seeded
 from reprieve.pytorch.inexact import warn, warn_inexact
+from reprieve.pytorch.state.encode import is_saveable
 from reprieve.pytorch.state.objects import is_array, is_stateful
 
 # The state of each part, by the part's name. It is a copy, which nothing changes afterwards.

@@ -17,11 +17,11 @@ from typing import Any
 
 import attrs
 
-from reprieve.pytorch.adapter_support.state import is_saveable
 from reprieve.pytorch.data.key_digest import RunningDigest
 from reprieve.pytorch.data.sampler import LazyRecord, SamplerOrder
 from reprieve.pytorch.data.sampler_state import SamplerState, Snapshot
 from reprieve.pytorch.data.source import batch_size_of, length_of, set_epoch
+from reprieve.pytorch.state.encode import is_saveable
 
 # A sampler without a length may have no end, so an experiment draws only this many of its batches.
 _LONGEST_TRIAL = 10_000

@@ -63,7 +63,7 @@ def of_value(name: str, value: object) -> dict[str, Any]:
     """Return a digest for each path in a live value, or none if no checkpoint could hold it."""
     encoder = Encoder()
     try:
-        root = encoder.encode(objects.capture(value, (name,), []), (name,))
+        root = encoder.encode(objects.capture(value, (name,)), (name,))
         return of_trees({name: root}, encoder.tensors)
     except Exception:
         return {}

@@ -14,6 +14,7 @@ from reprieve.checkpoint.tree import Codec, ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state.encode import ON_CPU, dtype_of, torch_constant
+from reprieve.pytorch.state.records import ClassFinder
 
 # The tensors of these kinds of object are not moved to the device that they were saved from. A
 # module or an optimizer copies what it is given, so a second copy there would only use up memory.
@@ -37,6 +38,7 @@ class Decoder(Codec):
     ) -> None:
         self._tensors, self._skipped = tensors, skipped
         self._to_device = to_device
+        self.classes = ClassFinder()
         # A name is decoded once if it is moved and once if it is not, so tied tensors stay tied.
         self._decoded: dict[tuple[str, bool], torch.Tensor] = {}
         self._nodes_by_id: dict[int, Mapping[str, Any]] = {}
@@ -110,6 +112,11 @@ class Decoder(Codec):
                 )
             case "numpy":
                 return self._decode_numpy(node)
+            case "member":
+                return self.classes.member(node["class"], node["name"])
+            case "record" | "named tuple" as kind:
+                fields = self.decode(node["state"])
+                return self.classes.record(node["class"], fields, is_tuple=kind != "record")
         return super().decode_other(node)
 
     def _decode_tensor(self, node: dict[str, Any]) -> torch.Tensor:
@@ -117,7 +124,7 @@ class Decoder(Codec):
         key = node["name"], should_move
         if key not in self._decoded:
             tensor = self._tensor_for(node)
-            if should_move and tensor.is_cpu and _is_available(node["device"]):
+            if should_move and tensor.is_cpu and is_available(node["device"]):
                 tensor = tensor.to(node["device"])
             self._decoded[key] = tensor
             self._nodes_by_id[id(tensor)] = node
@@ -169,7 +176,7 @@ class PlaceholderDecoder(Decoder):
         return numpy.broadcast_to(numpy.zeros((), dtype), node["shape"])
 
 
-def _is_available(device_type: str) -> bool:
+def is_available(device_type: str) -> bool:
     if device_type not in ("cuda", "xpu", "mps"):
         return False
     return bool(getattr(torch, device_type).is_available())

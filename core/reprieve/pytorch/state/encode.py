@@ -6,6 +6,7 @@ here, so that it works with every writer.
 
 from __future__ import annotations
 
+import enum
 import functools
 import heapq
 import sys
@@ -21,7 +22,7 @@ from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
 from reprieve.pytorch.io.safetensors_header import DTYPES
-from reprieve.pytorch.state import dtensor
+from reprieve.pytorch.state import dtensor, records
 
 # The stored kind of an `ObjectState` whose tensors are loaded on the CPU, wherever they were saved.
 ON_CPU = "on the CPU"
@@ -72,6 +73,25 @@ def is_plain(tensor: object) -> bool:
     return tensor.layout is torch.strided and not is_special
 
 
+def is_dense(value: object) -> bool:
+    """Whether `value` is a plain tensor, or a DTensor of plain shards."""
+    return is_plain(dtensor.local(value))
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a NumPy array. NumPy is optional, so it is not imported."""
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def is_saveable(value: object) -> bool:
+    """Return whether a checkpoint can hold `value`, which it cannot if that needs pickle."""
+    try:
+        Encoder().encode(value, ())
+    except ReprieveError:
+        return False
+    return True
+
+
 @functools.cache
 def _torch_name(value: object) -> str:
     """Return the name of a dtype, a device or a layout, without the prefix `torch.`."""
@@ -119,7 +139,19 @@ class Encoder(Codec):
         numpy = sys.modules.get("numpy")
         if numpy and (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
             return self._encode_numpy(numpy, value, path)
+        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+            return {"$": "member", "class": records.name_of(type(value)), "name": value.name}
+        if records.is_record_type(type(value)):
+            return {
+                "$": "named tuple" if isinstance(value, tuple) else "record",
+                "class": records.name_of(type(value)),
+                "state": self.encode(records.fields_of(value), path),
+            }
         return super().encode_other(value, path)
+
+    def covered(self) -> set[Identity]:
+        """Return the identities of the tensors encoded so far, and of the DTensors' shards."""
+        return {*self.names, *(key[1:] for key in self._dtensor_nodes)}
 
     def describe_meshes(self) -> dict[str, tuple[int, str, str]]:
         """Return `StateMetadata.meshes` for the DTensors that have been encoded."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,11 +19,10 @@ from reprieve.checkpoint.manifest import FILE, Damaged
 from reprieve.checkpoint.shards import Box, Piece, RankView
 from reprieve.checkpoint.tree import ObjectState, Scattered
 from reprieve.errors import ReprieveError
-from reprieve.pytorch import private_api
 from reprieve.pytorch.io import buffers
 from reprieve.pytorch.io.safetensors_reader import ReadItem, Reads
 from reprieve.pytorch.state import dtensor, objects
-from reprieve.pytorch.state.encode import dtype_of, is_plain, storable
+from reprieve.pytorch.state.encode import ON_CPU, dtype_of, is_plain, storable
 
 Node = Mapping[str, Any]
 
@@ -42,7 +41,7 @@ class LoadPlanner:
         # For the name of each saved layout or mesh, the counterpart of some tensor that had it.
         self._counterparts_by_sharding: dict[str, torch.Tensor] = {}
         # The user's stateful objects that have yet to be matched, each with its saved state.
-        self._unmatched_objects: list[tuple[Any, Any]] = []
+        self._unmatched_objects: list[tuple[Any, ObjectState]] = []
         # The saved tensors that are not read, since ZeRO gives their parameters to other ranks.
         self.skipped: set[str] = set()
 
@@ -51,20 +50,32 @@ class LoadPlanner:
         """The names of the saved tensors that are read straight into live tensors."""
         return set(self._in_place)
 
-    def match(self, live: Mapping[str, Any], saved: Mapping[str, Any], view: RankView) -> None:
-        """Find the live counterparts of the placeholders in `saved`."""
+    def match(
+        self,
+        live: Mapping[str, Any],
+        saved: Mapping[str, Any],
+        view: RankView,
+        rebound: Collection[str],
+    ) -> None:
+        """Find the live counterparts of the placeholders. Keys in `rebound` may be replaced."""
         for key, value in live.items():
-            self._match(value, saved[key], in_place=isinstance(value, torch.Tensor))
-        # A user's object is asked for its `state_dict` only if it may have DTensors to lay out.
+            in_place = isinstance(value, torch.Tensor) and key not in rebound
+            self._match(value, saved.get(key), in_place=in_place)
         if view.manifest.layouts or any(map(dtensor.is_dtensor, self._counterparts.values())):
             while self._unmatched_objects:
-                stateful, state = self._unmatched_objects.pop()
-                self._match(stateful.state_dict(), state, in_place=False)
+                self._match_object(*self._unmatched_objects.pop(), has_shards=True)
         self._exclude_overlapping()
+
+    def match_tensor(self, live: torch.Tensor, saved: object, *, in_place: bool) -> None:
+        """Note one more counterpart. Call this before `match`."""
+        self._match(live, saved, in_place=in_place)
 
     def _match(self, live: Any, saved: Any, *, in_place: bool) -> None:
         if isinstance(saved, ObjectState):
-            self._match_object(live, saved, in_place=in_place)
+            if saved.kind == ON_CPU:
+                self._match(live, saved.state, in_place=in_place)
+            else:
+                self._match_object(live, saved, has_shards=False)
         elif isinstance(live, torch.optim.Optimizer):
             self._match_optimizer(live, saved)
         elif isinstance(live, dict) and isinstance(saved, dict):
@@ -77,19 +88,14 @@ class LoadPlanner:
         elif isinstance(live, torch.Tensor) and (node := self._node_of(saved)):
             self._match_tensor(live, node, in_place=in_place and live.dtype == saved.dtype)
 
-    def _match_object(self, live: Any, saved: ObjectState, *, in_place: bool) -> None:
-        if saved.kind == "module" and isinstance(live, torch.nn.Module):
-            module = objects.unwrap(live)
-            in_place = private_api.can_load_in_place(module)
-            self._match(module.state_dict(), saved.state["state"], in_place=in_place)
-        elif saved.kind == "optimizer":
-            self._match(live, saved.state["state"], in_place=True)
-        elif isinstance(live, objects.StateWithLiveTensors):
-            self._match(live.live_state(), saved.state, in_place=live.can_load_in_place())
-        elif objects.kind_of(live) == "object":
-            self._unmatched_objects.append((live, saved.state))
-        else:
-            self._match(live, saved.state, in_place=in_place)
+    def _match_object(self, live: Any, saved: ObjectState, *, has_shards: bool) -> None:
+        handler = objects.handler_of(live)
+        if handler is None or handler.kind != saved.kind:
+            return
+        if pair := handler.counterpart(live, saved.state, has_shards=has_shards):
+            self._match(pair.live, pair.saved, in_place=pair.in_place)
+        elif not has_shards:
+            self._unmatched_objects.append((live, saved))
 
     def _match_tensor(self, live: torch.Tensor, node: Node, *, in_place: bool) -> None:
         local = dtensor.local(live)
@@ -203,6 +209,8 @@ class LoadPlanner:
             like = dtensor.template(node["shape"], from_same_mesh.device_mesh, node["placements"])
             if like is not None:
                 return like  # type: ignore[no-any-return]
+        if node["name"].startswith("."):
+            return None  # Nobody asked for an attribute to be saved, so it causes no refusal.
         raise ReprieveError(
             f"{node['name']!r} was saved as a DTensor, and nothing in this job shows how to shard "
             "it; put a DTensor of its shape there before the guard"

@@ -1,21 +1,36 @@
-"""Takes the state out of live objects: modules, optimizers, generators and stateful objects."""
+"""Finds the live objects in a state, picks a handler for each, and takes their state out."""
 
 from __future__ import annotations
 
 import abc
+import collections
+import functools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
-from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
-from reprieve.checkpoint.tree import MAX_DEPTH, Codec, ObjectState
+from reprieve.checkpoint.tree import MAX_DEPTH, Codec, ObjectState, is_encodable_container
 from reprieve.errors import describe
-from reprieve.pytorch import private_api
-from reprieve.pytorch.state import dtensor
+from reprieve.pytorch.attributes import access, rules
+from reprieve.pytorch.state import records, roundtrip
+from reprieve.pytorch.state.encode import is_array
+from reprieve.pytorch.state.handler import Change, Counterpart, Planning, StateHandler
+from reprieve.pytorch.state.modules import ModuleHandler
+from reprieve.pytorch.state.optimizers import OptimizerHandler
+from reprieve.pytorch.state.wrappers import unwrap
+from reprieve.util.caching import per_class
+
+__all__ = ["is_array", "unwrap"]
+
+Keys = tuple[Any, ...]  # The keys and indices that lead from the top of the state to a value.
+SEQUENCES = (list, tuple, collections.deque)
+PLAIN_OBJECT = "plain object"
+# The tensors in a longer container are not told apart.
+MAX_FOLLOWED_ITEMS = 1000
 
 
 class StateWithLiveTensors(abc.ABC):
@@ -33,35 +48,130 @@ class StateWithLiveTensors(abc.ABC):
         """
 
 
-def unwrap(module: torch.nn.Module) -> torch.nn.Module:
-    """Return the module inside any DDP, DataParallel and `torch.compile` wrappers.
+@attrs.frozen
+class GeneratorHandler(StateHandler):
+    kind: str
+    get_state: Callable[[Any], Any]
+    set_state: Callable[[Any, Any], object]
 
-    Only that module is saved, so a script can add or remove a wrapper between attempts.
+    def capture(self, live: Any) -> Any:
+        return self.get_state(live)
+
+    def plan(self, live: Any, state: Any, path: str, planning: Planning) -> Change:
+        return functools.partial(self.set_state, live, state)
+
+
+class StatefulHandler(StateHandler):
+    """For any other object that has `state_dict` and `load_state_dict`."""
+
+    kind = "object"
+
+    def capture(self, live: Any) -> Any:
+        return live.state_dict()
+
+    def counterpart(self, live: Any, state: Any, *, has_shards: bool) -> Counterpart | None:
+        if isinstance(live, StateWithLiveTensors):
+            return Counterpart(live.live_state(), state, live.can_load_in_place())
+        # A user's object is asked for its `state_dict` only if it may have DTensors to lay out.
+        return Counterpart(live.state_dict(), state, in_place=False) if has_shards else None
+
+    def plan(self, live: Any, state: Any, path: str, planning: Planning) -> Change:
+        # An adapter's state is complete only once its framework's loop is under way, so a round
+        # trip could not check it now.
+        if type(live).__module__.startswith("reprieve"):
+            return functools.partial(live.load_state_dict, state)
+        return lambda: planning.check_later(path, roundtrip.load(live, state))
+
+
+class PlainObjectHandler(StateHandler):
+    """For an object that has only attributes. Those are saved apart, as every object's are."""
+
+    kind = PLAIN_OBJECT
+
+    def capture(self, live: Any) -> Any:
+        return {"type": type(live).__name__}
+
+    def plan(self, live: Any, state: Any, path: str, planning: Planning) -> Change:
+        return lambda: None
+
+
+_MODULE, _OPTIMIZER = ModuleHandler(), OptimizerHandler()
+_STATEFUL, _PLAIN = StatefulHandler(), PlainObjectHandler()
+_TORCH_GENERATOR = GeneratorHandler(
+    "torch generator", lambda live: live.get_state(), lambda live, state: live.set_state(state)
+)
+_PYTHON_GENERATOR = GeneratorHandler(
+    "Python generator", lambda live: live.getstate(), lambda live, state: live.setstate(state)
+)
+_NUMPY_GENERATOR = GeneratorHandler(
+    "NumPy generator",
+    lambda live: live.bit_generator.state,
+    lambda live, state: setattr(live.bit_generator, "state", state),
+)
+_RANDOM_STATE = GeneratorHandler(
+    "NumPy RandomState",
+    lambda live: live.get_state(legacy=False),
+    lambda live, state: live.set_state(state),
+)
+
+
+@per_class
+def _handler_for_type(kind: type) -> StateHandler | None:
+    handlers: list[tuple[type, StateHandler]] = [
+        (torch.nn.Module, _MODULE),
+        (torch.optim.Optimizer, _OPTIMIZER),
+        (torch.Generator, _TORCH_GENERATOR),
+        (random.Random, _PYTHON_GENERATOR),
+    ]
+    if numpy_random := sys.modules.get("numpy.random"):
+        handlers.append((numpy_random.Generator, _NUMPY_GENERATOR))
+        handlers.append((numpy_random.RandomState, _RANDOM_STATE))
+    return next((handler for base, handler in handlers if issubclass(kind, base)), None)
+
+
+@per_class
+def is_data_type(kind: type) -> bool:
+    """Whether `kind` is that of a number, a text, a tensor or an array."""
+    is_numpy = kind.__module__ == "numpy" and kind.__name__ == "ndarray"
+    return rules.is_value_type(kind) or issubclass(kind, torch.Tensor) or is_numpy
+
+
+def handler_of(value: object, in_place: Collection[int] = ()) -> StateHandler | None:
+    """Return the handler of a live object, or None for data.
+
+    A dataclass or a namespace that holds only data counts as data, unless `in_place` has its id.
     """
-    while True:
-        is_parallel = isinstance(module, (DistributedDataParallel, DataParallel))
-        inner = module.module if is_parallel else private_api.uncompiled(module)
-        if inner is module:
-            return module
-        module = inner  # type: ignore[assignment]
+    kind = type(value)
+    if is_data_type(kind) or is_encodable_container(value):
+        return None
+    if handler := _handler_for_type(kind):
+        return handler
+    if is_stateful(value):
+        return _STATEFUL
+    if records.is_record_type(kind):
+        is_data = issubclass(kind, tuple) or (id(value) not in in_place and _is_data(value))
+        return None if is_data else _PLAIN
+    if rules.is_code(value) or rules.is_handle_type(kind) or isinstance(value, Iterator):
+        return None
+    return _PLAIN if access.has_attributes(kind) or isinstance(value, dict) else None
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if is_data_type(kind):
+        return True
+    if records.is_record_type(kind):
+        value = records.fields_of(value)
+    elif not is_encodable_container(value):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth < MAX_DEPTH and all(_is_data(item, depth + 1) for item in items)
 
 
 def kind_of(value: object) -> str | None:
     """Return the kind of a live object, or None for plain data. Checkpoints store these words."""
-    if isinstance(value, torch.nn.Module):
-        return "module"
-    if isinstance(value, torch.optim.Optimizer):
-        return "optimizer"
-    if isinstance(value, torch.Generator):
-        return "torch generator"
-    if isinstance(value, random.Random):
-        return "Python generator"
-    if numpy_random := sys.modules.get("numpy.random"):
-        if isinstance(value, numpy_random.Generator):
-            return "NumPy generator"
-        if isinstance(value, numpy_random.RandomState):
-            return "NumPy RandomState"
-    return "object" if is_stateful(value) else None
+    handler = handler_of(value)
+    return handler.kind if handler else None
 
 
 def is_stateful(value: object) -> bool:
@@ -71,103 +181,114 @@ def is_stateful(value: object) -> bool:
     )
 
 
-def is_restorable(value: object) -> bool:
-    """Whether a load can change `value` in place."""
-    return bool(kind_of(value)) or isinstance(value, (dict, list, torch.Tensor)) or is_array(value)
+def is_generator(value: object) -> bool:
+    is_unseedable = isinstance(value, random.SystemRandom)
+    return isinstance(_handler_for_type(type(value)), GeneratorHandler) and not is_unseedable
 
 
-def is_array(value: object) -> bool:
-    """Whether `value` is a NumPy array. NumPy is optional, so it is not imported."""
-    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+def is_plain_array(value: Any) -> bool:
+    """Whether `value` is a NumPy array that a checkpoint can hold."""
+    if not (is_array(value) and is_data_type(type(value))):
+        return False
+    return not (value.dtype.hasobject or value.dtype.names)
 
 
-def live_objects(value: object, depth: int = 0) -> Iterator[object]:
-    """Yield the live objects and the tensors in nested dicts, lists and tuples."""
-    if kind_of(value) or isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (dict, list, tuple)) and depth < MAX_DEPTH:
-        items = value.values() if isinstance(value, dict) else value
-        for item in items:
-            yield from live_objects(item, depth + 1)
+def items_of(value: Any) -> Collection[tuple[Any, Any]]:
+    """Return the keys and items of a container of the state that may have objects inside."""
+    is_sequence = type(value) in SEQUENCES or (
+        isinstance(value, tuple) and records.is_record_type(type(value))
+    )
+    if not (is_sequence or (isinstance(value, dict) and is_encodable_container(value))):
+        return ()
+    # A history of a million numbers is passed over at the speed of C.
+    if all(map(is_data_type, set(map(type, value if is_sequence else value.values())))):
+        return ()
+    return list(enumerate(value) if is_sequence else value.items())
 
 
-def capture(value: Any, path: tuple[str, ...], object_paths: list[str]) -> Any:
-    """Return `value` with each live object replaced by its `ObjectState`.
+def find(state: Mapping[Any, Any], in_place: Collection[int] = ()) -> dict[Keys, object]:
+    """Return the live objects in a state, at any depth of its containers."""
+    found: dict[Keys, object] = {}
 
-    The paths of those objects are appended to `object_paths`.
-    """
-    if type(value) in (int, float, str):
-        return value
-    if len(path) > MAX_DEPTH:
-        raise Codec.too_deep(path)
-    if kind := kind_of(value):
-        object_paths.append("/".join(path))
-        try:
-            return ObjectState(kind, _state_of(kind, value))
-        except Exception as error:
-            raise Codec.refusal(path, f"cannot give its state: {describe(error)}") from error
-    if type(value) in (list, tuple):
-        return type(value)(
-            capture(item, (*path, str(index)), object_paths) for index, item in enumerate(value)
-        )
-    if isinstance(value, dict):
-        items = {key: capture(item, (*path, str(key)), object_paths) for key, item in value.items()}
-        return _with_items(value, items)
+    def visit(value: object, keys: Keys) -> None:
+        if handler_of(value, in_place):
+            found[keys] = value
+        elif len(keys) < MAX_DEPTH:
+            for key, item in items_of(value):
+                visit(item, (*keys, key))
+
+    for key, value in state.items():
+        visit(value, (key,))
+    return found
+
+
+def containers_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the containers in a state, at any depth."""
+    items = value.items() if not depth else items_of(value)
+    for _, item in items if depth < MAX_DEPTH else ():
+        if is_encodable_container(item) or records.is_record_type(type(item)):
+            yield item
+            yield from containers_in(item, depth + 1)
+
+
+def tensors_in(value: Any, keys: Keys = ()) -> dict[Keys, Any]:
+    """Return the tensors and arrays in a state, but not those in long containers or in objects."""
+    if isinstance(value, torch.Tensor) or is_array(value):
+        return {keys: value}
+    is_mapping = isinstance(value, Mapping) and (not keys or is_encodable_container(value))
+    if not (is_mapping or type(value) in SEQUENCES) or len(keys) >= MAX_DEPTH:
+        return {}
+    found: dict[Keys, Any] = {}
+    if len(value) <= MAX_FOLLOWED_ITEMS:
+        for key, item in value.items() if is_mapping else enumerate(value):
+            found |= tensors_in(item, (*keys, key))
+    return found
+
+
+def lookup(state: Mapping[Any, Any], keys: Keys) -> Any:
+    """Return the value at `keys`, or None if there is none."""
+    value: Any = state
+    for key in keys:
+        if isinstance(value, Mapping):
+            value = value.get(key)
+        elif isinstance(value, SEQUENCES) and type(key) is int and key < len(value):
+            value = value[key]
+        else:
+            return None
     return value
 
 
-def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
-    """Return `items` in a dict of the same type as `mapping`, so that a Counter stays a Counter."""
-    if all(items[key] is mapping[key] for key in mapping):
-        return mapping
-    copy = mapping.copy()
-    dict.update(copy, items)  # A Counter's own update() would add the values.
-    return copy
+def path_of(keys: Keys) -> str:
+    return "/".join(map(str, keys))
 
 
-def _state_of(kind: str, value: Any) -> Any:
-    match kind:
-        case "module":
-            module = unwrap(value)
-            return {"state": module.state_dict(), **switches(module)}
-        case "optimizer":
-            return {
-                "state": dtensor.optimizer_state(value),
-                "type": type(value).__name__,
-                "shapes": parameter_shapes(value),
-                "dtypes": parameter_dtypes(value),
-            }
-        case "torch generator":
-            return value.get_state()
-        case "Python generator":
-            return value.getstate()
-        case "NumPy generator":
-            return value.bit_generator.state
-        case "NumPy RandomState":
-            return value.get_state(legacy=False)
-    return value.state_dict()
+def capture(value: Any, path: tuple[str, ...], in_place: Collection[int] = ()) -> Any:
+    """Return `value` with each live object replaced by its `ObjectState`."""
+    if len(path) > MAX_DEPTH:
+        raise Codec.too_deep(path)
+    if handler := handler_of(value, in_place):
+        try:
+            return ObjectState(handler.kind, handler.capture(value))
+        except Exception as error:
+            raise Codec.refusal(path, f"cannot give its state: {describe(error)}") from error
+    items = items_of(value)
+    captured = {key: capture(item, (*path, str(key)), in_place) for key, item in items}
+    if all(captured[key] is item for key, item in items):
+        return value
+    return with_items(value, captured)
 
 
-def switches(module: torch.nn.Module) -> dict[str, list[str]]:
-    """Return the names of the submodules in eval mode, and of the frozen parameters.
-
-    A training loop may change either, and `state_dict` has neither.
-    """
-    parameters = module.named_parameters()
-    return {
-        "eval": [name for name, submodule in module.named_modules() if not submodule.training],
-        "frozen": [name for name, parameter in parameters if not parameter.requires_grad],
-    }
-
-
-def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[Any]]:
-    """Return the shapes of each group's parameters, with None for one that is not initialised."""
-    return [
-        [None if is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
-        for group in optimizer.param_groups
-    ]
-
-
-def parameter_dtypes(optimizer: torch.optim.Optimizer) -> list[str]:
-    groups = optimizer.param_groups
-    return sorted({str(parameter.dtype) for group in groups for parameter in group["params"]})
+def with_items(container: Any, items: Mapping[Any, Any]) -> Any:
+    """Return a container of the same type that has `items`, so that a Counter stays a Counter."""
+    if isinstance(container, dict):
+        copy = container.copy()
+        for key, item in items.items():
+            copy[key] = item
+        # A module's `state_dict` keeps the versions of its submodules in an attribute.
+        getattr(copy, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return copy
+    if isinstance(container, collections.deque):
+        return collections.deque(items.values(), container.maxlen)
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), items.values())
+    return list(items.values())

@@ -1,340 +1,333 @@
-"""Puts saved state back into the live objects that it came from.
+"""Puts saved state back into the live objects and containers that it came from.
 
 There are two phases. Planning checks everything and changes nothing, so that state which does not
 fit leaves the job as it was. The planned changes are then applied in order.
+
+The same rules hold at every depth. A container is refilled and a tensor is filled in place. A key
+that the script has gained keeps its value, and a value that does not fit is replaced. Each of
+those two gets a warning.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import attrs
 import torch
 
 from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError
-from reprieve.pytorch import private_api
-from reprieve.pytorch.inexact import warn_inexact
-from reprieve.pytorch.state import roundtrip
+from reprieve.event import Finding
+from reprieve.pytorch import inexact
+from reprieve.pytorch.attributes import access
+from reprieve.pytorch.state import objects, records
 from reprieve.pytorch.state.dtensor import local
-from reprieve.pytorch.state.encode import Identity, identity, is_plain
-from reprieve.pytorch.state.objects import (
-    is_array,
-    kind_of,
-    parameter_dtypes,
-    parameter_shapes,
-    unwrap,
-)
-from reprieve.util.log import log
+from reprieve.pytorch.state.encode import Identity, identity, is_array, is_dense, is_plain
+from reprieve.pytorch.state.handler import Change, shape_error
+from reprieve.pytorch.state.modules import warn_of_cast
+from reprieve.pytorch.state.objects import Keys, path_of
+from reprieve.pytorch.state.structure_record import StructureRecord
 
-Change = Callable[[], object]
 # Returns a key that is equal for two saved tensors that were tied when they were saved.
 OriginOf = Callable[[Any], object]
 # For each live tensor that cannot be replaced, the origin of the saved tensor that must fill it.
 Reservations = dict[Identity, object]
 
+# What a container has at a key that it lacks.
+ABSENT: Any = object()
+# This takes the place of a saved value where the live one is to stay as it is.
+UNCHANGED: Any = object()
 
-def check(live: Mapping[str, Any], saved: Mapping[str, Any], origin_of: OriginOf) -> Reservations:
-    """Raise if `saved` does not fit `live`. The saved tensors may be placeholders.
 
-    The result is for `restore`. An entry may start as a view of a parameter, as in
-    `best = model.state_dict()`, and have become a copy by the time of the save. Filling that entry
-    in place would overwrite the model, so the parameter's memory is reserved for the parameter.
+@attrs.frozen(eq=False)
+class Held:
+    """Saved state whose object the script makes or changes inside the guarded block."""
+
+    keys: Keys
+    saved: Any
+    misfit: str | None  # Why it could not be restored into what is there now, if it could not.
+
+
+@attrs.frozen(kw_only=True)
+class Rules:
+    """`record` says what training has done to the state's structure. Earlier releases have none."""
+
+    record: StructureRecord | None = None
+    origin_of: OriginOf = id
+
+
+class RestorePlan:
+    """Walks the live and the saved state side by side, and adds what it learns to `reserved`.
+
+    An entry may start as a view of a parameter, as in `best = model.state_dict()`, and have become
+    a copy by the time of the save. Filling that entry in place would overwrite the model. So a
+    first plan reserves the parameter's memory, and only a second plan with the same `reserved` is
+    applied.
     """
-    reserved: Reservations = {}
-    _plan(live, saved, origin_of, reserved)
-    return reserved
 
-
-def restore(
-    live: Mapping[str, Any], saved: Mapping[str, Any], origin_of: OriginOf, reserved: Reservations
-) -> list[str]:
-    """Restore `saved`, and return the paths of values that an object was given but did not keep."""
-    planner = _plan(live, saved, origin_of, reserved)
-    planner.apply()
-    return planner.lost_paths()
-
-
-def _plan(
-    live: Mapping[str, Any], saved: Mapping[str, Any], origin_of: OriginOf, reserved: Reservations
-) -> _RestorePlanner:
-    planner = _RestorePlanner(reserved, origin_of)
-    for key, value in live.items():
-        planner.plan(value, saved[key], key, replaceable=False)
-    return planner
-
-
-def set_switches(module: torch.nn.Module, saved: Mapping[str, Any], path: str) -> None:
-    """Restore which submodules are in eval mode, and which parameters are frozen."""
-    evaluating, frozen = set(saved["eval"]), set(saved["frozen"])
-    for name, submodule in module.named_modules():
-        submodule.training = name not in evaluating
-    changed = []
-    for name, parameter in module.named_parameters():
-        requires_grad = name not in frozen
-        if parameter.requires_grad != requires_grad:
-            parameter.requires_grad = requires_grad
-            changed.append(name)
-    if changed:
-        log.info(
-            "restored requires_grad of %d parameters, such as '%s/%s'",
-            len(changed),
-            path,
-            changed[0],
-        )
-
-
-class _RestorePlanner:
-    """Walks the live and the saved state side by side, and adds what it learns to `reserved`."""
-
-    def __init__(self, reserved: Reservations, origin_of: OriginOf) -> None:
-        self._reserved, self._origin_of = reserved, origin_of
-        self._changes: list[tuple[str, Change]] = []
-        self._roundtrip_checks: dict[str, roundtrip.Check] = {}
+    def __init__(self, rules: Rules, reserved: Reservations) -> None:
+        self._rules, self._record, self._reserved = rules, rules.record, reserved
+        self._changes: list[tuple[Keys, Change]] = []
+        self._warnings: list[Change] = []
+        self._roundtrip_checks: dict[str, Callable[[], str | None]] = {}
         # The origin of the saved tensor that fills each live tensor, whether reserved or not.
         self._assigned: Reservations = dict(reserved)
+        self._refilled: set[int] = set()
+        self.held: list[Held] = []
 
-    def apply(self) -> None:
-        for path, change in self._changes:
+    def reserve(self, live_tensor: Any, saved_tensor: Any) -> None:
+        self._reserved[identity(local(live_tensor))] = self._rules.origin_of(saved_tensor)
+
+    def check_later(self, path: str, find_lost: Callable[[], str | None]) -> None:
+        self._roundtrip_checks[path] = find_lost
+
+    def apply(self) -> list[str]:
+        """Restore, and return the paths of values that an object was given but did not keep."""
+        for warn in self._warnings:
+            warn()
+        for keys, change in self._changes:
             try:
                 change()
             except Exception as error:
-                raise ReprieveError(f"{path!r} refused its state: {error}") from error
+                raise ReprieveError(f"{path_of(keys)!r} refused its state: {error}") from error
+        checks = self._roundtrip_checks.items()
+        return [path + inner for path, find_lost in checks if (inner := find_lost()) is not None]
 
-    def lost_paths(self) -> list[str]:
-        """Return the path of one lost value for each user's object that has lost any."""
-        paths = []
-        for object_path, find_lost in self._roundtrip_checks.items():
-            if (inner_path := find_lost()) is not None:
-                paths.append(object_path + inner_path)
-        return paths
+    def add_state(self, live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        """Plan for a whole state. Only its entries that change are written to."""
+        for key, item in self._plan_entries(live, saved, ()).items():
+            if item is live.get(key, ABSENT):
+                continue
+            if not isinstance(live, MutableMapping):
+                raise ReprieveError(f"{key!r} has to be replaced, so state has to be a dict")
+            write = live.__setitem__ if item is not ABSENT else lambda key, _: live.pop(key, None)
+            self._changes.append(((key,), functools.partial(write, key, item)))
 
-    def plan(self, live: Any, saved: Any, path: str, *, replaceable: bool) -> Any:
+    def add(self, live: Any, saved: Any, keys: Keys) -> Any:
         """Plan to restore `saved`, and return the value that belongs where `live` is.
 
-        That is `live` itself if it can be restored in place. Otherwise it is a replacement, which
-        only an item of a dict, a list or a tuple can have.
+        That is `live` itself if it can be restored in place.
         """
-        if kind_of(live) or isinstance(saved, ObjectState):
-            _check_kind(live, saved, path)
-            self._changes.append((path, self._plan_object(saved.kind, live, saved.state, path)))
+        if saved is UNCHANGED:
             return live
-        if isinstance(live, dict) and isinstance(saved, dict):
-            return self._plan_dict(live, saved, path)
-        if isinstance(live, (list, tuple)) and type(live) is type(saved):
-            items = self._plan_items(live, saved, path)
-            if isinstance(live, tuple):
-                return tuple(items)
-            self._changes.append((path, functools.partial(live.__setitem__, slice(None), items)))
+        record = self._record
+        is_object = isinstance(saved, ObjectState)
+        is_missing = live is ABSENT or live is None
+        if record and (is_object or is_missing) and record.may_be_held(keys):
+            return self._plan_or_hold(live, saved, keys)
+        return self._plan(live, saved, keys)
+
+    def _plan_or_hold(self, live: Any, saved: Any, keys: Keys) -> Any:
+        misfit = None
+        if live is ABSENT or live is None:
+            misfit = "the script has not put it there"
+        else:
+            try:
+                self._plan(live, saved, keys)
+            except ReprieveError as error:
+                misfit = str(error)
+        self.held.append(Held(keys, saved, misfit))
+        return live
+
+    def _plan(self, live: Any, saved: Any, keys: Keys) -> Any:
+        if isinstance(saved, ObjectState):
+            self._plan_object(live, saved, keys)
             return live
-        if (isinstance(live, torch.Tensor) or is_array(live)) and hasattr(saved, "shape"):
-            return self._plan_array(live, saved, path, replaceable=replaceable)
-        if not replaceable:
+        if objects.handler_of(live) and not (self._record and self._record.was_replaced(keys)):
+            kind = objects.kind_of(live)
             raise ReprieveError(
-                f"{path!r} was saved as a {type(saved).__name__}, and is a "
-                f"{type(live).__name__} here"
+                f"{path_of(keys)!r} was saved as {type(saved).__name__}, and is {kind} here"
             )
-        # The replacement is walked only to refuse any object's state in it, which has no live
-        # object to go into.
-        if isinstance(saved, dict):
-            self._plan_dict({}, saved, path)
-        elif isinstance(saved, (list, tuple)):
-            self._plan_items([], saved, path)
+        if _is_array(saved):
+            return self._plan_array(live, saved, keys) if _is_array(live) else saved
+        if isinstance(saved, dict) and not records.is_record_type(type(saved)):
+            return self._plan_dict(self._container_for(live, saved), saved, keys)
+        if isinstance(saved, objects.SEQUENCES) and not isinstance(saved, torch.Size):
+            return self._plan_sequence(live, saved, keys)
+        if isinstance(saved, (set, bytearray)) or records.is_record_type(type(saved)):
+            return self._plan_flat(self._container_for(live, saved), saved, keys)
         return saved
 
-    def _plan_items(self, live: Any, saved: Any, path: str) -> list[Any]:
-        if any(kind_of(item) for item in live[len(saved) :]):
-            raise ReprieveError(f"{path!r} was saved with {len(saved)} items, and has {len(live)}")
-        items = []
-        for index, saved_item in enumerate(saved):
-            live_item = live[index] if index < len(live) else None
-            items.append(self.plan(live_item, saved_item, f"{path}/{index}", replaceable=True))
-        return items
-
-    def _plan_dict(self, live: dict[Any, Any], saved: dict[Any, Any], path: str) -> Any:
-        for key, item in live.items():
-            if key not in saved and kind_of(item):
-                raise ReprieveError(f"'{path}/{key}' is not in the checkpoint")
-        items = {
-            key: self.plan(live.get(key), item, f"{path}/{key}", replaceable=True)
-            for key, item in saved.items()
-        }
-
-        def fill() -> None:
-            live.clear()
-            for key, item in items.items():
-                live[key] = item
-
-        self._changes.append((path, fill))
+    def _container_for(self, live: Any, saved: Any) -> Any:
+        """Return `live` if it is to be refilled. Two entries may have started as one container."""
+        fits = isinstance(live, dict) if isinstance(saved, dict) else type(live) is type(saved)
+        if not fits or id(live) in self._refilled:
+            return ABSENT
+        self._refilled.add(id(live))
         return live
 
-    def _plan_array(self, live: Any, saved: Any, path: str, *, replaceable: bool) -> Any:
+    def _plan_flat(self, live: Any, saved: Any, keys: Keys) -> Any:
+        """Plan for a set, a bytearray or a record, none of which has live objects inside."""
+        if live is ABSENT:
+            return saved
+        if records.is_record_type(type(saved)):
+            if not records.is_mutable(live):
+                return saved
+            fields = self._plan_entries(records.fields_of(live), records.fields_of(saved), keys)
+            for name, item in fields.items():
+                if item is not ABSENT:
+                    self._changes.append((keys, functools.partial(access.assign, live, name, item)))
+        else:
+            self._changes.append((keys, functools.partial(refill, live, saved)))
+        return live
+
+    def _plan_sequence(self, live: Any, saved: Any, keys: Keys) -> Any:
+        is_tuple = isinstance(saved, tuple)
+        target = (
+            live if is_tuple and type(live) is type(saved) else self._container_for(live, saved)
+        )
+        live_items = [] if target is ABSENT else list(target)
+        is_shorter = self._record is not None and self._record.was_replaced((*keys, len(saved)))
+        if any(map(objects.handler_of, live_items[len(saved) :])) and not is_shorter:
+            raise ReprieveError(
+                f"{path_of(keys)!r} was saved with {len(saved)} items, and has {len(live_items)}"
+            )
+        items = list(saved)
+        # Beyond the live items, the saved ones are walked only to find the states of objects.
+        for index in range(len(items) if objects.items_of(saved) else len(live_items)):
+            if index < len(items):
+                live_item = live_items[index] if index < len(live_items) else ABSENT
+                items[index] = self.add(live_item, items[index], (*keys, index))
+        items = [item for item in items if item is not ABSENT]
+        if is_tuple or target is ABSENT:
+            return objects.with_items(saved, dict(enumerate(items)))
+        self._changes.append((keys, functools.partial(refill, target, items)))
+        return target
+
+    def _plan_dict(self, live: Any, saved: dict[Any, Any], keys: Keys) -> Any:
+        entries = self._plan_entries({} if live is ABSENT else live, saved, keys)
+        if live is ABSENT:
+            return objects.with_items(saved, entries) if entries else saved
+        items = {key: item for key, item in entries.items() if item is not ABSENT}
+        self._changes.append((keys, functools.partial(refill, live, items)))
+        return live
+
+    def _plan_entries(
+        self, live: Mapping[Any, Any], saved: Mapping[Any, Any], keys: Keys
+    ) -> dict[Any, Any]:
+        """Return what belongs at each key of either mapping, which may be `ABSENT`."""
+        entries = {
+            key: self.add(live.get(key, ABSENT), item, (*keys, key)) for key, item in saved.items()
+        }
+        new_keys = []
+        for key, item in live.items():
+            if key in saved:
+                continue
+            if self._record is not None:
+                was_removed = key in self._record.removed.get(path_of(keys), ())
+            else:
+                # An earlier release does not say whether training has removed the key.
+                was_removed = bool(keys) and not objects.handler_of(item)
+            entries[key] = ABSENT if was_removed else item
+            if not was_removed and item is not None:
+                new_keys.append(path_of((*keys, key)))
+        if new_keys:
+            more = f" (and {len(new_keys) - 1} more)" if len(new_keys) > 1 else ""
+            problem = f"state has {new_keys[0]!r}{more}, which is not in the checkpoint"
+            finding = Finding("changed", problem, "it keeps the value that the script gave it")
+            self._warnings.append(functools.partial(inexact.warn, finding))
+        return entries
+
+    def _plan_array(self, live: Any, saved: Any, keys: Keys) -> Any:
         """Plan for a tensor or a NumPy array."""
+        path, record = path_of(keys), self._record
         is_tensor = isinstance(live, torch.Tensor)
-        # An optimizer may refer to a parameter, so a parameter is never replaced.
-        replaceable = replaceable and not isinstance(live, torch.nn.Parameter)
+        # An optimizer may refer to a parameter, so a parameter is never replaced. An earlier
+        # release did not replace an entry at the top of the state either.
+        is_fixed = isinstance(live, torch.nn.Parameter) or (record is None and len(keys) == 1)
+        was_rebound = record is None or record.was_rebound(keys)
+        if record and record.rebound.get(path) and not is_fixed:
+            return saved  # The script still uses the tensor that the entry started as.
         if is_tensor != isinstance(saved, torch.Tensor) or live.shape != saved.shape:
-            if not replaceable:
-                raise _shape_error(path, saved.shape, live.shape)
+            if is_fixed:
+                raise shape_error(path, saved.shape, live.shape)
+            if not was_rebound:
+                self._warn_of_replacing(path, f"shape {tuple(saved.shape)}", tuple(live.shape))
             return saved
         # Two entries may start as one tensor, and have become two by the time of the save.
-        memory = identity(local(live)) if _is_dense(live) else (id(live),)
-        origin = self._origin_of(saved)
+        memory = identity(local(live)) if is_dense(live) else (id(live),)
+        origin = self._rules.origin_of(saved)
         is_assigned_to_another = self._assigned.setdefault(memory, origin) != origin
-        if not replaceable:
+        if is_fixed:
             self._reserved[memory] = origin
-        elif is_assigned_to_another or live.dtype != saved.dtype:
+        elif is_assigned_to_another:
             return saved
-
-        def fill() -> None:
-            if is_tensor:
-                with torch.no_grad():
-                    live.copy_(saved)
-            else:
-                live[...] = saved
-
-        self._changes.append((path, fill))
+        if live.dtype != saved.dtype:
+            if was_rebound and not is_fixed:
+                return saved
+            if not (is_fixed or _survives_cast(saved, live.dtype)):
+                self._warn_of_replacing(path, saved.dtype, live.dtype)
+                return saved
+            self._warnings.append(functools.partial(warn_of_cast, path, saved.dtype, live.dtype))
+        self._changes.append((keys, functools.partial(_fill, live, saved)))
         return live
 
-    def _plan_object(self, kind: str, live: Any, state: Any, path: str) -> Change:
-        match kind:
-            case "module":
-                module = unwrap(live)
-                live_tensors, saved_tensors = module.state_dict(), state["state"]
-                for key, tensor in live_tensors.items():
-                    if _is_dense(tensor) and key in saved_tensors:
-                        origin = self._origin_of(saved_tensors[key])
-                        self._reserved[identity(local(tensor))] = origin
-                return _plan_module(module, live_tensors, state, path)
-            case "optimizer":
-                return _plan_optimizer(live, state, path)
-            case "torch generator" | "NumPy RandomState":
-                return functools.partial(live.set_state, state)
-            case "Python generator":
-                return functools.partial(live.setstate, state)
-            case "NumPy generator":
-                return functools.partial(setattr, live.bit_generator, "state", state)
-        # An adapter's state is complete only once its framework's loop is under way, so a round
-        # trip could not check it now.
-        if type(live).__module__.startswith("reprieve"):
-            return functools.partial(live.load_state_dict, state)
-
-        def load() -> None:
-            self._roundtrip_checks[path] = roundtrip.load(live, state)
-
-        return load
-
-
-def _check_kind(live: Any, saved: Any, path: str) -> None:
-    """Check that `saved` is the state of the same kind of object as `live`."""
-    live_kind = kind_of(live)
-    saved_kind = saved.kind if isinstance(saved, ObjectState) else type(saved).__name__
-    if live_kind is None:
-        raise ReprieveError(
-            f"{path!r} was saved as {saved_kind}, and there is no {saved_kind} here to restore "
-            "it into"
+    def _warn_of_replacing(self, path: str, saved_form: object, live_form: object) -> None:
+        problem = f"state {path!r} was saved with {saved_form}, and has {live_form} here"
+        remedy = (
+            "the saved value has replaced it in state, so any other reference to it is out of "
+            "date. Read it from state, or undo that change"
         )
-    if live_kind != saved_kind:
-        raise ReprieveError(f"{path!r} was saved as {saved_kind}, and is {live_kind} here")
+        self._warnings.append(functools.partial(inexact.warn, Finding("changed", problem, remedy)))
 
-
-def _is_dense(value: object) -> bool:
-    """Whether `value` is a plain tensor, or a DTensor of plain shards."""
-    return is_plain(local(value))
-
-
-def _shape_error(path: str, saved_shape: Any, live_shape: Any) -> ReprieveError:
-    return ReprieveError(
-        f"{path!r} was saved with shape {tuple(saved_shape)}, and has {tuple(live_shape)} here"
-    )
-
-
-def _refuse_keys(keys: list[str], path: str, problem: str) -> None:
-    if keys:
-        more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
-        raise ReprieveError(f"'{path}/{keys[0]}'{more} is {problem}")
-
-
-def _plan_module(
-    module: torch.nn.Module, live: Mapping[str, Any], state: Mapping[str, Any], path: str
-) -> Change:
-    """`live` is the module's `state_dict`."""
-    saved = state["state"]
-    _refuse_keys([key for key in live if key not in saved], path, "not in the checkpoint")
-    unexpected = [key for key in saved if key not in live]
-    _refuse_keys(unexpected, path, "in the checkpoint, but not in the module")
-    dense_keys = [key for key in live if _is_dense(live[key]) and _is_dense(saved[key])]
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    for key in dense_keys:
-        # Quantization observers start with buffers of one element or none, and resize them as they
-        # load.
-        may_resize = key not in parameters and live[key].numel() <= 1
-        if saved[key].shape != live[key].shape and not may_resize:
-            raise _shape_error(f"{path}/{key}", saved[key].shape, live[key].shape)
-    cast_key = next((key for key in dense_keys if saved[key].dtype != live[key].dtype), None)
-
-    def load() -> None:
-        if cast_key:
-            warn_inexact(
-                "'%s/%s' was saved as %s and is %s here, so this resume is not exact",
-                path,
-                cast_key,
-                saved[cast_key].dtype,
-                live[cast_key].dtype,
+    def _plan_object(self, live: Any, saved: ObjectState, keys: Keys) -> None:
+        path = path_of(keys)
+        handler = objects.handler_of(live, [id(live)] if saved.kind == objects.PLAIN_OBJECT else ())
+        if len(keys) == 1 and (live is ABSENT or live is None):
+            raise ReprieveError(f"the checkpoint has {path!r}, which is not in state")
+        if handler is None or live is ABSENT:
+            raise ReprieveError(
+                f"{path!r} was saved as {saved.kind}, and there is no {saved.kind} here to "
+                "restore it into"
             )
-        module.load_state_dict(saved)
-        set_switches(module, state, path)
-
-    return load
-
-
-def _plan_optimizer(
-    optimizer: torch.optim.Optimizer, state: Mapping[str, Any], path: str
-) -> Change:
-    # torch checks neither the class nor the shapes, and would fail at the next step or not at all.
-    if state["type"] != type(optimizer).__name__:
-        raise ReprieveError(
-            f"{path!r} was saved as {state['type']}, and is {type(optimizer).__name__} here"
-        )
-    saved_groups, live_groups = state["shapes"], parameter_shapes(optimizer)
-    saved_sizes, live_sizes = list(map(len, saved_groups)), list(map(len, live_groups))
-    if saved_sizes != live_sizes:
-        raise ReprieveError(
-            f"{path!r} was saved with parameter groups of sizes {saved_sizes}, and has "
-            f"{live_sizes} here"
-        )
-    for group, (saved_shapes, live_shapes) in enumerate(
-        zip(saved_groups, live_groups, strict=True)
-    ):
-        for index, (saved, live) in enumerate(zip(saved_shapes, live_shapes, strict=True)):
-            # A lazy parameter has no shape yet.
-            if saved is not None and live is not None and saved != live:
-                raise _shape_error(f"{path}/param_groups/{group}/params/{index}", saved, live)
-
-    def load() -> None:
-        optimizer.load_state_dict(state["state"])
-        # If the weights themselves have another dtype in this job, torch's cast is what keeps the
-        # state usable.
-        if state["dtypes"] == parameter_dtypes(optimizer):
-            _undo_casts(optimizer, state["state"])
-        private_api.mark_stepped(optimizer)
-
-    return load
+        if handler.kind != saved.kind:
+            raise ReprieveError(f"{path!r} was saved as {saved.kind}, and is {handler.kind} here")
+        self._changes.append((keys, handler.plan(live, saved.state, path, self)))
 
 
-def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """Give the loaded state its saved dtypes back.
+def restore_value(live: Any, saved: Any, keys: Keys, record: StructureRecord | None = None) -> Any:
+    """Restore one value at once, and return what belongs where `live` is."""
+    reserved: Reservations = {}
+    RestorePlan(Rules(record=record), reserved).add(live, saved, keys)
+    plan = RestorePlan(Rules(record=record), reserved)
+    value = plan.add(live, saved, keys)
+    plan.apply()
+    return value
 
-    torch casts the state to its parameter's dtype, which ruins the fp32 moments of bf16 weights.
-    """
-    if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
-        return
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
-            entry = optimizer.state.get(parameter, {})
-            for key, saved_value in saved["state"].get(index, {}).items():
-                loaded: Any = entry.get(key)
-                are_dense = _is_dense(saved_value) and _is_dense(loaded)
-                if are_dense and saved_value.dtype != loaded.dtype:
-                    entry[key] = saved_value.to(loaded.device)
+
+def refill(container: Any, items: Any) -> None:
+    """Replace what a container holds. `items` is a mapping if the container is one."""
+    container.clear()
+    if isinstance(container, dict):
+        # A Counter's own `update` would add the values.
+        for key, item in items.items():
+            container[key] = item
+    elif isinstance(container, (list, bytearray, collections.deque)):
+        container.extend(items)
+    else:
+        container.update(items)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or is_array(value)
+
+
+def _survives_cast(saved: Any, dtype: Any) -> bool:
+    """Whether a cast would at most round the values. An overflow or a lost fraction is more."""
+    if not (isinstance(saved, torch.Tensor) and is_plain(saved)) or 0 in saved.stride():
+        return False  # A placeholder has no values to judge by.
+    cast = saved.to(dtype)
+    if cast.is_floating_point() and saved.is_floating_point():
+        return cast.isfinite().equal(saved.isfinite())
+    return cast.to(saved.dtype).equal(saved)
+
+
+def _fill(live: Any, saved: Any) -> None:
+    if isinstance(live, torch.Tensor):
+        with torch.inference_mode(live.is_inference()), torch.no_grad():
+            live.copy_(saved)
+    else:
+        live[...] = saved

@@ -9,9 +9,8 @@ import torch
 
 from reprieve.checkpoint.tree import MAX_DEPTH
 from reprieve.pytorch.state.dtensor import local
-from reprieve.pytorch.state.encode import is_plain, storable
+from reprieve.pytorch.state.encode import is_array, is_plain, storable
 from reprieve.pytorch.state.fingerprint import hash_contents
-from reprieve.pytorch.state.objects import is_array
 
 # Returns the path of a value that an object has lost, relative to that object, or None.
 Check = Callable[[], str | None]
@@ -37,6 +36,11 @@ def load(live: Any, state: Any) -> Check:
         return next((path for path in differing if again.get(path) == loaded.get(path)), None)
 
     return check
+
+
+def has_state(live: Any, state: Any) -> bool:
+    """Whether `live` has all of `state` at this moment."""
+    return dict(_digests(state)).items() <= dict(_digests(live.state_dict())).items()
 
 
 def _digests(value: Any, path: str = "") -> Iterator[tuple[str, object]]:

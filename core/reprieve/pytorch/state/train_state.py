@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -13,18 +13,21 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from reprieve.checkpoint.interfaces import Capture, Fetch, StateMetadata
+from reprieve.checkpoint.manifest import FILE, Damaged
 from reprieve.checkpoint.shards import RankView
-from reprieve.errors import ReprieveError, SettingError, describe
+from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import ddp, inexact, rng
+from reprieve.pytorch.attributes.tracker import attribute_path
 from reprieve.pytorch.io.safetensors_reader import ReadItem
 from reprieve.pytorch.state import objects, restoring, roles, unsaved
 from reprieve.pytorch.state.decode import Decoder, PlaceholderDecoder
 from reprieve.pytorch.state.encode import Encoder, dtype_of, storable
 from reprieve.pytorch.state.fingerprint import fingerprint, hash_contents
 from reprieve.pytorch.state.load_plan import LoadPlanner
+from reprieve.pytorch.state.script_state import ScriptState
 from reprieve.pytorch.state.staging import LiveCapture, Stager
+from reprieve.pytorch.state.structure_record import StructureRecord
 from reprieve.settings import Settings
-from reprieve.util.log import log
 
 # `freeze` copies the tensors that have at most this many elements.
 _FREEZE_COPY_ELEMENTS = 1 << 14
@@ -56,28 +59,6 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def check_state(state: Mapping[str, object]) -> dict[str, object]:
-    """Return the entries of a script's state, or raise if one cannot be restored in place."""
-    if not isinstance(state, Mapping):
-        raise SettingError(
-            f"state is a {type(state).__name__}; give a dict, such as "
-            "{'model': model, 'optimizer': optimizer}"
-        )
-    for key, value in state.items():
-        if not isinstance(key, str) or not key or key.startswith("."):
-            raise SettingError(
-                f"state has the key {key!r}; use a string that does not start with a dot"
-            )
-        if value is not None and not objects.is_restorable(value):
-            raise SettingError(
-                f"state[{key!r}] is a {type(value).__name__}, which cannot be restored in "
-                f"place; put it in a dict, as {{'extra': {{{key!r}: ...}}}}, or give it "
-                "state_dict() and load_state_dict()"
-            )
-    # None stands for a part that this configuration lacks, such as a scheduler.
-    return {key: value for key, value in state.items() if value is not None}
-
-
 @attrs.frozen(kw_only=True)
 class _FrozenState:
     capture: LiveCapture
@@ -85,27 +66,31 @@ class _FrozenState:
     fingerprint: str  # That of `uncopied`, when the state was frozen.
 
 
+def _record_in(values: Mapping[str, Any]) -> StructureRecord | None:
+    try:
+        return StructureRecord.from_state(values[".structure"]) if ".structure" in values else None
+    except _MALFORMED_STATE_ERRORS as error:
+        raise Damaged(f"in {FILE}, '.structure' is malformed: {describe(error)}") from None
+
+
 class TorchState:
     """The `StateProvider` for PyTorch.
 
-    `state` is the script's. `internal` has Reprieve's objects with a `state_dict`, under keys that
-    start with a dot. `trained` returns the modules and optimizers that are hidden inside a
-    framework's state. `per_rank` is added to the setting of that name.
+    `internal` has Reprieve's objects with a `state_dict`, under keys that start with a dot.
+    `per_rank` is added to the setting of that name.
     """
 
     def __init__(
         self,
-        state: Mapping[str, object],
+        script: ScriptState,
         internal: Mapping[str, Any],
         settings: Settings,
         *,
-        trained: Callable[[], Iterable[object]],
         per_rank: Iterable[str],
         before_save: Callable[[], None],
     ) -> None:
-        self._state = state
+        self.script = script
         self._internal = internal
-        self._trained = trained
         self._before_save = before_save
         self._per_rank = [*settings.per_rank, *per_rank]
         self.stager = Stager(overlaps=settings.overlap)
@@ -121,11 +106,11 @@ class TorchState:
         self._restored_ddp_syncs: list[bool] = []
 
         self._frozen: _FrozenState | None = None
-        self._object_paths: set[str] | None = None  # Where earlier captures found live objects.
+        self._source: tuple[RankView, Fetch] | None = None  # See `restore_again`.
         self._overwritten: set[str] = set()  # The names that a load has read into live tensors.
 
     def live_objects(self) -> list[object]:
-        return [*objects.live_objects(self._state), *self._trained()]
+        return [*self.script.parts().values(), *objects.tensors_in(self.script.entries).values()]
 
     @_gc_paused()
     def capture(self, *, background: bool = False) -> Capture:
@@ -136,7 +121,7 @@ class TorchState:
 
     def reached(self) -> set[int]:
         """Return the ids of the objects, containers and tensors that a resume restores in place."""
-        return set(unsaved.held([self._state, *self.live_objects()]))
+        return {*map(id, self.script.reached()), *unsaved.held(self.live_objects())}
 
     def live(self) -> LiveCapture:
         """Capture the state without copying any tensor."""
@@ -144,11 +129,18 @@ class TorchState:
         self.stager.wait()
         if self._frozen is not None:
             return self._frozen.capture
-        values = self._collect_values()
-        live_objects = self.live_objects()
-        tensor_roles = roles.find(live_objects)
-        encoder = Encoder(tensor_roles.buffers)
-        trees = {key: encoder.encode(value, (key,)) for key, value in values.items()}
+        # The random state is captured first and put back last. A `state_dict` may draw random
+        # numbers, and a save must not change the run.
+        with rng.kept() as random_state:
+            self.script.check()
+            values = self.script.collect()
+            live_objects = self.live_objects()
+            tensor_roles = roles.find(live_objects)
+            encoder = Encoder(tensor_roles.buffers)
+            trees = self.script.encode(values, encoder)
+            internal = self._internal_values(random_state)
+            internal |= self.script.internal_values(values, encoder.covered())
+        trees |= {key: encoder.encode(value, (key,)) for key, value in internal.items()}
 
         tensors = encoder.tensors
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
@@ -175,39 +167,19 @@ class TorchState:
             constant_between_steps=names_at(tensor_roles.constant_between_steps),
         )
 
-    def _collect_values(self) -> dict[str, Any]:
-        """Return the value to be encoded for each key of a checkpoint."""
-        object_paths: list[str] = []
-        # The random state is captured first and put back last. A `state_dict` may draw random
-        # numbers, and a save must not change the run.
-        with rng.kept() as random_state:
-            values = {
-                key: objects.capture(value, (key,), object_paths)
-                for key, value in self._state.items()
-            }
-            values |= {key: value.state_dict() for key, value in self._internal.items()}
-        self._warn_of_new_objects(object_paths)
-        values[".random"] = random_state
-        values[".entry"] = self.entry_random
-        # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
-        values[".ddp"] = [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers]
-        return values
-
-    def _warn_of_new_objects(self, paths: list[str]) -> None:
-        if self._object_paths is None:
-            self._object_paths = set(paths)
-        elif new_paths := [path for path in paths if path not in self._object_paths]:
-            self._object_paths.update(new_paths)
-            log.warning(
-                "state %r is an object that was not there at start-up, so a resume will have "
-                "nothing to restore it into; keep a copy of its state_dict() there instead",
-                new_paths[0],
-            )
+    def _internal_values(self, random_state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value.state_dict() for key, value in self._internal.items()} | {
+            ".random": random_state,
+            ".entry": self.entry_random,
+            # After a forward pass without gradients, DDP skips its next broadcast of the buffers.
+            ".ddp": [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers],
+        }
 
     def waited(self) -> float:
         return self.stager.waited_s
 
     def may_differ(self, path: str) -> bool:
+        path = attribute_path(path) or path
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in self._per_rank)
 
     def digests(self, nodes: list[Any], rank: int, fetch: Fetch) -> dict[str, str]:
@@ -227,16 +199,54 @@ class TorchState:
         fetch({rank: items} if items else {})
         return digests
 
-    @_gc_paused()
     def read(self, view: RankView, fetch: Fetch) -> Callable[[], None]:
-        self._check_keys(view.trees)
+        restore_script, saved = self._read(view, fetch)
+
+        def restore() -> None:
+            self.differing, self._source = view.differing, (view, fetch)
+            try:
+                self._restore_internal(saved)
+            except _MALFORMED_STATE_ERRORS as error:
+                raise ReprieveError(
+                    f"its record of the loop or of the random state is malformed: {describe(error)}"
+                ) from error
+            with rng.kept():
+                restore_script()
+
+        return restore
+
+    def restore_again(self, keys: Collection[str] | None = None) -> None:
+        """Read entries of the checkpoint once more, since set-up code has changed them."""
+        if self._source is not None:
+            self._overwritten.clear()
+            with rng.kept():
+                self._read(*self._source, keys)[0]()
+
+    def release_checkpoint(self) -> None:
+        """Free the manifest. No set-up code is still to come."""
+        self._source = None
+
+    @_gc_paused()
+    def _read(
+        self, view: RankView, fetch: Fetch, keys: Collection[str] | None = None
+    ) -> tuple[Callable[[], None], dict[str, Any]]:
+        script, trees = self.script, view.trees
+        entries = script.entries
+        if keys is not None:
+            trees = {key: trees[key] for key in (*keys, ".structure") if key in trees}
+            view = attrs.evolve(view, trees=trees)
         # Whether the checkpoint fits is checked on placeholders, before any live tensor changes.
         placeholder_decoder = PlaceholderDecoder()
-        placeholders = placeholder_decoder.decode_all(view.trees)
-        reserved = restoring.check(self._state, placeholders, placeholder_decoder.origin)
+        placeholders = placeholder_decoder.decode_all(trees)
+        record = _record_in(placeholders)
+        script.regroup(record, script.parts())
+        reserved: restoring.Reservations = {}
+        script.plan(placeholders, record, placeholder_decoder.origin, reserved, keys)
 
         planner = LoadPlanner(placeholder_decoder.node_of)
-        planner.match(self._state, placeholders, view)
+        for live, placeholder in script.attribute_counterparts(placeholders.get(".attributes", {})):
+            planner.match_tensor(live, placeholder, in_place=False)
+        planner.match(entries, placeholders, view, record.rebound if record else ())
         tensors, reads = planner.plan(view)
         if unrepaired := self._overwritten - tensors.keys():
             raise ReprieveError(
@@ -249,31 +259,28 @@ class TorchState:
             torch.cuda.synchronize(device)
         fetch(reads)
         decoder = Decoder(tensors, planner.skipped)
-        saved = decoder.decode_all(view.trees)
+        saved = decoder.decode_all(trees)
 
         def restore() -> None:
-            self.lost_on_load = restoring.restore(self._state, saved, decoder.origin, reserved)
-            self.differing = view.differing
-            try:
-                self._restore_internal(saved)
-            except _MALFORMED_STATE_ERRORS as error:
-                raise ReprieveError(
-                    f"its record of the loop or of the random state is malformed: {describe(error)}"
-                ) from error
+            for name in sorted(decoder.classes.missing):
+                inexact.warn_inexact(
+                    "the checkpoint has values of the class %s, which the script has not defined "
+                    "by now, so they come back as plain data; define it before the guard",
+                    name,
+                )
+            plan = script.plan(saved, record, decoder.origin, reserved, keys)
+            self.lost_on_load = plan.apply()
+            if keys is None:
+                is_own = view.differing is None
+                script.after_restore(plan, record, saved.get(".attributes", {}), is_own=is_own)
 
-        return restore
-
-    def _check_keys(self, trees: Mapping[str, Any]) -> None:
-        for key in self._state:
-            if key not in trees:
-                raise ReprieveError(f"state has {key!r}, which is not in the checkpoint")
-        for key in trees:
-            if key not in self._state and not key.startswith("."):
-                raise ReprieveError(f"the checkpoint has {key!r}, which is not in state")
+        return restore, saved
 
     def _restore_internal(self, saved: Mapping[str, Any]) -> None:
         for key, value in self._internal.items():
-            value.load_state_dict(saved[key])
+            # The checkpoints of earlier releases have no record of what the run was built with.
+            if key in saved or key != ".built":
+                value.load_state_dict(saved[key])
         self._restored_ddp_syncs = saved[".ddp"]
         self.restored_random = saved[".random"]
         self.entry_random = saved[".entry"]

@@ -88,8 +88,8 @@ def _missing_schedulers(
     return [scheduler for scheduler in in_use if id(scheduler) not in nested_ids]
 
 
-def _scan(saved: list[object]) -> list[tuple[str, str]]:
-    """Return the role and the class name of each object that is in use but is not saved."""
+def _scan(saved: list[object]) -> list[tuple[str, object]]:
+    """Return each object that is in use but is not saved, after its role."""
     saved_by_id = held(saved)
     instances = find_instances(Optimizer, LRScheduler, GradScaler)
     others = [instance for instance in instances if id(instance) not in saved_by_id]
@@ -104,11 +104,11 @@ def _scan(saved: list[object]) -> list[tuple[str, str]]:
         "scheduler": _missing_schedulers(others_of(LRScheduler), saved_optimizers + optimizers),
         "scaler": [scaler for scaler in others_of(GradScaler) if private_api.has_scaled(scaler)],
     }
-    return [(role, type(each).__name__) for role, missing in by_role.items() for each in missing]
+    return [(role, each) for role, missing in by_role.items() for each in missing]
 
 
-def check(saved: list[object]) -> list[Finding]:
-    """Return a finding for each such object. `saved` are the live objects of the state.
+def find(saved: list[object]) -> list[tuple[str, object]]:
+    """Return each such object, after its role. `saved` are the live objects of the state.
 
     This must be called after a step, since only then does it show which objects are in use.
     """
@@ -116,11 +116,13 @@ def check(saved: list[object]) -> list[Finding]:
         return []
     # The objects may be garbage from an earlier run in this process.
     gc.collect()
-    return [
-        Finding(
-            "missing",
-            f"the {role} {name} is in use but is not in state, so a resume would reset it",
-            "add it to the guard's state",
-        )
-        for role, name in dict.fromkeys(_scan(saved))
-    ]
+    return _scan(saved)
+
+
+def finding(role: str, missing: object) -> Finding:
+    name = type(missing).__name__
+    return Finding(
+        "missing",
+        f"the {role} {name} is in use but is not in state, so a resume would reset it",
+        "add it to the guard's state",
+    )

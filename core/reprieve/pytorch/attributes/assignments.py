@@ -1,0 +1,79 @@
+"""Reads from a class's bytecode which attributes of `self` its methods assign."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import types
+from collections.abc import Collection, Iterator
+
+from reprieve.pytorch.attributes import rules
+from reprieve.util.caching import per_class
+
+_STORE_ATTR = bytes([dis.opmap["STORE_ATTR"]])
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+# A framework assigns these, but it is the user who changes them.
+_FOR_THE_USER = frozenset({"_hparams", "training"})
+
+
+def _methods(kind: type) -> Iterator[types.CodeType]:
+    """Yield the code of each method of this very class that assigns some attribute."""
+    for member in vars(kind).values():
+        function = member.fset if isinstance(member, property) else member
+        if isinstance(function, types.FunctionType):
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            if code.co_argcount and _STORE_ATTR in code.co_code[::2]:
+                yield code
+
+
+def _accesses(code: types.CodeType) -> Iterator[tuple[int, str, bool]]:
+    """Yield the basic block and the name of each access to `self`, and whether it assigns."""
+    block, has_self = 0, False
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        block += instruction.is_jump_target or instruction.opcode in _JUMPS
+        if name in ("LOAD_ATTR", "STORE_ATTR") and has_self:
+            yield block, argument, name == "STORE_ATTR"
+        # An augmented assignment copies `self` on the stack before it reads the attribute.
+        if name not in ("EXTENDED_ARG", "COPY", "DUP_TOP"):
+            # From Python 3.13 on, one instruction may load two variables.
+            last = argument[-1] if isinstance(argument, tuple) and argument else argument
+            has_self = ("LOAD_FAST" in name or name == "LOAD_DEREF") and last == code.co_varnames[0]
+
+
+@per_class
+def _assigned_by(kind: type) -> frozenset[str]:
+    # The Trainer of transformers is large, and only few of its methods assign anything.
+    accesses = itertools.chain.from_iterable(map(_accesses, _methods(kind)))
+    return frozenset(name for _, name, assigns in accesses if assigns)
+
+
+@per_class
+def owned_by_framework(kind: type) -> frozenset[str]:
+    """Return the attributes that the framework's classes among the bases of `kind` assign."""
+    bases = filter(rules.is_framework_class, kind.__mro__)
+    return frozenset().union(*map(_assigned_by, bases)) - _FOR_THE_USER
+
+
+def guards_of(kind: type, names: Collection[str]) -> set[str]:
+    """Return the attributes that tell `kind` whether those in `names` have to be made again.
+
+    In `if shard != self.shard: self.rows = load(shard); self.shard = shard`, the guard of `rows` is
+    `shard`. To restore a guard without what it guards would leave the object with the wrong rows.
+    """
+    return {guard for name, guard in _guard_pairs(kind) if name in names}
+
+
+@per_class
+def _guard_pairs(kind: type) -> frozenset[tuple[str, str]]:
+    pairs: set[tuple[str, str]] = set()
+    for base in itertools.filterfalse(rules.is_framework_class, kind.__mro__):
+        for code in _methods(base):
+            tested: set[str] = set()
+            for _, group in itertools.groupby(_accesses(code), key=lambda access: access[0]):
+                accesses = list(group)
+                assigned = {name for _, name, assigns in accesses if assigns}
+                pairs.update(itertools.product(assigned, assigned & tested))
+                tested.update(name for _, name, assigns in accesses if not assigns)
+    return frozenset(pairs)

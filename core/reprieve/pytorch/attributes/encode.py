@@ -1,0 +1,345 @@
+"""Turns a changed attribute into data that a checkpoint can hold.
+
+What is not plain data becomes an `ObjectState` of one of the kinds below, which are stored.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from reprieve.checkpoint.tree import MAX_DEPTH, ObjectState, is_encodable_container
+from reprieve.errors import ReprieveError
+from reprieve.pytorch import private_api
+from reprieve.pytorch.attributes import access, assignments, rules
+from reprieve.pytorch.attributes.graph import Graph, is_large_data, skipped_attributes
+from reprieve.pytorch.attributes.originals import (
+    CONTAINERS,
+    MISSING,
+    Covered,
+    ObjectOriginal,
+    Original,
+    Replaced,
+    Scope,
+    holds_only_values,
+    is_covered,
+    memory_of,
+    storage_of,
+)
+from reprieve.pytorch.state import objects, records
+from reprieve.pytorch.state.encode import ON_CPU, Identity, is_dense, is_saveable
+
+REFERENCE = "reference"  # The path of an original, or of a new value that came earlier.
+REFERENCE_OR = "reference or"  # Such a path, and the value to use if there is no original.
+VIEW = "view"  # The path of a tensor whose memory this one shares.
+TRAINABLE = "trainable"  # A new tensor that takes gradients.
+BUFFER = "buffer"  # A buffer that was registered along the way, with `persistent=False`.
+GENERATOR = "generator"
+INSTANCE = "instance"  # It is restored into an object of the same class that is in its place.
+CLOCK = "clock"  # The name of a clock. A resume reads it, if the attribute has no value.
+PLACE = "place"  # A path, which a resume uses only if it lacks the attribute.
+WITHHELD = "withheld"  # A secret in a dict. A resume keeps its own.
+DELETED = "deleted"
+
+
+class CannotSave(Exception):
+    """`what` names the value, as in "a function". It is None if the value is the process's own."""
+
+    def __init__(self, what: str | None) -> None:
+        self.what = what
+
+
+class ChangeEncoder:
+    """Encodes the changes for one capture. `problems` says, by path, what could not be."""
+
+    def __init__(self, graph: Graph, covered: Covered) -> None:
+        self._graph, self._covered = graph, covered
+        self._new_paths: dict[int, str] = {}
+        self._owner: Original | None = None
+        self.problems: dict[str, str] = {}
+
+    def attributes(self, owner: Original, names: list[str]) -> dict[str, Any]:
+        """Return the saved form of these attributes of an object, or of these entries of a dict."""
+        value = owner.value
+        table = value if isinstance(value, dict) else access.attributes(value)
+        before: Mapping[str, Any] = getattr(owner, "before", None) or {}
+        self._owner = owner
+        saved = self._encode_attributes(
+            value, {name: table.get(name, MISSING) for name in names}, before, owner.path, 0
+        )
+        if isinstance(owner, ObjectOriginal) and isinstance(value, torch.nn.Module):
+            for name in saved.keys() & private_api.own_buffers(value).keys():
+                saved[name] = ObjectState(BUFFER, saved[name])
+        return saved
+
+    def contents(self, original: Original) -> Any:
+        """Return the saved form of what a container, a tensor or a stateful object now holds."""
+        value, self._owner = original.value, original
+        try:
+            if isinstance(value, torch.Tensor) or objects.is_array(value):
+                return self._array_contents(original)
+            if isinstance(value, CONTAINERS):
+                self._check_size(value)
+                return self._encode_container(value, original.path, None, 0)
+            return self._encode_stateful(value, original.path)
+        except CannotSave as failure:
+            self._note(original.path, failure)
+            return MISSING
+
+    def _note(self, path: str, failure: CannotSave) -> None:
+        if failure.what is not None and not rules.is_cache(path):
+            self.problems[path] = failure.what
+
+    def _array_contents(self, original: Any) -> Any:
+        value = original.value
+        if is_covered(value, self._covered):
+            return MISSING
+        data = self._encode_array(value)
+        if not isinstance(value, torch.Tensor):
+            return data
+        has_moved = storage_of(value) is not original.storage
+        return ObjectState(ON_CPU, {"data": data, "moved": has_moved, "on": value.device.type})
+
+    def _encode_attributes(
+        self,
+        owner: Any,
+        values: Mapping[str, Any],
+        before: Mapping[str, Any],
+        path: str,
+        depth: int,
+    ) -> dict[str, Any]:
+        saved, rebuilt = {}, []
+        for name, value in values.items():
+            try:
+                earlier = before.get(name, MISSING)
+                encoded = self._encode_attribute(owner, name, value, earlier, path, depth)
+            except CannotSave as failure:
+                self._note(f"{path}/{name}", failure)
+                if failure.what is None or rules.is_cache(name):
+                    rebuilt.append(name)
+            else:
+                if encoded is not MISSING:
+                    saved[name] = encoded
+        if rebuilt:
+            # The object makes these again on demand, unless it is told that it already has.
+            guards = assignments.guards_of(type(owner), rebuilt)
+            for name, value in values.items():
+                if name in guards or rules.says_ready(name, value) or rules.is_cache(name):
+                    saved.pop(name, None)
+        return saved
+
+    def _encode_attribute(
+        self, owner: Any, name: str, value: Any, earlier: Any, path: str, depth: int
+    ) -> Any:
+        """Return `MISSING` for an attribute that is to be left as each attempt makes it."""
+        earlier_kind = earlier.kind if isinstance(earlier, Replaced) else type(earlier)
+        if value is MISSING or value is None:
+            # Each attempt opens and closes its own handles.
+            if earlier is not MISSING and rules.is_handle_type(earlier_kind):
+                raise CannotSave(None)
+            return None if value is None else ObjectState(DELETED, None)
+        if rules.identifies_process(name, value):
+            return MISSING
+        if rules.is_secret(name, value):
+            raise CannotSave(None)
+        if clock := rules.clock_of(name, value):
+            return ObjectState(CLOCK, clock)
+        if rules.is_place(name, value):
+            return ObjectState(PLACE, value)
+        if isinstance(owner, torch.optim.Optimizer) and is_covered(value, self._covered):
+            return MISSING  # The owner's `load_state_dict` puts it back.
+        had_value = earlier is not MISSING and earlier_kind is not type(None)
+        if rules.is_handle_type(type(value)):
+            raise CannotSave(None)
+        if rules.is_code(value):
+            first = earlier if had_value else inspect.getattr_static(type(owner), name, None)
+            if first is None:
+                raise CannotSave(None)  # It was made on first use.
+            if _is_same_function(value, first):
+                return MISSING
+        try:
+            self._check_size(value)
+        except CannotSave as failure:
+            # A dataset that loads its rows on first use does so again after a resume.
+            is_loaded_on_demand = not had_value or assignments.guards_of(type(owner), [name])
+            raise CannotSave(None if is_loaded_on_demand else failure.what) from None
+        return self._encode(value, f"{path}/{name}", earlier_kind, depth)
+
+    def _check_size(self, value: object) -> None:
+        if self._owner is not None and self._owner.scope is Scope.DATA and is_large_data(value):
+            raise CannotSave("more than is saved of a dataset that is not in state")
+
+    def _encode(self, value: Any, path: str, earlier_kind: type | None, depth: int) -> Any:
+        """`earlier_kind` is the type of what a resume will find in this place, if that is known."""
+        kind = type(value)
+        if rules.is_value_type(kind):
+            if kind not in (int, float, str) and not is_saveable(value):
+                raise CannotSave(f"a {kind.__name__}")
+            return value
+        if issubclass(kind, torch.nn.Module):
+            value = objects.unwrap(value)
+        if original := self._graph.by_id.get(id(value)):
+            if original.is_from_set_up and records.is_record_type(kind) and not _has_objects(value):
+                spare = self._encode_record(value, path, depth)
+                return ObjectState(REFERENCE_OR, {"path": original.path, "value": spare})
+            return ObjectState(REFERENCE, original.path)
+        if id(value) in self._new_paths:
+            return ObjectState(REFERENCE, self._new_paths[id(value)])
+        # Each level here takes up to four levels of a checkpoint's tree.
+        if depth > MAX_DEPTH // 4:
+            raise CannotSave("something that is nested too deeply")
+        if issubclass(kind, torch.Tensor):
+            return self._encode_tensor(value)
+        if objects.is_array(value):
+            return self._encode_array(value)
+        if records.is_record_type(kind) and not (kind is earlier_kind and _has_objects(value)):
+            return self._encode_record(value, path, depth)
+        if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
+            return self._encode_new_container(value, path, earlier_kind, depth)
+        if rules.is_handle_type(kind):
+            raise CannotSave(None)
+        if rules.is_code(value):
+            raise CannotSave("a function or a class")
+        if objects.is_generator(value):
+            self._new_paths[id(value)] = path + "+"
+            return self._encode_stateful(value, path)
+        if kind is not earlier_kind or not access.has_attributes(kind):
+            raise CannotSave(f"a new {kind.__name__}")
+        return self._encode_instance(value, path, depth)
+
+    def _encode_record(self, record: Any, path: str, depth: int) -> Any:
+        fields = self._encode_items(records.fields_of(record), path, depth)
+        return records.build(type(record), fields)
+
+    def _encode_tensor(self, tensor: torch.Tensor) -> Any:
+        if path := self._paths_by_memory.get(memory_of(tensor)):  # type: ignore[arg-type]
+            return ObjectState(VIEW, path)
+        data = self._encode_array(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if is_parameter or (tensor.requires_grad and tensor.is_leaf):
+            flags = {"parameter": is_parameter, "requires_grad": tensor.requires_grad}
+            return ObjectState(TRAINABLE, {"data": data, **flags})
+        return data
+
+    @functools.cached_property
+    def _paths_by_memory(self) -> dict[Identity, str]:
+        tensors = (
+            (memory_of(original.value), path)
+            for path, original in reversed(self._graph.by_path.items())
+            if isinstance(original.value, torch.Tensor)
+        )
+        return {memory: path for memory, path in tensors if memory is not None}
+
+    def _encode_array(self, value: Any) -> Any:
+        self._check_size(value)
+        if not (is_dense(value) or objects.is_plain_array(value) or is_saveable(value)):
+            raise CannotSave(f"a kind of {type(value).__name__} that no checkpoint can hold")
+        return value
+
+    def _encode_new_container(
+        self, value: Any, path: str, earlier_kind: type | None, depth: int
+    ) -> Any:
+        if isinstance(value, CONTAINERS):
+            self._new_paths[id(value)] = path + "+"
+        if is_encodable_container(value):
+            return self._encode_container(value, path, type(value), depth)
+        if type(value) is not earlier_kind or not isinstance(value, CONTAINERS):
+            raise CannotSave(f"a new {type(value).__name__}")
+        items = self._encode_container(value, path, None, depth)
+        return ObjectState(INSTANCE, {"type": type(value).__name__, "items": items})
+
+    def _encode_container(self, value: Any, path: str, kind: type | None, depth: int) -> Any:
+        """Without `kind`, a subclass of a container becomes the container that it derives from."""
+        if isinstance(value, bytearray):
+            return bytearray(value)
+        if isinstance(value, dict):
+            if any(isinstance(key, torch.device) for key in _flat_keys(value)):
+                raise CannotSave(None)  # It is a cache of something for each device.
+            entries = self._encode_items(value, path, depth)
+            if kind is None and not is_encodable_container(value):
+                return entries
+            empty = value.copy()
+            empty.clear()
+            return objects.with_items(empty, entries)
+        items = list(value)
+        if not _holds_only_plain_values(value):
+            items = [
+                self._encode(item, f"{path}/{index}", None, depth + 1)
+                for index, item in enumerate(items)
+            ]
+        if isinstance(value, collections.deque):
+            return collections.deque(items, value.maxlen)
+        try:
+            return next(
+                base(items) for base in (list, tuple, set, frozenset) if isinstance(value, base)
+            )
+        except TypeError:
+            raise CannotSave("a set of objects") from None
+
+    def _encode_items(self, entries: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Any]:
+        saved = {}
+        for index, (key, item) in enumerate(entries.items()):
+            if type(key) is str and rules.is_secret(key, item):
+                saved[key] = ObjectState(WITHHELD, None)
+                continue
+            saved_key = self._encode(key, f"{path}/key {index}", None, depth + 1)
+            if isinstance(saved_key, torch.Tensor) or (
+                isinstance(saved_key, ObjectState) and not isinstance(saved_key.state, str)
+            ):
+                raise CannotSave(f"a new {type(key).__name__} as a key")
+            saved[saved_key] = self._encode(item, f"{path}/{index}", None, depth + 1)
+        return saved
+
+    def _encode_stateful(self, value: Any, path: str) -> Any:
+        try:
+            state = objects.capture(value, (path,))
+        except ReprieveError:
+            raise CannotSave(f"a {type(value).__name__} whose state_dict() fails") from None
+        if objects.is_generator(value):
+            device = value.device.type if isinstance(value, torch.Generator) else None
+            return ObjectState(GENERATOR, {"state": ObjectState(ON_CPU, state), "device": device})
+        if not is_saveable(state):
+            raise CannotSave(f"a {type(value).__name__} whose state_dict() needs pickle")
+        return state
+
+    def _encode_instance(self, value: Any, path: str, depth: int) -> Any:
+        """Encode a new object that has taken the place of one of its own class."""
+        self._new_paths[id(value)] = path + "+"
+        if objects.is_stateful(value):
+            return self._encode_stateful(value, path)
+        skipped = skipped_attributes(value)
+        table = {
+            name: item for name, item in access.attributes(value).items() if name not in skipped
+        }
+        # The object that it has replaced is taken to be built alike.
+        saved = self._encode_attributes(value, table, table, path, depth + 1)
+        return ObjectState(INSTANCE, {"type": type(value).__name__, "attributes": saved})
+
+
+def _has_objects(record: object) -> bool:
+    return objects.kind_of(record) is not None
+
+
+def _holds_only_plain_values(container: Any) -> bool:
+    return holds_only_values(container) and set(map(type, container)) <= {int, float, str, bool}
+
+
+def _flat_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Return the parts of the first key, which stands for all."""
+    key = next(iter(mapping), None)
+    return list(key) if isinstance(key, tuple) else [key]
+
+
+def _is_same_function(new: Any, first: Any) -> bool:
+    """Whether a function does what the first did: it was compiled, bound or made again."""
+    if isinstance(new, functools.partial) and str(new.func.__module__).startswith("reprieve"):
+        return True  # An adapter has patched a method for a while.
+    new, first = (getattr(each, "__func__", each) for each in map(inspect.unwrap, (new, first)))
+    code = getattr(new, "__code__", None)
+    is_closed = code is not None and not (new.__closure__ or new.__defaults__)
+    return new is first or (is_closed and code is getattr(first, "__code__", None))

@@ -1,0 +1,145 @@
+"""Reads the script's source, to learn which of its lines a resume is sure to run again."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import linecache
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class Binding(enum.Enum):
+    """When the line runs that puts an object into the state."""
+
+    EVERY_ATTEMPT = enum.auto()  # It is outside the loops, or runs whenever the object is missing.
+    EVERY_ITERATION = enum.auto()
+    ONCE = enum.auto()  # It runs at a certain step or epoch, or it is not known when it does.
+
+
+class ScriptSource:
+    """A guard builds this on entry, when the frame with its `with` statement is on the stack."""
+
+    def __init__(self) -> None:
+        # A loop that began before one of these lines is around the guard, and not inside it.
+        self._entry_lines = {frame: frame.f_lineno for frame in _stack()}
+        self._files = {frame.f_code.co_filename for frame in self._script_frames(self._entry_lines)}
+
+    def close(self) -> None:
+        self._entry_lines = {}
+
+    def _frames_in_block(self) -> Iterator[FrameType]:
+        for frame in _stack():
+            yield frame
+            if frame in self._entry_lines:
+                return
+
+    @staticmethod
+    def _script_frames(frames: Iterator[FrameType] | dict[FrameType, int]) -> list[FrameType]:
+        packages = ((frame, str(frame.f_globals.get("__name__")).split(".")[0]) for frame in frames)
+        return [
+            frame
+            for frame, package in packages
+            if (not package.startswith("reprieve") and package not in sys.stdlib_module_names)
+            or package == "__main__"
+        ]
+
+    def is_before_loops(self) -> bool:
+        """Whether the script is known to be in no loop's body inside the guarded block."""
+        frames = list(self._frames_in_block())
+        if frames[-1] not in self._entry_lines:
+            return False
+        for frame in self._script_frames(iter(frames)):
+            tree = _parse(frame.f_code.co_filename)
+            if tree is None:
+                return False
+            first_line = self._entry_lines.get(frame, frame.f_code.co_firstlineno)
+            for loop in (node for node in ast.walk(tree) if isinstance(node, _LOOPS)):
+                has_line = loop.body[0].lineno <= frame.f_lineno <= (loop.end_lineno or 0)
+                if has_line and loop.lineno >= first_line:
+                    return False
+        return True
+
+    def binding_of(self, key: object) -> Binding:
+        """Judge the lines of the script that assign to `key` in some mapping."""
+        frames = self._script_frames(self._frames_in_block())
+        files = {frame.f_code.co_filename for frame in frames}
+        found = {
+            _binding(ancestors)
+            for tree in map(_parse, files | {file for file in self._files if _is_own(file)})
+            if tree is not None
+            for ancestors in _assignments(tree, key, ())
+        }
+        for binding in (Binding.ONCE, Binding.EVERY_ITERATION, Binding.EVERY_ATTEMPT):
+            if binding in found:
+                return binding
+        return Binding.ONCE
+
+
+def _is_own(file: str) -> bool:
+    return "site-packages" not in file and "dist-packages" not in file
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(file: str) -> ast.AST | None:
+    try:
+        return ast.parse("".join(lines)) if (lines := linecache.getlines(file)) else None
+    except (SyntaxError, ValueError):  # The file has been edited since the script started.
+        return None
+
+
+def _assignments(
+    node: ast.AST, key: object, ancestors: tuple[ast.AST, ...]
+) -> Iterator[tuple[ast.AST, ...]]:
+    """Yield the nodes around each place that sets `key`, as far out as its function."""
+    if _sets(node, key):
+        yield ancestors
+    inner = () if isinstance(node, _FUNCTIONS) else (*ancestors, node)
+    for child in ast.iter_child_nodes(node):
+        yield from _assignments(child, key, inner)
+
+
+def _sets(node: ast.AST, key: object) -> bool:
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return isinstance(node.slice, ast.Constant) and node.slice.value == key
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("update", "setdefault"):
+        parts = list(ast.walk(node))
+        return any(key in (getattr(part, "arg", None), _constant(part)) for part in parts)
+    return False
+
+
+def _constant(node: ast.AST) -> object:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def _binding(ancestors: tuple[ast.AST, ...]) -> Binding:
+    blocks = [index for index, node in enumerate(ancestors) if isinstance(node, ast.With)]
+    inside = ancestors[blocks[0] :] if blocks else ancestors
+    tests = [node.test for node in inside if isinstance(node, ast.If)]
+    if any(_holds_once(part) for test in tests for part in ast.walk(test)):
+        return Binding.ONCE
+    loops = [index for index, node in enumerate(inside) if isinstance(node, _LOOPS)]
+    is_conditional = loops and any(isinstance(node, ast.If) for node in inside[loops[-1] :])
+    return Binding.EVERY_ITERATION if loops and not is_conditional else Binding.EVERY_ATTEMPT
+
+
+def _holds_once(test: ast.AST) -> bool:
+    """Whether this is like `epoch == 2` or `run.mid_epoch`, and unlike `mode == "ema"`."""
+    if isinstance(test, ast.Attribute):
+        return test.attr in ("mid_epoch", "resumed")
+    if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], (ast.Eq, ast.In)):
+        return False
+    sides = (test.left, *test.comparators)
+    return not any(isinstance(side, ast.Constant) and type(side.value) is not int for side in sides)

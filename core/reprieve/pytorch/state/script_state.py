@@ -1,0 +1,419 @@
+"""The script's state, and all that can be reached from it.
+
+This is where the three parts meet. The entries of `state` are saved whole. `Structure` follows the
+keys, objects and parameters that training adds, and `Holder` waits for those on a resume. An
+`AttributeTracker` saves whatever else has changed inside the objects.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from reprieve.checkpoint.tree import ObjectState, is_encodable_container
+from reprieve.errors import ReprieveError, SettingError
+from reprieve.event import Finding
+from reprieve.pytorch import inexact, rng
+from reprieve.pytorch.attributes import rules
+from reprieve.pytorch.attributes.graph import Graph, Root
+from reprieve.pytorch.attributes.originals import Covered, Scope
+from reprieve.pytorch.attributes.tracker import AttributeTracker
+from reprieve.pytorch.changes.record import BuildRecord
+from reprieve.pytorch.state import dtensor, modules, objects, optimizers, restoring, wrappers
+from reprieve.pytorch.state.encode import Encoder
+from reprieve.pytorch.state.fingerprint import fingerprint
+from reprieve.pytorch.state.holding import Holder, Position
+from reprieve.pytorch.state.objects import Keys, path_of
+from reprieve.pytorch.state.script_source import ScriptSource
+from reprieve.pytorch.state.structure import Structure
+from reprieve.pytorch.state.structure_record import StructureRecord
+
+# More new objects than this at once are the items of a buffer, and are not looked into.
+_MAX_LATE_OBJECTS = 1000
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
+
+
+def check_state(state: Mapping[str, object]) -> Mapping[str, object]:
+    """Return a script's state, or raise if one of its entries could not be restored."""
+    if not isinstance(state, Mapping):
+        raise SettingError(
+            f"state is a {type(state).__name__}; give a dict, such as "
+            "{'model': model, 'optimizer': optimizer}"
+        )
+    for key, value in state.items():
+        if not _is_valid_key(key):
+            raise SettingError(
+                f"state has the key {key!r}; use a string that does not start with a dot"
+            )
+        kind = type(value)
+        is_code = rules.is_code(value) or rules.is_handle_type(kind)
+        if is_code and not objects.handler_of(value):
+            remedy = "leave it out, since each attempt makes its own"
+            if isinstance(value, torch.utils.data.DataLoader):
+                remedy = "leave it out, and wrap it in run.loader"
+            elif kind.__module__.startswith("omegaconf"):
+                remedy = "give it to the guard as config="
+            raise SettingError(
+                f"state[{key!r}] is a {kind.__name__}, which cannot be saved; {remedy}"
+            )
+        if (
+            value is not None
+            and rules.is_value_type(kind)
+            and not isinstance(state, MutableMapping)
+        ):
+            raise SettingError(f"state[{key!r}] cannot be restored in place; give state as a dict")
+    return state
+
+
+def _is_valid_key(key: object) -> bool:
+    return isinstance(key, str) and bool(key) and not key.startswith(".")
+
+
+class ScriptState:
+    """`hidden` returns the modules, optimizers and so on that are inside a framework's state.
+
+    A framework has start-up hooks that may reset things. With `waits_for_framework`, attributes are
+    therefore watched only from `watch` on, and restored only in `end_set_up`.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        position: Position,
+        built: BuildRecord,
+        *,
+        hidden: Callable[[], Mapping[str, object]],
+        is_ignored: Callable[[str], bool],
+        waits_for_framework: bool,
+    ) -> None:
+        self.entries, self._hidden, self._is_ignored = state, hidden, is_ignored
+        self._built = built
+        self.source = ScriptSource()
+        self.structure = Structure(state, self.source)
+        self.structure.watch_parts(self._saved_parts())
+        self.attributes = AttributeTracker(is_ignored)
+        self.holder = Holder(state, position, self._restore_held)
+        self.record: StructureRecord | None = None  # That of the checkpoint, if it has one.
+        self._waits = waits_for_framework
+        self._is_watching = False
+        self._is_set_up = False  # Whether some loop has begun, or a step has been taken.
+        self._bound_later: dict[str, Any] = {}  # See `end_set_up`.
+        self._group_settings: dict[str, list[dict[str, Any]]] = {}  # See `_restore_held`.
+
+    def close(self) -> None:
+        self.holder.stop_watching()
+        self.source.close()
+
+    # What there is
+
+    def _saved_parts(self) -> dict[str, Any]:
+        found = {path_of(keys): value for keys, value in self.structure.objects.items()}
+        return found | {path: part for path, part in self._hidden().items() if part is not None}
+
+    def parts(self) -> dict[str, Any]:
+        """Return the live objects by path, with the modules and optimizers in their attributes."""
+        parts = self._saved_parts()
+        known = set(map(id, parts.values()))
+        for path, original in self._graph().by_path.items():
+            value = original.value
+            if not isinstance(value, _TRAINED) or getattr(original, "is_saved_module", False):
+                continue
+            if id(value) not in known:
+                parts[path] = value
+                known.update(
+                    map(id, value.modules() if isinstance(value, torch.nn.Module) else [value])
+                )
+        return parts
+
+    def _graph(self) -> Graph:
+        if self._is_watching:
+            return self.attributes.graph
+        graph = Graph(self._is_ignored)
+        graph.add_roots(self._roots(self.structure.objects, {}))
+        return graph
+
+    def tensors_by_path(self) -> dict[str, torch.Tensor]:
+        """Return each tensor that has the same path in every attempt."""
+        originals = self._graph().by_path.items()
+        found = {path: each.value for path, each in originals if _is_tensor(each.value)}
+        found |= {path_of(keys): each for keys, each in objects.tensors_in(self.entries).items()}
+        for path, part in self._saved_parts().items():
+            if isinstance(part, torch.nn.Module):
+                found |= {f"{path}/{name}": each for name, each in modules.parameters_of(part)}
+        return found
+
+    def reached(self) -> list[object]:
+        """Return the objects, containers and tensors that a resume restores."""
+        return [
+            self.entries,
+            *objects.containers_in(self.entries),
+            *objects.tensors_in(self.entries).values(),
+            *self._saved_parts().values(),
+            *self.attributes.reached(),
+        ]
+
+    def _roots(self, found: Mapping[Keys, object], values: Mapping[str, Any]) -> list[Root]:
+        roots = []
+        for keys, value in found.items():
+            if type(value).__module__.startswith("reprieve"):
+                continue
+            handler = objects.handler_of(value, self.structure.in_place)
+            is_plain = handler is not None and handler.kind == objects.PLAIN_OBJECT
+            own = getattr(objects.lookup(values, keys), "state", None)
+            roots.append(
+                Root(
+                    path=path_of(keys),
+                    value=wrappers.unwrap_optimizer(value),
+                    scope=Scope.IN_STATE if is_plain else Scope.REACHED,
+                    is_saved=not is_plain,
+                    own_keys=own
+                    if handler and handler.kind == "object" and isinstance(own, Mapping)
+                    else (),
+                )
+            )
+        return roots
+
+    # Saving
+
+    def collect(self, keys: Collection[str] | None = None) -> dict[str, Any]:
+        """Return each entry, with the states of its objects in their places."""
+        values = {}
+        for key, value in list(self.entries.items()):
+            is_empty = value is None and not self.structure.had_value(key)
+            if is_empty or (keys is not None and key not in keys):
+                continue
+            try:
+                if not _is_valid_key(key):
+                    raise ReprieveError(f"state has the key {key!r}, which is no plain string")
+                values[key] = objects.capture(value, (key,), self.structure.in_place)
+            except ReprieveError as error:
+                self._tolerate(key, error)
+        for place, saved in self.holder.waiting().items():
+            values = _with_value(values, place, saved)
+        return values
+
+    def encode(self, values: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
+        trees = {}
+        for key, value in values.items():
+            try:
+                trees[key] = encoder.encode(value, (key,))
+            except ReprieveError as error:
+                self._tolerate(key, error)
+        return trees
+
+    def _tolerate(self, key: Any, error: ReprieveError) -> None:
+        """An entry that the script has bound along the way must not cost the checkpoint."""
+        if not self.structure.was_rebound(key):
+            raise error
+        if not self._is_ignored(str(key)):
+            remedy = f"it is not saved. If a resume does not need it, set ignore=[{key!r}]"
+            inexact.warn(Finding("state", str(error).partition(";")[0], remedy))
+
+    def _survey(self) -> tuple[dict[str, Any], Covered]:
+        """Return what `collect` does, and the tensors that are in it."""
+        with rng.kept():
+            values, encoder = self.collect(), Encoder()
+            self.encode(values, encoder)
+        return values, encoder.covered()
+
+    def internal_values(self, values: Mapping[str, Any], covered: Covered) -> dict[str, Any]:
+        """Return what is saved beside the entries. `values` and `covered` are the entries'."""
+        if not (self._is_watching or self._waits):
+            self._watch(values, covered, ())
+        paths = functools.cache(lambda: {id(v): k for k, v in self.tensors_by_path().items()})
+        record = self.structure.record(self.parts(), paths)
+        if self.record is not None:
+            record = record.with_held(self.record, map(path_of, self.holder.waiting()))
+        # Checkpoints store these keys, so they must never change.
+        return {".structure": record.to_state(), ".attributes": self.attributes.capture(covered)}
+
+    def watch(self, roots: Iterable[Root] = ()) -> None:
+        """Remember what the script has built, here and in a framework's own `roots`."""
+        self._watch(*self._survey(), roots)
+
+    def _watch(self, values: Mapping[str, Any], covered: Covered, more: Iterable[Root]) -> None:
+        self._is_watching = True
+        waiting = self.holder.waiting()
+        found = {keys: each for keys, each in self.structure.objects.items() if keys not in waiting}
+        containers = [
+            Root(path=key, value=value, scope=Scope.REACHED)
+            for key, value in self.entries.items()
+            if is_encodable_container(value) and not isinstance(value, tuple)
+        ]
+        self.attributes.watch([*self._roots(found, values), *containers, *more], covered)
+        self.structure.watch_parts(self.parts())
+
+    def watch_data(self, path: str, part: object) -> None:
+        """Follow the small attributes of a loader's dataset or collator, unless that is done."""
+        if id(part) in self.attributes.graph.by_id or rules.is_code(part):
+            return
+        self.attributes.forget(path, keep_saved=True)
+        self.attributes.watch([Root(path=path, value=part, scope=Scope.DATA, is_saved=False)], ())
+        if self._is_set_up or not self._waits:
+            self.attributes.restore((), is_final=self._is_set_up)
+
+    def check(self, *, in_loop: bool = True) -> None:
+        """Notice what has come into the state, and warn of what a resume could not rebuild."""
+        self.holder.look()
+        # What the first step finds may come from set-up code, if no main loop has ended that.
+        has_run, in_loop = in_loop, in_loop and self._is_set_up
+        self._notice_objects(in_loop=in_loop, has_run=has_run)
+        self.structure.check_parts(self.parts(), in_loop=in_loop)
+
+    def _notice_objects(self, *, in_loop: bool = False, has_run: bool = False) -> None:
+        come, gone = self.structure.find_new_objects(in_loop=in_loop)
+        for keys in gone:
+            self.attributes.forget(path_of(keys), keep_saved=self.holder.holds(keys))
+            self.structure.forget_part(path_of(keys))
+        new = [keys for keys in come[:_MAX_LATE_OBJECTS] if not self.holder.holds(keys)]
+        found = {keys: self.structure.objects[keys] for keys in new}
+        self._built.note_new({path_of(k): each for k, each in found.items()}, has_run=has_run)
+        if found and self._is_watching:
+            values, covered = self._survey()
+            self.attributes.watch(self._roots(found, values), covered, is_late=True)
+
+    # Restoring
+
+    def plan(
+        self,
+        saved: Mapping[str, Any],
+        record: StructureRecord | None,
+        origin_of: restoring.OriginOf,
+        reserved: restoring.Reservations,
+        keys: Collection[str] | None,
+    ) -> restoring.RestorePlan:
+        """Plan to restore the entries with these keys, or else all."""
+        plan = restoring.RestorePlan(restoring.Rules(record=record, origin_of=origin_of), reserved)
+        entries = {key: value for key, value in saved.items() if not key.startswith(".")}
+        if keys is not None:
+            entries |= {key: restoring.UNCHANGED for key in self.entries if key not in entries}
+        plan.add_state(self.entries, entries)
+        return plan
+
+    def attribute_counterparts(self, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+        """Yield each sharded tensor among the attributes, with its saved value."""
+        contents = {k: v for entry in saved.values() for k, v in entry.get("contents", {}).items()}
+        originals = self._graph().by_path if contents else {}
+        for path in contents.keys() & originals.keys():
+            if dtensor.is_dtensor(live := originals[path].value):
+                yield live, contents[path].state["data"]
+
+    def digest(self, keys: Collection[str] | None = None) -> str:
+        """Return text that changes whenever these entries do, or else any."""
+        with rng.kept():
+            values = self.collect(keys)
+            encoder = Encoder()
+            return repr(self.encode(values, encoder)) + fingerprint(encoder.tensors)
+
+    def regroup(self, record: StructureRecord | None, parts: Mapping[str, Any]) -> None:
+        """Give the optimizers among `parts` the parameter groups that they had at the save."""
+        paths = [path for path in (record.groups if record else ()) if path in parts]
+        tensors = self.tensors_by_path() if paths else {}
+        self.structure.watch_parts(parts)
+        for path in paths:
+            if record and isinstance(parts[path], torch.optim.Optimizer):
+                optimizers.regroup(parts[path], record.groups[path], tensors)
+
+    def after_restore(
+        self,
+        plan: restoring.RestorePlan,
+        record: StructureRecord | None,
+        attributes: Mapping[str, Any],
+        *,
+        is_own: bool,
+    ) -> None:
+        """Take over what the entries' restore has left, and restore the attributes."""
+        self.record = record
+        if record is not None:
+            self.structure.load(record)
+            self.holder.hold(plan.held, record)
+            later = (key for key, was_none in record.added.items() if was_none)
+            self._bound_later = {key: self.entries[key] for key in later if key in self.entries}
+        self._notice_objects()
+        self.attributes.load(attributes, is_own=is_own)
+        if not self._waits:
+            values, covered = self._survey()
+            if not self._is_watching:
+                self._watch(values, covered, ())
+            self.attributes.restore(covered, is_final=False)
+        self._note_group_settings()
+
+    def _note_group_settings(self) -> None:
+        if self.record is not None and self.record.late:
+            self._group_settings = {
+                path: [dict(group) for group in part.param_groups]
+                for path, part in self.parts().items()
+                if isinstance(part, torch.optim.Optimizer)
+            }
+
+    def _restore_held(self, keys: Keys, saved: Any) -> None:
+        live, path = objects.lookup(self.entries, keys), path_of(keys)
+        self._notice_objects()
+        inside = {k: v for k, v in self.structure.objects.items() if k[: len(keys)] == keys}
+        self.regroup(self.record, {path_of(k): v for k, v in inside.items()})
+        if path in getattr(self.record, "late", ()):
+            self._built.note_built({path_of(k): v for k, v in inside.items()}, is_late=True)
+        restoring.restore_value(live, saved, keys)
+        if isinstance(live, torch.optim.Optimizer):
+            self._group_settings[path] = [dict(group) for group in live.param_groups]
+        elif isinstance(getattr(live, "optimizer", None), torch.optim.Optimizer):
+            # A scheduler sets its optimizer's rates when it is built.
+            for other, part in self.parts().items():
+                if (
+                    other in self._group_settings
+                    and part.param_groups is live.optimizer.param_groups
+                ):
+                    optimizers.set_group_settings(part, self._group_settings[other])
+        self.holder.note_restored(keys)
+        values, covered = self._survey()
+        for inner in map(path_of, inside):
+            self.attributes.forget(inner, keep_saved=True)
+            self.structure.forget_part(inner)
+        self.attributes.watch(self._roots(inside, values), covered)
+        self.attributes.restore(covered, is_final=self._is_set_up)
+
+    def end_set_up(self) -> None:
+        """The script has come to a loop. Undo what its set-up code has done to restored state."""
+        self.holder.settle()
+        self.check(in_loop=False)
+        # The script has now given a first value to an entry that had none, and has a saved one.
+        for key, saved in self._bound_later.items():
+            live = self.entries.get(key)
+            if live is not saved and isinstance(self.entries, MutableMapping):
+                self.entries[key] = self._bound_later[key] = _restored(live, saved, key)
+        self.attributes.end_set_up(self._survey()[1])
+        self._is_set_up = True
+
+    def after_first_step(self) -> None:
+        self._bound_later = {}
+        self.check()
+        self._is_set_up = True
+        self.attributes.finish_restoring()
+        self.attributes.warn_of_unseen()
+
+    def after_step(self, *, in_epoch: bool) -> None:
+        self.holder.after_step(in_epoch=in_epoch)
+        self._group_settings = {}
+
+
+def _restored(live: Any, saved: Any, key: str) -> Any:
+    record = StructureRecord(long=[key], rebound={key: False})
+    return restoring.restore_value(live, saved, (key,), record)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _with_value(container: Any, keys: Keys, value: ObjectState) -> Any:
+    """Return a copy of `container` that has `value` at `keys`."""
+    key, rest = keys[0], keys[1:]
+    items = dict(container) if isinstance(container, dict) else dict(enumerate(container))
+    if rest and not isinstance(items.get(key), (dict, *objects.SEQUENCES)):
+        return container  # The script has removed what it was in.
+    items[key] = _with_value(items[key], rest, value) if rest else value
+    return objects.with_items(container, items)

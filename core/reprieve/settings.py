@@ -238,8 +238,13 @@ class Settings:
 
 def is_ignored(settings: Settings, name: str) -> bool:
     """Whether `ignore` lists `name` or something that it is a part of. `.` and `/` are alike."""
+    return matches(settings.ignore, name)
+
+
+def matches(ignore: tuple[str, ...], name: str) -> bool:
+    """Like `is_ignored`, for a loader worker, which has no settings."""
     path = name.replace(".", "/") + "/"
-    patterns = (pattern.replace(".", "/") + "/*" for pattern in settings.ignore)
+    patterns = (pattern.replace(".", "/") + "/*" for pattern in ignore)
     return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 

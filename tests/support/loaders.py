@@ -230,7 +230,7 @@ def without_later_keys(state):
     source = {
         key: value
         for key, value in state["source"].items()
-        if key not in ("keys", "rebatched", "sizes", "stretches", "sampler")
+        if key not in ("keys", "rebatched", "sizes", "stretches", "sampler", "attributes")
     }
     spread = state["spread"]
     if "deal" in spread:

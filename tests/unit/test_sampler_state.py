@@ -73,7 +73,7 @@ def test_batches_that_were_read_ahead_come_back(caplog, kind, name):
     assert "not exact" not in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "learns"), [(Prioritized, True), (Restarting, False)])
+@pytest.mark.parametrize(("kind", "learns"), [(Prioritized, True), (Restarting, False), (Restarting, True)])
 def test_passes_that_are_left_early(kind, learns):
     options = {"learns": learns, "limit": 2}
     assert three_passes(kind, stops=range(99), **options) == three_passes(kind, **options)

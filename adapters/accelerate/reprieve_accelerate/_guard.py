@@ -17,12 +17,23 @@ class _AccumulationCounter:
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
+        self._given_window: int = accelerator.gradient_accumulation_steps  # Training may change it.
 
     def state_dict(self) -> dict[str, int]:
-        return {"step": self._accelerator.step}
+        # The checkpoints of earlier releases have only "step".
+        return {
+            "step": self._accelerator.step,
+            "given": self._given_window,
+            "window": self._accelerator.gradient_accumulation_steps,
+        }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._accelerator.step = state["step"]
+        accelerator = self._accelerator
+        if state.get("given", self._given_window) != self._given_window:
+            accelerator.step = 0  # A save comes at the end of a window, so a whole one is next.
+            return
+        accelerator.step = state["step"]
+        accelerator.gradient_accumulation_steps = state.get("window", self._given_window)
 
 
 class _PreparedState(Mapping[str, object]):
@@ -77,4 +88,5 @@ def guard(
         with_user_state(prepared, state),
         {"directory": directory, **settings},
         optimizer_stepped=lambda: gradient_state.sync_gradients,
+        facts={"gradient_accumulation_steps": accelerator.gradient_accumulation_steps},
     )

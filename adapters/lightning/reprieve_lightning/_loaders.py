@@ -24,9 +24,13 @@ class TrainLoaders:
         # How many batches of the epoch the loaders had given when they were wrapped. Lightning may
         # read ahead right after that.
         self.batches_drawn = 0
+        self.is_deferred = False
 
-    def wrap(self, *, continuing_epoch: bool) -> None:
-        """Wrap the loaders that Lightning has just made."""
+    def wrap(self, *, is_deferred: bool) -> None:
+        """Wrap the loaders that Lightning has just made.
+
+        Lightning may read a batch at once. With `is_deferred` it gets none before `release`.
+        """
         epoch = self._trainer.current_epoch
         self._combined = self._loop._combined_loader
         self._originals = self._combined.flattened
@@ -37,10 +41,17 @@ class TrainLoaders:
             f"train {index} from epoch {self.made_in_epoch}": loader
             for index, loader in enumerate(self._originals)
         }
-        self._run.forget_loaders(but=by_name)
         self._wrapped = [self._run.loader(loader, name, epoch) for name, loader in by_name.items()]
+        # This comes second, since a new loader may take over the sampler of an old one.
+        self._run.forget_loaders(but=by_name)
         furthest = min if self._combined._mode == "min_size" else max
         self.batches_drawn = furthest(framework.position(each)[0] for each in self._wrapped)
+        self.is_deferred = is_deferred
+        empty = [ExhaustedLoader(each, cycles=False, epoch_is_over=True) for each in self._wrapped]
+        self._combined.flattened = empty if is_deferred else self._wrapped
+
+    def release(self, *, continuing_epoch: bool) -> None:
+        self.is_deferred = False
         if continuing_epoch:
             self._combined.flattened = [self._for_rest_of_epoch(each) for each in self._wrapped]
         else:

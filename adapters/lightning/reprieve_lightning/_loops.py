@@ -176,15 +176,9 @@ class GuardedFit:
         was_extended = self._run.finished and any(map(_has_grown, position["limits"], limits))
         trainer.should_stop = position["should_stop"] and not was_extended
 
-        reload_every = trainer.reload_dataloaders_every_n_epochs
-        made_in_epoch = position["loaded_at"]
-        loaders_are_current = (
-            self._in_epoch
-            or not reload_every
-            or trainer.current_epoch - made_in_epoch < reload_every
-        )
-        if loaders_are_current:
-            self._loaders.made_in_epoch = made_in_epoch
+        # The saved loaders are made even if they are due to be reloaded. That restores their
+        # samplers and streams, which the next loaders may share.
+        self._loaders.made_in_epoch = position["loaded_at"]
         self._state.restore_metrics()
 
     def _open_run(self, original: Original, *args: Any, **kwargs: Any) -> None:
@@ -246,7 +240,8 @@ class GuardedFit:
         original()
         if self._state.saved is not None and not self._position_restored:
             return  # The epoch is not known yet. `_restore_position` discards these loaders.
-        self._loaders.wrap(continuing_epoch=self._continuing_epoch)
+        # An undisturbed run would read from the saved loaders only after the hooks that come next.
+        self._loaders.wrap(is_deferred=self._loaders.made_in_epoch is not None)
         self._fetcher_is_fresh = True
 
     def _start_training(self, original: Original) -> None:
@@ -317,6 +312,10 @@ class GuardedFit:
             original()
 
     def _start_batches(self, original: Original, fetcher: Any) -> None:
+        if self._loaders.is_deferred:
+            self._loaders.release(continuing_epoch=self._continuing_epoch)
+            self._hold_position()
+            iter(fetcher)
         if self._fetcher_is_fresh:
             # This flag keeps Lightning from starting a second pass over loaders that are new.
             self._fit_loop._resuming_from_checkpoint = True
@@ -365,12 +364,15 @@ class GuardedFit:
         return bool(was_due or (is_last_batch and original(fetcher)))
 
     def _before_fetch(self, original: Original) -> None:
+        self._hold_position()
+        original()
+
+    def _hold_position(self) -> None:
         # If the loader has no length, Lightning reads one batch ahead to see the end coming. A
         # resume has to read that batch again.
         fetcher = self._fit_loop._data_fetcher
         if fetcher.length is None and hasattr(fetcher, "prefetch_batches"):
             self._run.hold_position()
-        original()
 
     def _after_batch(self, original: Original, fetcher: Any) -> None:
         """Mark the safe point of a step, ahead of its validation and plateau scheduler step."""

@@ -165,6 +165,10 @@ class GuardedTraining:
             if self._epoch_begun or self._should_skip(epoch):
                 return control
         elif not self._has_begun:
+            # The loader has to see its sampler as it was built, before the epoch's hooks. A run
+            # that starts from one of the Trainer's own checkpoints has epochs behind it.
+            size = self._epoch_size
+            self._wrap_loader(size.loader, state.global_step // max(1, size.steps))
             self._begin_training(is_rescaled=False)
         return original(args, state, control)
 
@@ -266,8 +270,6 @@ class GuardedTraining:
             return
         if self._last_step is not None and self._should_skip(epoch):
             return
-        if self._loader is None:
-            self._wrap_loader(arguments["train_dataloader"], epoch)
         was_interrupted = self._epoch_begun
         self._epoch, self._epoch_begun = epoch, True
         self._last_step = trainer.state.global_step

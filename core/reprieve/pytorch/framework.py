@@ -200,6 +200,7 @@ class FrameworkRun:
     def begin_training(self) -> None:
         """Restore the attributes and the random state. Call this after all start-up hooks."""
         self._session.loop_events.end_set_up(self._user_keys)
+        self._progress.rewind_loaders()
         self._session.state.restore_volatile()
 
     def step(self) -> None:

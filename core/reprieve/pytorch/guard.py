@@ -98,6 +98,8 @@ class Guard:
 
     A framework that accumulates gradients for its user gives `optimizer_stepped`, which says
     whether the latest batch ended in an optimizer step. `run.step()` then counts only those.
+
+    `facts` are the framework's own settings, by name. A resume names those that have changed.
     """
 
     def __init__(
@@ -106,7 +108,9 @@ class Guard:
         settings: Mapping[str, Any],
         *,
         optimizer_stepped: Callable[[], bool] | None = None,
+        facts: Mapping[str, object] | None = None,
     ) -> None:
+        self._facts = facts or {}
         self._arguments = Arguments.check(state, settings)
         self._optimizer_stepped = optimizer_stepped
         self._entered = False
@@ -116,6 +120,12 @@ class Guard:
             raise ReprieveError("a guard can be entered only once; call guard() again")
         self._entered = True
         self._session = Session(self._arguments)
+        try:
+            for name, value in self._facts.items():
+                self._session.built.note(name, value, "the run goes on with the new value")
+        except BaseException as error:
+            self._session.close(error)
+            raise
         if self._optimizer_stepped is None:
             return Run(self._session)
         return _AccumulatingRun(self._session, self._optimizer_stepped)

@@ -46,6 +46,9 @@ class LoopEvents:
         for role, part in parts_of(loader).items():
             self._session.state.script.watch_data(f"{name or 'loader'}/{role}", part)
 
+    def is_in_state(self, value: object) -> bool:
+        return any(each is value for each in self._session.state.script.structure.objects.values())
+
     def on_skipped_loop(self) -> None:
         self.may_be_in_set_up = False
         self.remember_state()
@@ -110,4 +113,4 @@ class LoopEvents:
             self._next_look_at = began + (time.monotonic() - began) * _PATIENCE
         if steps >= self._next_step:
             self._next_step = steps + max(1, (steps - self._first_step) // 2)
-        return self._next_step
+        return steps + 1 if self._session.progress.look_for_prefetchers() else self._next_step

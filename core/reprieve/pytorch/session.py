@@ -115,7 +115,7 @@ class Session:
         if framework is None:
             self._inspector = ScriptInspector(
                 self.progress,
-                reached=lambda: self.state.reached() | self._named_missing,
+                reached=lambda: self.state.reached() | self.progress.reached() | self._named_missing,
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )

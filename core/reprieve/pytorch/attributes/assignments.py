@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import itertools
 import types
 from collections.abc import Collection, Iterator
 
+import attrs
+
 from reprieve.pytorch.attributes import rules
 from reprieve.util.caching import per_class
 
 _STORE_ATTR = bytes([dis.opmap["STORE_ATTR"]])
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 # A framework assigns these, but it is the user who changes them.
 _FOR_THE_USER = frozenset({"_hparams", "training"})
@@ -54,6 +58,43 @@ def owned_by_framework(kind: type) -> frozenset[str]:
     """Return the attributes that the framework's classes among the bases of `kind` assign."""
     bases = filter(rules.is_framework_class, kind.__mro__)
     return frozenset().union(*map(_assigned_by, bases)) - _FOR_THE_USER
+
+
+@attrs.frozen
+class Uses:
+    read: frozenset[str]  # An attribute that is only counted up, as by `+=`, is not among these.
+    assigned: frozenset[str]
+
+
+@functools.lru_cache(maxsize=256)
+def used_by(kind: type, method: str) -> Uses:
+    """Return the attributes, of any object, that a method and the methods that it calls use."""
+    read: set[str] = set()
+    assigned: set[str] = set()
+    pending = _code_of(kind, method)
+    seen = set(pending)
+    while pending:
+        code = pending.pop()
+        found = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        for previous, instruction in itertools.pairwise(dis.get_instructions(code)):
+            name, argument = instruction.opname, instruction.argval
+            if name == "STORE_ATTR":
+                assigned.add(argument)
+            elif name in _LOADS and previous.opname not in ("COPY", "DUP_TOP"):
+                read.add(argument)
+                found += _code_of(kind, argument)
+            elif name == "LOAD_GLOBAL" and argument in ("vars", "getattr"):
+                read.add("__dict__")
+        pending += set(found) - seen
+        seen.update(found)
+    return Uses(frozenset(read), frozenset(assigned))
+
+
+def _code_of(kind: type, name: str) -> list[types.CodeType]:
+    members = (vars(base).get(name) for base in kind.__mro__)
+    functions = (each.fget if isinstance(each, property) else each for each in members)
+    plain = (inspect.unwrap(each) for each in functions if isinstance(each, types.FunctionType))
+    return [each.__code__ for each in plain if hasattr(each, "__code__")]
 
 
 def guards_of(kind: type, names: Collection[str]) -> set[str]:

@@ -174,7 +174,7 @@ class Restorer:
     def _generator(self, saved: ObjectState, own_path: str) -> Any:
         inner = saved.state["state"].state
         if objects.kind_of(self._made.get(own_path)) != inner.kind:
-            self._made[own_path] = _new_generator(inner.kind, inner.state, saved.state["device"])
+            self._made[own_path] = new_generator(inner.kind, inner.state, saved.state["device"])
         self._done.add(own_path)
         return restore_value(self._made[own_path], inner, (own_path,))
 
@@ -242,7 +242,7 @@ def _fill_tensor(live: torch.Tensor, saved: torch.Tensor, *, has_moved: bool) ->
         target.copy_(saved)
 
 
-def _new_generator(kind: str, state: Any, device: str | None) -> Any:
+def new_generator(kind: str, state: Any, device: str | None) -> Any:
     """Make a generator that can take `state`. Only these classes are ever built."""
     if kind == "torch generator":
         return torch.Generator(device or "cpu")

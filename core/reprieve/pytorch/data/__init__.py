@@ -11,7 +11,10 @@ delivered. From the top down:
 
 `rebatch.py` and `reshard.py` convert a position for another batch size or world size. `identity.py`
 notices another dataset or split, and `key_digest.py` and `content.py` another order.
-`sampler.py` repeats a sampler's order, and `stateful_order.py` that of one with a state of its own.
+`sampler.py` repeats a sampler's order, and `library_order.py` and `stateful_order.py` restore what
+training has changed in it. `attribute_state.py` takes snapshots of the attributes of samplers,
+streams and datasets, and `attribute_history.py` keeps those that a resume builds batches from.
+`worker_drift.py` and `prefetching.py` warn of what is out of reach.
 
 Two things in this package are part of the checkpoint format, and are marked where they occur: the
 keys of every saved dict, and the arguments of every call of `seeding.derive`. Changing an argument

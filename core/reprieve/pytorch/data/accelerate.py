@@ -31,6 +31,7 @@ from reprieve.pytorch.data.source import (
     SavedPosition,
     Source,
     WrapperSource,
+    copy_now,
     length_of,
 )
 
@@ -259,6 +260,12 @@ class AccelerateSource(WrapperSource):
             "first_rows": self._first_rows,
             "beyond": self._extra_reads,
         }
+
+    def lazy_state(self) -> LazyState:
+        return copy_now(self.state_dict())
+
+    def restore_layout(self, state: Mapping[str, Any]) -> None:
+        self.inner.restore_layout(state["inner"])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._delivered_last_batch = state["ended"]

@@ -9,6 +9,7 @@ release a false warning.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import types
@@ -115,6 +116,9 @@ class _Hasher:
         self._note(tuple(tensor.shape))
         if not (tensor.is_cpu or self._read_devices):
             return
+        if _is_simple(tensor):  # This gives the same bytes as the rest, in a tenth of the time.
+            self._hash.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+            return
         tensor = tensor.detach()
         if tensor.numel() > _ELEMENTS:
             # `take` copies nothing but the chosen elements, whatever the strides.
@@ -145,6 +149,19 @@ class _Hasher:
             self._hash.update(array.flat[list(spaced(array.size, _ELEMENTS))].tobytes())
         else:  # The bytes would hold addresses, padding, or the folders of files.
             self.add(array.flat[list(spaced(array.size))].tolist(), depth, objects)
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is small, and its memory holds just its elements, in their order."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and 0 < tensor.numel() <= _ELEMENTS
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+        and tensor.data_ptr() != 0
+    )
 
 
 def attributes_of(value: object) -> dict[str, Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from reprieve.pytorch.data import accelerate, fabric
+from reprieve.pytorch.data.attribute_state import Following
 from reprieve.pytorch.data.iterable import IterableSource
 from reprieve.pytorch.data.map_style import MapStyleSource
 from reprieve.pytorch.data.sampler import MAX_NESTING
@@ -17,26 +19,31 @@ from reprieve.pytorch.state.objects import is_stateful
 from reprieve.util.log import log
 
 
-def source_for(loader: Any, seeds: Seeds, label: str, read_ahead: int = 2) -> Source:
+def source_for(
+    loader: Any, seeds: Seeds, label: str, following: Following, read_ahead: int = 2
+) -> Source:
     """Return the source that can resume `loader`. Messages call the loader by its `label`.
 
     `read_ahead` allows for the batch in training, and one that a framework reads ahead.
     """
     if accelerate.is_prepared(loader):
         read_ahead *= accelerate.group_size(loader)
-        inner = source_for(loader.base_dataloader, seeds, label, read_ahead)
+        following = attrs.evolve(following, may_read_ahead=True)
+        inner = source_for(loader.base_dataloader, seeds, label, following, read_ahead)
         return accelerate.AccelerateSource(loader, inner)
     if fabric.is_fabric_loader(loader):
-        return fabric.FabricSource(loader, source_for(fabric.unwrap(loader), seeds, label))
+        return fabric.FabricSource(
+            loader, source_for(fabric.unwrap(loader), seeds, label, following)
+        )
     if _can_be_rebuilt(loader):
         if not getattr(loader, "in_order", True):
             log.warning("%s has in_order=False, which cannot be resumed; it runs in order", label)
         if isinstance(loader.dataset, IterableDataset):
-            return IterableSource(loader.dataset, loader, seeds, label)
+            return IterableSource(loader.dataset, loader, seeds, label, following, read_ahead)
         # Only torchdata's loader can collect the state of a map-style dataset from its workers.
         collects_state = loader.num_workers and is_stateful(loader.dataset) and is_stateful(loader)
         if not collects_state:
-            return MapStyleSource(loader, seeds, label, read_ahead)
+            return MapStyleSource(loader, seeds, label, following, read_ahead)
     # What is left is read as a plain iterable. Its workers get the same seeds after a resume only
     # if they start anew in each pass, and the pass is replayed from its start.
     if getattr(loader, "num_workers", 0) and (
@@ -47,7 +54,7 @@ def source_for(loader: Any, seeds: Seeds, label: str, read_ahead: int = 2) -> So
             "resume; use a plain DataLoader if they draw anything",
             label,
         )
-    return IterableSource(loader, None, seeds, label)
+    return IterableSource(loader, None, seeds, label, following, read_ahead)
 
 
 def _can_be_rebuilt(loader: object) -> bool:

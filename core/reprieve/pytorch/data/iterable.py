@@ -8,8 +8,10 @@ digest of its samples shows whether it has given the same ones.
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -17,7 +19,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from reprieve.errors import ReprieveError
+from reprieve.pytorch.attributes.assignments import used_by
 from reprieve.pytorch.data import accelerate, rebatch
+from reprieve.pytorch.data.attribute_history import AttributeHistory
+from reprieve.pytorch.data.attribute_state import Following, Snapshot, warn_of_large
 from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
 from reprieve.pytorch.data.seeding import derive
@@ -27,16 +32,29 @@ from reprieve.pytorch.data.source import (
     SavedPosition,
     Seeds,
     batch_size_of,
-    copy_now,
     length_of,
     proportional_position,
     warn_of_own_batches,
     warn_of_unknown_split,
 )
-from reprieve.pytorch.data.stream_reader import Cursor, Mismatch, StreamReader, Stretch
+from reprieve.pytorch.data.stream_reader import Cursor, Mismatch, Remark, StreamReader, Stretch
 from reprieve.pytorch.inexact import warn_inexact
+from reprieve.pytorch.state.objects import is_stateful
 from reprieve.util.log import log
 from reprieve.util.progress_log import log_progress
+
+
+@attrs.frozen(kw_only=True)
+class _Extras:
+    """What a stream needs of its attributes, beside their `AttributeHistory`. It is stored."""
+
+    # In the main process, before the second batch. Lightning reads the first before its hooks.
+    second: Snapshot | None = None
+    # For each persistent worker, at the start and at the end of the pass.
+    starts: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    ends: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    keeps_workers: bool = False  # Whether the workers of the latest pass go on to the next.
+    large: Sequence[str] = ()  # The large attributes that had changed by the start of the pass.
 
 
 class IterableSource:
@@ -45,14 +63,26 @@ class IterableSource:
     KIND = "StreamSource"  # Checkpoints store this name.
 
     def __init__(
-        self, stream: Any, loader: DataLoader[Any] | None, seeds: Seeds, label: str
+        self,
+        stream: Any,
+        loader: DataLoader[Any] | None,
+        seeds: Seeds,
+        label: str,
+        following: Following,
+        read_ahead: int,
     ) -> None:
         self._stream = stream
         self._loader = loader
         self._label = label
         # A stream orders itself, so one seed decides both its order and its noise.
         self._seed = seeds.order if loader is None else seeds.noise
-        self._reader = StreamReader(stream, loader, self._seed)
+        whole = stream.dataset if accelerate.is_sliced(stream) else stream
+        self._attributes = following.follow([whole, None if loader is None else loader.collate_fn])
+        self._attributes.changed_large()  # This takes them as they were built.
+        self._history = AttributeHistory(self._attributes, following, read_ahead, restores=True)
+        self._extras = _Extras()
+        self._has_named_left_out = False
+        self._reader = StreamReader(stream, loader, self._seed, self._attributes)
         self._cursors: list[Cursor] = []
         self._stretches: list[Stretch] = []  # What this pass has read at earlier batch sizes.
         self._rebatched: RebatchedPass | None = None
@@ -67,12 +97,17 @@ class IterableSource:
         return self._has_started and not self._workers
 
     @property
+    def _is_persistent(self) -> bool:
+        return self._loader is not None and self._loader.persistent_workers
+
+    @property
     def _is_sequence(self) -> bool:
         return isinstance(self._stream, (Sequence, torch.Tensor))
 
     def batches(self, pass_number: int, start: int) -> Generator[Any]:
         # At a larger batch size, a pass that has begun may be at position 0.
-        if not start and not (self._rebatched and self._rebatched.pass_number == pass_number):
+        is_resumed = bool(start or (self._rebatched and self._rebatched.pass_number == pass_number))
+        if not is_resumed:
             self._reset_cursors()
         elif self._workers != self._configured_workers:
             log.warning(
@@ -81,38 +116,105 @@ class IterableSource:
                 self._label,
                 self._workers,
             )
-        self._reader.start_cursors = () if self._is_read_in_place else list(self._cursors)
+        cursors = [cursor.for_resume() for cursor in self._cursors]
+        self._reader.start_cursors = () if self._is_read_in_place else cursors
         self._reader.start_stretches = self._stretches
         self._reader.pass_number.fill_(pass_number)
-        to_replay = sum(
-            cursor.count for cursor in self._cursors if cursor.state is None and not cursor.ended
-        )
+        to_replay = sum(each.count for each in cursors if each.state is None and not each.ended)
         self._warn_of_replay(pass_number, to_replay)
-        items = iter(self._items(pass_number))
+        prepare_worker = self._prepare_attributes(is_resumed=is_resumed, replays=to_replay > 0)
+        items = iter(self._items(pass_number, prepare_worker))
         self._has_started = True
         reached_end = False
         try:
             if to_replay:
                 items = self._skip_replayed(items, to_replay)
-            for header, batch in items:
-                if header.cursor is not None:
-                    self._cursors[header.worker] = header.cursor
-                    if header.has_batch:
-                        yield batch
+            batches = self._delivered(items, is_first=not is_resumed or start == 1)
+            if not self._workers:
+                self._history.catch_up()
+                batches = self._history.reading(batches)
+            yield from batches
             reached_end = True
         finally:
             if self._workers and not reached_end:
                 # The workers have read ahead of the cursors, so the next pass needs new workers.
                 self.close()
+        if self._persistent_loader is not None:
+            self._extras = attrs.evolve(self._extras, keeps_workers=True)
+
+    def _delivered(self, items: Iterator[Any], *, is_first: bool) -> Iterator[Any]:
+        """`is_first` says that the pass has not yet read its second batch."""
+        cursors = self._cursors
+        awaits_second = is_first and not self._workers
+        while True:
+            if awaits_second and cursors[0].count:
+                awaits_second = False
+                self._extras = attrs.evolve(self._extras, second=self._attributes.capture())
+            item = next(items, None)
+            if item is None:
+                return
+            header, batch = item
+            if header.cursor is not None:
+                cursors[header.worker] = header.cursor
+                if type(header) is Remark:
+                    self._take_remark(header)
+                if header.has_batch:
+                    yield batch
+
+    def _take_remark(self, remark: Remark) -> None:
+        if remark.final is not None:
+            ends = {**self._extras.ends, remark.worker: remark.final}
+            self._extras = attrs.evolve(self._extras, ends=ends)
+        if remark.left_out is not None and not self._has_named_left_out:
+            self._has_named_left_out = True
+            log.warning(
+                "reading %s changes %r, which the stream's state_dict() leaves out, so a resume "
+                "reads the pass again up to where it was. To resume at once, add it to that "
+                "state, or set ignore=[%r] if a resume does not need it",
+                self._label,
+                remark.left_out,
+                remark.left_out,
+            )
+
+    def _prepare_attributes(self, *, is_resumed: bool, replays: bool) -> Callable[[], None] | None:
+        """Note or restore the attributes that a pass starts from. Return what its workers call."""
+        history, extras = self._history, self._extras
+        is_saved_pass = history.begin_pass(is_resumed=is_resumed)
+        if not self._has_started:
+            self._attributes.warn_if_lost(extras.large)
+        keeps_workers = extras.keeps_workers and self._is_persistent and not is_resumed
+        if not is_resumed:
+            starts = extras.ends if keeps_workers else {}
+            self._extras = extras = _Extras(starts=starts, large=self._lost_large())
+        if not self._workers:
+            if not is_saved_pass:
+                history.start = self._attributes.capture()
+            elif replays and history.start is not None:
+                self._attributes.restore(history.start)
+            return None
+        self._reader.start_attributes = {**extras.starts, **extras.ends}
+        return history.start_workers(as_saved=is_saved_pass or keeps_workers)
+
+    def _lost_large(self) -> list[str]:
+        """Warn of large attributes that have changed. No resume repeats a stream's old passes."""
+        paths = self._attributes.changed_large()
+        # What the stream makes anew in each pass needs no saving.
+        whole = self._stream.dataset if accelerate.is_sliced(self._stream) else self._stream
+        methods = ("__iter__", "__next__", "set_epoch")
+        remade = {name for each in methods for name in used_by(type(whole), each).assigned}
+        paths = [path for path in paths if path.split("/")[1] not in remade]
+        for path in paths:
+            warn_of_large(path)
+        return paths
 
     def _reset_cursors(self) -> None:
         """Set the cursors for a new pass. A stream that outlives a pass keeps its state."""
         self._stretches, self._rebatched = [], None
-        has_persistent_workers = self._loader is not None and self._loader.persistent_workers
-        keeps_state = has_persistent_workers or not self._workers
+        keeps_state = self._is_persistent or not self._workers
         if self._workers != self._configured_workers:
             self._workers = self._configured_workers
             self._persistent_loader = None
+            self._extras = _Extras()
             keeps_state = False
         if keeps_state and self._cursors:
             self._cursors = [Cursor(state=cursor.state) for cursor in self._cursors]
@@ -126,7 +228,7 @@ class IterableSource:
                 "pass again up to where it was; if that takes too long, shuffle the files instead",
                 self._label,
             )
-        elif to_replay and not self._is_sequence:
+        elif to_replay and not self._is_sequence and not is_stateful(self._stream):
             log.warning(
                 "%s has no state_dict(), so it is read again up to batch %d; give the "
                 "stream state_dict() and load_state_dict() to resume at once",
@@ -134,25 +236,28 @@ class IterableSource:
                 to_replay,
             )
 
-    def _items(self, pass_number: int) -> Iterable[Any]:
+    def _items(self, pass_number: int, prepare_worker: Callable[[], None] | None) -> Iterable[Any]:
         """Return the reader, inside a DataLoader if there are workers to run or batches to pin."""
         loader, reader, workers = self._loader, self._reader, self._workers
         if loader is None or not (workers or pins_memory(loader)):
             return reader
         if not (workers and loader.persistent_workers):
             seed = derive(self._seed, pass_number)
-            return rebuild_loader(loader, reader, seed=seed, num_workers=workers)
+            return rebuild_loader(
+                loader, reader, seed=seed, num_workers=workers, prepare_worker=prepare_worker
+            )
         if self._persistent_loader is None:
             reader.pass_number.share_memory_()
             self._persistent_loader = rebuild_loader(
-                loader, reader, seed=self._seed, num_workers=workers
+                loader, reader, seed=self._seed, num_workers=workers, prepare_worker=prepare_worker
             )
         return self._persistent_loader
 
     def _skip_replayed(self, items: Iterator[Any], to_replay: int) -> Iterator[Any]:
-        """Yield `items` without the placeholders that stand for replayed batches."""
+        """Read past the placeholders that stand for replayed batches, and return the rest."""
         # One worker may deliver a new batch while another one is still replaying.
         held_back = []
+        second = None if self._workers else self._extras.second
         differs = False
         with log_progress(f"replaying {self._label}", to_replay) as advance:
             for header, batch in items:
@@ -160,6 +265,9 @@ class IterableSource:
                     advance(1)
                     to_replay -= 1
                     differs = differs or isinstance(header, Mismatch)
+                    if second is not None:
+                        self._attributes.restore(second)
+                        second = None
                 else:
                     held_back.append((header, batch))
                 if not to_replay:
@@ -176,8 +284,7 @@ class IterableSource:
                 "load_state_dict()",
                 self._label,
             )
-        yield from held_back
-        yield from items
+        return itertools.chain(held_back, _rest_of(items))
 
     def split_info(self, pass_number: int) -> dict[str, Any]:
         stream = self._stream
@@ -194,6 +301,20 @@ class IterableSource:
         return info
 
     def reshard(self, saved: SavedPosition) -> NewPosition:
+        new = self._new_position(saved)
+        record = saved.state.get("attributes")
+        if saved.is_resized and not (
+            saved.same_attributes_on_all_ranks or saved.split_info.get("whole")
+        ):
+            record = None
+            warn_inexact(
+                "the attributes of %s differed between the ranks, and the world size has changed, "
+                "so whatever training has changed in them is lost",
+                self._label,
+            )
+        return attrs.evolve(new, state={**new.state, "attributes": record})
+
+    def _new_position(self, saved: SavedPosition) -> NewPosition:
         old_split, new_split = saved.split_info, self.split_info(saved.pass_number)
         cursors = [Cursor.from_state(cursor) for cursor in saved.state["cursors"]]
         has_state = any(cursor.state is not None for cursor in cursors)
@@ -265,17 +386,32 @@ class IterableSource:
         return _at_cursors(saved, cursors, position, is_exact=False)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._is_read_in_place:
-            cursor = attrs.evolve(self._cursors[0], state=self._reader.stream_state())
-            return _state_of(self._workers, [cursor], self._stretches, self._rebatched)
-        return _state_of(self._workers, self._cursors, self._stretches, self._rebatched)
+        return self._lazy_state(copies=False)()
 
     def lazy_state(self) -> LazyState:
+        return self._lazy_state(copies=True)
+
+    def _lazy_state(self, *, copies: bool) -> LazyState:
+        cursors = list(self._cursors)
         if self._is_read_in_place and self._reader.has_usable_state():
-            return copy_now(self.state_dict())
-        return functools.partial(
-            _state_of, self._workers, list(self._cursors), self._stretches, self._rebatched
+            state = self._reader.stream_state()
+            cursors = [attrs.evolve(cursors[0], state=copy.deepcopy(state) if copies else state)]
+        place = functools.partial(
+            _state_of, self._workers, cursors, self._stretches, self._rebatched
         )
+        history, extras = self._history.lazy_record(is_read_ahead=copies), self._extras
+
+        def with_attributes() -> dict[str, Any]:
+            record = history()
+            # Checkpoints store these keys, so they must never change. Earlier releases lack them.
+            more = {"stream": attrs.asdict(extras, recurse=False)}
+            return place() | {"attributes": record and record | more}
+
+        return with_attributes
+
+    def restore_layout(self, state: Mapping[str, Any]) -> None:
+        now = (state.get("attributes") or {}).get("now", {})
+        self._attributes.restore({key: now[key] for key in now if key.endswith("/batch_size")})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.close()
@@ -284,9 +420,18 @@ class IterableSource:
         self._cursors = [Cursor.from_state(cursor) for cursor in state["cursors"]]
         self._stretches = [Stretch.from_state(stretch) for stretch in state.get("stretches", [])]
         self._rebatched = RebatchedPass.from_state(state.get("rebatched"))
+        record = state.get("attributes")
+        self._history.load(record)
+        self._extras = _Extras(**record["stream"]) if record else _Extras()
 
     def close(self) -> None:
         self._persistent_loader = None
+
+
+def _rest_of(items: Iterator[Any]) -> Iterator[Any]:
+    """Yield what is left. `iter` is not called, since it would start persistent workers over."""
+    while (item := next(items, None)) is not None:
+        yield item
 
 
 def _state_of(

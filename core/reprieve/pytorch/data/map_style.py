@@ -11,20 +11,23 @@ import collections
 import copy
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from reprieve.pytorch.data import rebatch
+from reprieve.pytorch.data import rebatch, worker_drift
+from reprieve.pytorch.data.attribute_history import AttributeHistory
+from reprieve.pytorch.data.attribute_state import AttributeState, Following
 from reprieve.pytorch.data.key_digest import RunningDigest, batch_digest, digest_of_all
+from reprieve.pytorch.data.library_order import LibraryOrder
 from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
 from reprieve.pytorch.data.reshard import ReshardedPass, SamplerSplit, SavedSplit, expected_keys
 from reprieve.pytorch.data.sampler import LazyRecord, SamplerOrder, is_from_library
-from reprieve.pytorch.data.sampler_state import SamplerState
+from reprieve.pytorch.data.sampler_state import SamplerState, without_attributes
 from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import (
     LazyState,
@@ -42,26 +45,32 @@ from reprieve.pytorch.data.stateful_order import StatefulOrder, moved_record
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state.objects import is_stateful
 
-# The seed of a batch, and the dataset keys of its samples.
-BatchRequest = tuple[int, Any]
+# The seed of a batch, the dataset keys of its samples, and whether `worker_drift` is to check it.
+BatchRequest = tuple[int, Any, bool]
+
+_END = object()
 
 
 class _BatchDataset(Dataset[Any]):
     """Builds a collated batch for each request, as the user's DataLoader would build it."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], attributes: AttributeState) -> None:
+        self._attributes = attributes
         self.user_dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
 
     def __getitem__(self, request: BatchRequest) -> Any:
-        seed, keys = request
+        seed, keys, is_checked = request
+        if is_checked:
+            build = functools.partial(self.build, seed, keys)
+            return worker_drift.build_and_check(self._attributes, build)
         if get_worker_info() is None:
-            return call_seeded(seed, self._build, keys)
-        seed_all(seed)  # A worker has no random state that needs to be put back.
-        return self._build(keys)
+            return call_seeded(None, self.build, seed, keys)
+        return self.build(seed, keys)  # A worker has no random state that needs to be put back.
 
-    def _build(self, keys: Any) -> Any:
+    def build(self, seed: int, keys: Any) -> Any:
+        seed_all(seed)
         dataset = self.user_dataset
         if not self._is_batched:
             return self._collate(dataset[keys])
@@ -84,22 +93,36 @@ class MapStyleSource:
 
     KIND = "IndexedSource"  # Checkpoints store this name.
 
-    def __init__(self, loader: DataLoader[Any], seeds: Seeds, label: str, read_ahead: int) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        seeds: Seeds,
+        label: str,
+        following: Following,
+        read_ahead: int,
+    ) -> None:
         self._loader = loader
         self._seeds = seeds
         self._label = label
         self._sampler: Any = loader.batch_sampler
         if self._sampler is None:
             self._sampler = loader.sampler
-        self._order = SamplerOrder(self._sampler, seeds.order, label)
-        if not is_from_library(self._sampler) and (state := SamplerState(self._sampler, label)):
+        # The run restores the dataset and the collator, which is enough if nothing reads ahead.
+        is_followed = loader.num_workers or following.may_read_ahead
+        attributes = following.follow([loader.dataset, loader.collate_fn] if is_followed else [])
+        self._history = AttributeHistory(attributes, following, read_ahead, restores=False)
+        self._worker_passes = 0
+        state = self._sampler_state = SamplerState(self._sampler, label, following)
+        self._order: SamplerOrder
+        if is_from_library(self._sampler):
+            self._order = LibraryOrder(self._sampler, seeds.order, label, state)
+        else:
             read_ahead += loader.num_workers * (loader.prefetch_factor or 0)
             self._order = StatefulOrder(self._sampler, seeds.order, label, state, read_ahead)
-        self._split = SamplerSplit.of(self._sampler)
         self._resharded: ReshardedPass | None = None
         self._global_orders: dict[int, Sequence[Any]] = {}  # That pass's order, by its number.
         self._rebatched: RebatchedPass | None = None
-        self._dataset = _BatchDataset(loader)
+        self._dataset = _BatchDataset(loader, attributes)
         self._request_sampler = _RequestSampler()
         self._persistent_loader: DataLoader[Any] | None = None
         self._last_keys: Any = None  # The keys of the last batch that was delivered.
@@ -115,30 +138,80 @@ class MapStyleSource:
             and not isinstance(loader.dataset, torch.nn.Module)
         )
 
+    @property
+    def _split(self) -> SamplerSplit | None:
+        return SamplerSplit.of(self._sampler)  # Training may change the batch size.
+
     def batches(self, pass_number: int, start: int) -> Generator[Any]:
         batch_keys = self._keys_from(pass_number, start)
         pass_seed = derive(self._seeds.noise, pass_number)
-        note_delivered = self._delivered.add
-        if not self._loader.num_workers and not pins_memory(self._loader):
-            for index, keys in enumerate(batch_keys, start):
-                self._last_keys = keys
-                note_delivered(keys)
-                yield self._dataset[batch_seed(pass_seed, index), keys]
+        history, has_workers = self._history, self._loader.num_workers > 0
+        is_saved_pass = history.begin_pass(is_resumed=start > 0)
+        if has_workers:
+            loader = self._loader_for(pass_seed, is_saved_pass=is_saved_pass)
+            yield from self._through_loader(loader, batch_keys, pass_seed, start)
             return
+        history.catch_up()
+        if pins_memory(self._loader):
+            loader = self._rebuild(pass_seed, None)
+            yield from history.reading(self._through_loader(loader, batch_keys, pass_seed, start))
+        else:
+            yield from history.reading(self._in_process(batch_keys, pass_seed, start))
 
+    def _in_process(self, batch_keys: Iterator[Any], pass_seed: int, start: int) -> Generator[Any]:
+        order, build, note_delivered = self._order, self._dataset.build, self._delivered.add
+
+        def draw_and_build(index: int) -> Any:
+            order.is_random_state_kept = True
+            try:
+                keys = next(batch_keys, _END)
+            finally:
+                order.is_random_state_kept = False
+            if keys is _END:
+                return _END
+            self._last_keys = keys
+            note_delivered(keys)
+            return build(batch_seed(pass_seed, index), keys)
+
+        # The first draw opens the sampler, whose `set_epoch` may use the global generators.
+        batch_keys = itertools.chain(list(itertools.islice(batch_keys, 1)), batch_keys)
+        for index in itertools.count(start):
+            if (batch := call_seeded(None, draw_and_build, index)) is _END:
+                return
+            yield batch
+
+    def _through_loader(
+        self, loader: DataLoader[Any], batch_keys: Iterator[Any], pass_seed: int, start: int
+    ) -> Generator[Any]:
         # The DataLoader prefetches, so it asks for keys well before it delivers their batch.
         in_flight: collections.deque[Any] = collections.deque()
+        note_delivered = self._delivered.add
+        checks = self._should_check_workers()
 
         def requests() -> Iterator[BatchRequest]:
             for index, keys in enumerate(batch_keys, start):
                 in_flight.append(keys)
-                yield batch_seed(pass_seed, index), keys
+                yield batch_seed(pass_seed, index), keys, checks and index == start
 
         self._request_sampler.requests = requests()
-        for batch in self._loader_for(pass_seed):
+        for index, batch in enumerate(loader):
             self._last_keys = in_flight.popleft()
             note_delivered(self._last_keys)
-            yield batch
+            yield self._checked(batch) if checks and not index else batch
+
+    def _should_check_workers(self) -> bool:
+        """Check ever more rarely. An evaluation is not resumed, so its new workers do no harm."""
+        loader = self._loader
+        if not (loader.num_workers and (loader.persistent_workers or torch.is_grad_enabled())):
+            return False
+        self._worker_passes += 1
+        return not self._worker_passes & (self._worker_passes - 1)
+
+    def _checked(self, result: list[Any]) -> Any:
+        batch, culprit = result
+        if culprit is not None:
+            worker_drift.warn_of_drift(self._label, culprit)
+        return batch
 
     def _keys_from(self, pass_number: int, start: int) -> Iterator[Any]:
         """Return the keys of each batch of a pass, from batch `start` on."""
@@ -197,21 +270,23 @@ class MapStyleSource:
                 self._label,
             )
 
-    def _loader_for(self, pass_seed: int) -> DataLoader[Any]:
+    def _loader_for(self, pass_seed: int, *, is_saved_pass: bool) -> DataLoader[Any]:
         if not self._loader.persistent_workers:
-            return self._rebuild(pass_seed)
+            return self._rebuild(pass_seed, self._history.start_workers(as_saved=is_saved_pass))
         if self._persistent_loader is None:
             # Persistent workers start in another pass after a resume, so their base seed must not
             # depend on the pass.
-            self._persistent_loader = self._rebuild(self._seeds.noise)
+            prepare = self._history.start_workers(as_saved=True)
+            self._persistent_loader = self._rebuild(self._seeds.noise, prepare)
         return self._persistent_loader
 
-    def _rebuild(self, seed: int) -> DataLoader[Any]:
+    def _rebuild(self, seed: int, prepare_worker: Callable[[], None] | None) -> DataLoader[Any]:
         return rebuild_loader(
             self._loader,
             self._dataset,
             seed=seed,
             num_workers=self._loader.num_workers,
+            prepare_worker=prepare_worker,
             sampler=self._request_sampler,
         )
 
@@ -242,13 +317,10 @@ class MapStyleSource:
         # The saved digests are of batches that this rank will not come across.
         forgotten = {"mark": None, "keys": None, "rest": None, "rebatched": None}
         state: dict[str, Any] = {**saved.state, **forgotten, "sizes": sizes}
-        if saved.is_resized and state.get("sampler") and not saved.same_sampler_on_all_ranks:
-            state["sampler"] = None
-            warn_inexact(
-                "the sampler of %s had another state on each rank, and the world size has changed, "
-                "so what training has changed in it is lost",
-                self._label,
-            )
+        if saved.is_resized and not saved.same_attributes_on_all_ranks:
+            state["attributes"] = None
+        if saved.is_resized and state.get("sampler"):
+            state["sampler"] = self._resized_record(state["sampler"], saved)
         if not saved.is_open:
             return NewPosition(state=state, position=saved.position)
         if old_size and new_size and self._keeps_own_order(saved):
@@ -270,6 +342,20 @@ class MapStyleSource:
         else:
             return NewPosition(state=state, position=position)
         return NewPosition(state=state, position=position, is_exact=False)
+
+    def _resized_record(self, record: Mapping[str, Any], saved: SavedPosition) -> Any:
+        has_own_state = any(name.startswith("own") for name in record["states"]["now"])
+        if has_own_state and saved.same_sampler_on_all_ranks:
+            return without_attributes(record)  # They may be derived from the old rank.
+        if saved.same_sampler_on_all_ranks and saved.same_attributes_on_all_ranks:
+            return record
+        if has_own_state or record["states"]["now"].get("attributes"):
+            warn_inexact(
+                "the sampler of %s had another state on each rank, and the world size has changed, "
+                "so whatever training has changed in it is lost",
+                self._label,
+            )
+        return None
 
     def _may_be_split(self, saved: SavedPosition) -> bool:
         """A loader that is not known to be split, and keeps its length, is taken not to be."""
@@ -361,6 +447,7 @@ class MapStyleSource:
             self._resharded,
             self._rebatched,
             self._order.lazy_record(),
+            self._history.lazy_record(is_read_ahead=copies),
             copy.deepcopy(dataset_state) if copies and self._saves_dataset else dataset_state,
         )
 
@@ -371,10 +458,11 @@ class MapStyleSource:
         resharded: ReshardedPass | None,
         rebatched: RebatchedPass | None,
         record: LazyRecord,
+        attributes: LazyRecord,
         dataset_state: Any,
     ) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change. Those of earlier releases lack
-        # "keys", "rebatched", "sizes" and "sampler".
+        # "keys", "rebatched", "sizes", "sampler" and "attributes".
         return {
             "mark": self._saved_digest if last_keys is None else batch_digest(last_keys),
             "keys": self._saved_delivered if last_keys is None else delivered,
@@ -384,6 +472,7 @@ class MapStyleSource:
             "sizes": dict(self._order.earlier_sizes),
             "dataset": dataset_state,
             "sampler": record(),
+            "attributes": attributes(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -393,8 +482,26 @@ class MapStyleSource:
         self._resharded = ReshardedPass.from_state(state["rest"]) if state.get("rest") else None
         self._rebatched = RebatchedPass.from_state(state.get("rebatched"))
         self._order.reset(state["cut"], state.get("sizes", {}), state.get("sampler"))
+        if state.get("attributes") and state["attributes"]["start"] is not None:
+            self.close()  # Any workers that set-up code has started are not like the saved ones.
+        start = self._history.start
+        self._history.load(state.get("attributes"))
+        if self._persistent_loader is not None:
+            self._history.start = start
         if state["dataset"] is not None:
             self._dataset.user_dataset.load_state_dict(state["dataset"])
+
+    def restore_layout(self, state: Mapping[str, Any]) -> None:
+        if state.get("sampler"):
+            self._sampler_state.attributes.restore(
+                {
+                    path: entry
+                    for path, entry in state["sampler"]["states"]["now"]
+                    .get("attributes", {})
+                    .items()
+                    if path.endswith("/batch_size")
+                }
+            )
 
     def close(self) -> None:
         self._persistent_loader = None

@@ -12,7 +12,9 @@ import torch
 
 from reprieve.errors import ReprieveError
 from reprieve.pytorch.data import dispatch
+from reprieve.pytorch.data.attribute_state import Following
 from reprieve.pytorch.data.identity import DataIdentity
+from reprieve.pytorch.data.prefetching import PrefetchWatch
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.data.source import LazyState, SavedPosition, Seeds, batch_size_in
 from reprieve.pytorch.inexact import warn_changed
@@ -33,6 +35,7 @@ class RunContext:
     may_restart_streams: bool  # Whether a stream may start its pass again on another world size.
     on_training_batch: Callable[[], None]  # Called for each batch drawn with gradients enabled.
     observe_draw: DrawObserver | None
+    following: Following = attrs.field(factory=Following)
 
 
 class PassTracker(Generic[T]):
@@ -71,7 +74,7 @@ class PassTracker(Generic[T]):
             order=derive(run.seed, name, "order", self._order_salt),
             noise=derive(run.seed, name, "noise", dispatch.data_parallel_rank(loader, run.rank)),
         )
-        self._source = dispatch.source_for(loader, seeds, self.label)
+        self._source = dispatch.source_for(loader, seeds, self.label, run.following)
         self._batches: Generator[T] | None = None
 
         self.pass_number = first_pass - 1  # The pass that is open, or else the last one.
@@ -86,7 +89,15 @@ class PassTracker(Generic[T]):
         # split over the ranks. A framework's own count of batches is then out of date.
         self.was_moved = False
 
+        # A framework's own read-ahead is allowed for.
+        self._looks_for_prefetcher = not run.following.hosted
+        self._prefetch_watch: PrefetchWatch | None = None
+
         self._fresh_state = self._place()
+        self._is_resumed = bool(saved)
+        if saved and saved["kind"] == self._source.KIND:
+            self._source.restore_layout(saved["source"])
+            self._fresh_state["spread"] = self._source.split_info(self.pass_number)
         self._initial_state: Mapping[str, Any] = saved or self._fresh_state
         if saved and saved["kind"] == self._source.KIND and self._is_split_differently(saved):
             self._initial_state = self._reshard(saved)
@@ -116,6 +127,8 @@ class PassTracker(Generic[T]):
                 self.is_open = True
             self._batches = self._source.batches(self.pass_number, self.position)
             self.has_drawn = True
+            if self._looks_for_prefetcher:
+                self._prefetch_watch = PrefetchWatch(self.label, self.position)
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -125,6 +138,13 @@ class PassTracker(Generic[T]):
         if torch.is_grad_enabled():
             self._run.on_training_batch()
         return (batch,)
+
+    def look_for_prefetcher(self) -> bool:
+        """Call this at a step. Returns whether it is to be called at the next step too."""
+        watch = self._prefetch_watch
+        if watch is not None and (not self.is_open or watch.at_step(self.position)):
+            self._prefetch_watch, self._looks_for_prefetcher = None, not self.is_open
+        return self._prefetch_watch is not None
 
     def end_pass(self) -> None:
         self.is_open = False
@@ -140,8 +160,8 @@ class PassTracker(Generic[T]):
         self._load(self._fresh_state)
 
     def rewind_to_start_of_attempt(self) -> None:
-        """Undo what set-up code has drawn, such as a look at the first batch."""
-        if self.has_drawn and not self.is_one_shot:
+        """Undo what set-up code has drawn, or has done to a restored sampler or stream."""
+        if (self.has_drawn or self._is_resumed) and not self.is_one_shot:
             self.active_loop = None
             self._close_batches()
             self._load(self._initial_state)
@@ -241,6 +261,7 @@ class PassTracker(Generic[T]):
                 is_own="moved" not in saved or self._run.rank == 0,
                 same_on_all_ranks=saved.get("moved", {}).get("alike", False),
                 same_sampler_on_all_ranks=saved.get("moved", {}).get("samplers_alike", True),
+                same_attributes_on_all_ranks=saved.get("moved", {}).get("attributes_alike", True),
                 may_restart=self._run.may_restart_streams,
             )
         )

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +22,7 @@ import torch
 from reprieve.errors import SettingError
 from reprieve.event import Finding
 from reprieve.pytorch import inexact, rng
+from reprieve.pytorch.data.attribute_state import Following
 from reprieve.pytorch.data.epoch_loop import EpochLoop
 from reprieve.pytorch.data.loader import Loader
 from reprieve.pytorch.data.passes import DrawObserver, PassTracker, RunContext
@@ -29,6 +31,8 @@ from reprieve.settings import Settings
 from reprieve.util import units
 
 T = TypeVar("T")
+
+_FOLLOWED_ATTRIBUTE = re.compile(r"/(attributes|large)(/|$)")
 
 
 class LoopListener(Protocol):
@@ -40,6 +44,8 @@ class LoopListener(Protocol):
     def on_last_step(self, step: int) -> None: ...
 
     def on_loader(self, name: str, loader: object) -> None: ...
+
+    def is_in_state(self, value: object) -> bool: ...
 
     def on_skipped_loop(self) -> None:
         """The script has come to a main loop that was over before the checkpoint."""
@@ -68,6 +74,12 @@ class Progress:
         listener: LoopListener,
         observe_draw: DrawObserver | None,
     ) -> None:
+        self._following = Following(
+            is_in_state=listener.is_in_state,
+            ignore=settings.ignore,
+            hosted=hosted,
+            may_read_ahead=hosted,
+        )
         self._counter = counter
         self._rank = rank
         self._settings = settings
@@ -157,6 +169,7 @@ class Progress:
             may_restart_streams="loader" in self._settings.per_rank,
             on_training_batch=self._note_training_batch,
             observe_draw=self._observe_draw,
+            following=self._following,
         )
         saved = self._saved_loaders.get(key)
         first_pass = first_pass or self._first_epoch
@@ -193,6 +206,21 @@ class Progress:
             name: state for name, state in self._saved_loaders.items() if name in but
         }
 
+    def reached(self) -> set[int]:
+        """Return the ids of the samplers, the streams and their parts, which the loaders restore."""
+        return self._following.reached()
+
+    def rewind_loaders(self) -> None:
+        """Undo what a framework's start-up hooks have done to the loaders that it has not read."""
+        for tracker in self._trackers.values():
+            if not tracker.has_drawn:
+                tracker.rewind_to_start_of_attempt()
+
+    def look_for_prefetchers(self) -> bool:
+        """Call this at a step. Returns whether it is to be called at the next step too."""
+        watching = [each for each in self._trackers.values() if each.look_for_prefetcher()]
+        return bool(watching)
+
     def hold(self) -> None:
         """Until `release`, save the loaders as they are now, whatever is drawn from them."""
         self._held_loaders = {name: each.lazy_state() for name, each in self._trackers.items()}
@@ -224,13 +252,16 @@ class Progress:
         """
         for name, saved in self._saved_loaders.items():
             source_path = f".progress/loaders/{name}/source"
-            is_same = not any(path.startswith(source_path) for path in differing)
-            was_same = saved.get("moved", {}).get("alike", True)
-            samplers_alike = saved.get("moved", {}).get("samplers_alike", True) and not any(
-                path.startswith(source_path) and "/sampler/states" in path for path in differing
-            )
+            paths = [path for path in differing if path.startswith(source_path)]
+            own = [path for path in paths if not _FOLLOWED_ATTRIBUTE.search(path, len(source_path))]
             # Checkpoints store these keys, so they must never change.
-            saved["moved"] = {"alike": is_same and was_same, "samplers_alike": samplers_alike}
+            alike = {
+                "alike": not own,
+                "samplers_alike": not any("/sampler/states" in path for path in own),
+                "attributes_alike": len(own) == len(paths),
+            }
+            earlier = saved.get("moved", {})
+            saved["moved"] = {key: each and earlier.get(key, True) for key, each in alike.items()}
 
     def is_repeating_passes(self) -> bool:
         """Whether the script, entered from the top, is asking for passes that it has had."""

@@ -29,11 +29,13 @@ def rebuild_loader(
     *,
     seed: int,
     num_workers: int,
+    prepare_worker: Callable[[], None] | None,
     sampler: Iterable[Any] | None = None,
 ) -> DataLoader[Any]:
     """Return a DataLoader over `dataset`, with the worker and pinning options of `original`.
 
     Each item of `dataset` is a whole batch, and `dataset.user_dataset` is the dataset it wraps.
+    Each worker calls `prepare_worker` before the `worker_init_fn` of the script.
     """
     worker_options: dict[str, Any] = {}
     if num_workers:
@@ -45,7 +47,9 @@ def rebuild_loader(
             "prefetch_factor": original.prefetch_factor,
             "multiprocessing_context": original.multiprocessing_context,
             "timeout": original.timeout,
-            "worker_init_fn": functools.partial(_init_worker, original.worker_init_fn),
+            "worker_init_fn": functools.partial(
+                _init_worker, prepare_worker, original.worker_init_fn
+            ),
         }
     return DataLoader(
         dataset,
@@ -65,8 +69,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _init_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+def _init_worker(
+    prepare: Callable[[], None] | None, user_init: Callable[[int], None] | None, worker_id: int
+) -> None:
     info: Any = get_worker_info()
     private_api.show_worker_dataset(info.dataset.user_dataset)
+    if prepare is not None:
+        prepare()
     if user_init is not None:
         user_init(worker_id)

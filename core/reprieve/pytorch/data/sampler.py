@@ -14,7 +14,7 @@ import xxhash
 from torch.utils.data import Dataset
 
 from reprieve.pytorch.data.rebatch import only_groups, with_batch_size
-from reprieve.pytorch.data.seeding import call_seeded, derive
+from reprieve.pytorch.data.seeding import call_seeded, derive, draw_seed, seed_all
 from reprieve.pytorch.data.source import set_epoch
 from reprieve.util.progress_log import log_progress
 
@@ -51,6 +51,8 @@ class SamplerOrder:
         self.earlier_sizes: dict[int, int] = {}
         # Whether a resumed pass goes on as it would have, or None if only its keys can tell.
         self.is_repeated: bool | None = None
+        # Whether the caller of the next draw puts the global generators back, which is costly.
+        self.is_random_state_kept = False
 
     def reset(
         self,
@@ -60,7 +62,7 @@ class SamplerOrder:
     ) -> None:
         """Take the sampler to be before its first pass, and set what a replay is to draw.
 
-        `record` is what `lazy_record` gave. It is of use only to a `StatefulOrder`.
+        `record` is what `lazy_record` gave. It is of use only to a subclass.
         """
         self._next_pass = 0
         self.partial_passes = dict(partial_passes)
@@ -118,7 +120,12 @@ class SamplerOrder:
         """Run a custom sampler. It may draw from the global generators in any call of `next`."""
         iterator = call_seeded(derive(self._seed, pass_number), iter, sampler)
         for index in itertools.count(first_index):
-            keys = call_seeded(derive(self._seed, pass_number, index), next, iterator, _END)
+            seed = draw_seed(self._seed, pass_number, index)
+            if self.is_random_state_kept:
+                seed_all(seed)
+                keys = next(iterator, _END)
+            else:
+                keys = call_seeded(seed, next, iterator, _END)
             if keys is _END:
                 return
             # Some batch samplers refill the same list for every batch.
@@ -164,11 +171,15 @@ def _forget_loaded_position(sampler: Any) -> None:
             each.load_state_dict(each.state_dict() | {"yielded": 0})
 
 
+def is_library_class(sampler: Any) -> bool:
+    return type(sampler).__module__.startswith(_LIBRARY_MODULES)
+
+
 def is_from_library(sampler: Any) -> bool:
     """Whether the sampler's order is known to depend only on its `generator` and its epoch."""
     if isinstance(sampler, (list, tuple, range)):
         return True
-    if not type(sampler).__module__.startswith(_LIBRARY_MODULES):
+    if not is_library_class(sampler):
         return False
     nested = (getattr(sampler, name) for name in _NESTED_SAMPLERS if hasattr(sampler, name))
     return all(map(is_from_library, nested))

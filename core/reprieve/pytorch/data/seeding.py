@@ -37,6 +37,11 @@ def batch_seed(pass_seed: int, index: int) -> int:
     return xxhash.xxh3_64_intdigest(b"(%d, %d)" % (pass_seed, index)) >> 1
 
 
+def draw_seed(seed: int, pass_number: int, index: int) -> int:
+    """Return `derive(seed, pass_number, index)` in half the time."""
+    return xxhash.xxh3_64_intdigest(b"(%d, %d, %d)" % (seed, pass_number, index)) >> 1
+
+
 def seed_all(seed: int) -> None:
     """Seed the global CPU generators of Python, torch and, if it has been imported, NumPy."""
     random.seed(seed)
@@ -47,14 +52,18 @@ def seed_all(seed: int) -> None:
         numpy.random.seed(seed >> 31)
 
 
-def call_seeded(seed: int, work: Callable[..., T], *arguments: Any) -> T:
-    """Return `work(*arguments)`, called under `seed`. The global generators are left unchanged."""
+def call_seeded(seed: int | None, work: Callable[..., T], *arguments: Any) -> T:
+    """Return `work(*arguments)`, called under `seed`. The global generators are left unchanged.
+
+    Without a seed, `work` is to seed them itself.
+    """
     torch_state = torch.default_generator.get_state()
     python_state = random.getstate()
     numpy = sys.modules.get("numpy")
     restore_numpy = _save_numpy_state(numpy.random) if numpy else None
     try:
-        seed_all(seed)
+        if seed is not None:
+            seed_all(seed)
         return work(*arguments)
     finally:
         torch.default_generator.set_state(torch_state)

@@ -36,6 +36,7 @@ class SavedPosition:
     is_own: bool  # Whether a rank of this number saved it.
     same_on_all_ranks: bool  # Whether the source of every rank had this `state`.
     same_sampler_on_all_ranks: bool  # Whether at least their samplers had the same state.
+    same_attributes_on_all_ranks: bool  # The two above leave the followed attributes out.
     may_restart: bool  # Whether the user allows a stream to start its pass again.
 
 
@@ -68,6 +69,9 @@ class Source(Protocol):
     def lazy_state(self) -> LazyState:
         """Remember the present `state_dict` as cheaply as possible."""
 
+    def restore_layout(self, state: Mapping[str, Any]) -> None:
+        """Restore a batch size that training has changed, lest it be taken for an edit."""
+
     def split_info(self, pass_number: int) -> dict[str, Any]:
         """Describe how a pass is split into batches and over the ranks. The keys are stored."""
 
@@ -91,7 +95,10 @@ class WrapperSource:
         self.inner.load_state_dict(state)
 
     def lazy_state(self) -> LazyState:
-        return copy_now(self.state_dict())
+        return self.inner.lazy_state()
+
+    def restore_layout(self, state: Mapping[str, Any]) -> None:
+        self.inner.restore_layout(state)
 
     def split_info(self, pass_number: int) -> dict[str, Any]:
         return self.inner.split_info(pass_number)

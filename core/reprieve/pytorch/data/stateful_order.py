@@ -1,4 +1,4 @@
-"""The order of a custom sampler that has a state, which training may change at any time.
+"""The order of a custom sampler, whose state and attributes training may change at any time.
 
 A `state_dict` does not say how it is meant to be resumed. One sampler draws a whole order in
 `__iter__`, one draws each index from its present weights, and one keeps its position in its state.
@@ -18,13 +18,15 @@ from typing import Any
 import attrs
 
 from reprieve.pytorch.data.key_digest import RunningDigest
-from reprieve.pytorch.data.sampler import LazyRecord, SamplerOrder
+from reprieve.pytorch.data.sampler import LazyRecord, SamplerOrder, nested_samplers
 from reprieve.pytorch.data.sampler_state import SamplerState, Snapshot
 from reprieve.pytorch.data.source import batch_size_of, length_of, set_epoch
 from reprieve.pytorch.state.encode import is_saveable
 
 # A sampler without a length may have no end, so an experiment draws only this many of its batches.
 _LONGEST_TRIAL = 10_000
+# After so many batches of a pass, a look shows whether the next step changes a large attribute.
+_LOOKS = frozenset(8**power for power in range(8))
 
 
 @attrs.frozen(kw_only=True)
@@ -99,6 +101,7 @@ class StatefulOrder(SamplerOrder):
         self._as_loaded: Snapshot = {}  # After it. Some samplers apply a load only in `__iter__`.
         self._has_unused_load = False  # Whether no `__iter__` has followed the latest load.
         self._has_stale_position = False  # Whether it may have held a position in an earlier pass.
+        self._lacks_attributes = False  # If so, a load may have left a request to continue a pass.
 
     def reset(
         self,
@@ -111,8 +114,9 @@ class StatefulOrder(SamplerOrder):
         self._has_stale_position = False
         if record is not None:
             if self._as_built is None:
-                self._as_built = self._state.capture()
+                self._as_built = {**self._state.capture(), **self._state.as_built}
             self._saved = _Record.from_state(record)
+            self._lacks_attributes = "attributes" not in self._saved.now
             self._load(self._saved.now)  # The script may use the sampler before the first draw.
             self._as_loaded = self._state.capture()
         elif self._as_built is not None:
@@ -130,6 +134,7 @@ class StatefulOrder(SamplerOrder):
     def _record(self, current: _Pass | None) -> dict[str, Any] | None:
         if current is None or self._first is None:
             return None
+        self._state.attributes.check_large()
         return _Record(
             first=self._first,
             start=current.start,
@@ -143,9 +148,13 @@ class StatefulOrder(SamplerOrder):
 
     def _present(self, saved: _Record) -> Snapshot:
         """Return the saved state, with whatever the script has done to it since the load."""
-        return saved.now if self._state.equals(self._as_loaded) else self._state.capture()
+        if self._state.equals(self._as_loaded):
+            return saved.now
+        return {**self._state.capture(), "large": saved.now.get("large", [])}
 
     def keys(self, pass_number: int) -> Iterator[Any]:
+        attributes = self._state.attributes
+        attributes.unmark_large()
         self._catch_up(pass_number)
         saved, current = self._begin(pass_number)
         batch_keys = self._open(pass_number)
@@ -166,9 +175,17 @@ class StatefulOrder(SamplerOrder):
         for keys in batch_keys:
             self._count(current, keys)
             current.recent.append(keys)
-            yield keys
+            if current.drawn in _LOOKS:
+                attributes.mark_large()
+                yield keys
+                attributes.unmark_large()
+            else:
+                yield keys
         current.ended = True
         self.partial_passes.pop(pass_number, None)
+        # The script may call `set_epoch`, and a replay repeats whatever that changes.
+        if not any(hasattr(each, "set_epoch") for each in nested_samplers(self._sampler)):
+            attributes.mark_large()
 
     def _count(self, current: _Pass, keys: Any) -> None:
         current.drawn += 1
@@ -182,9 +199,12 @@ class StatefulOrder(SamplerOrder):
             if self._first is None:
                 self._first = self._state.capture()
             elif self._has_stale_position:
-                self._load(self._state.capture())
+                self._state.restore(self._state.capture(), continues=self._lacks_attributes)
+                self._has_unused_load = True
             super()._catch_up(pass_number)
             return
+        if self._state.hosted:  # Its hooks have gone on from the checkpoint, and repeated nothing.
+            saved = self._saved = attrs.evolve(saved, now=self._present(saved))
         target = saved.start if saved.pass_number == pass_number else self._present(saved)
         self._first = saved.first
         self._load(saved.first)
@@ -194,6 +214,7 @@ class StatefulOrder(SamplerOrder):
             set_epoch(pass_number, self._sampler)  # A framework may have called this beforehand.
             if not self._state.equals(target):
                 self._load(target)
+        self._state.warn_if_lost(target)
         if saved.pass_number != pass_number:
             self._saved = attrs.evolve(saved, now=target)
 
@@ -275,7 +296,7 @@ class StatefulOrder(SamplerOrder):
     def _from_state_alone(self, saved: _Record) -> Iterator[Any]:
         """Continue as a sampler that keeps its position expects: by a load, and a new iterator."""
         set_epoch(saved.pass_number, self._sampler)
-        self._state.restore(saved.now)
+        self._state.restore(saved.now, continues=True)
         self._has_unused_load = False
         sampler = self._sampler_for(saved.pass_number)
         return self._draw(sampler, saved.pass_number, saved.drawn)

@@ -15,7 +15,9 @@ import attrs
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from reprieve.pytorch.attributes import assignments, rules
 from reprieve.pytorch.data import accelerate, hugging_face
+from reprieve.pytorch.data.attribute_state import AttributeState, Snapshot, differences
 from reprieve.pytorch.data.content import content_digest
 from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import set_epoch
@@ -27,6 +29,7 @@ _ITERATOR = "iterator"
 
 # A stream is opened under the seed that a batch with this index would have.
 _OPENING = -1
+_READING = ("__iter__", "__next__")
 
 # The content of a stream without state is checked in each of its first batches. The gaps then grow
 # with the index, up to the longest one. Stored digests depend on both numbers.
@@ -42,6 +45,11 @@ class Cursor:
     ended: bool = False
     state: Any = None  # What `StreamReader.stream_state` returned at that point.
     digest: int | None = None  # Of the samples that were checked so far, if there is no state.
+    # The stream's state at the start of the pass, if it has to be replayed although it has a state.
+    origin: Any = None
+
+    def for_resume(self) -> Cursor:
+        return self if self.origin is None or self.ended else attrs.evolve(self, state=None)
 
     def to_state(self) -> dict[str, Any]:
         # Checkpoints store these keys, so they must never change.
@@ -50,6 +58,7 @@ class Cursor:
             "ended": self.ended,
             "state": self.state,
             "digest": self.digest,
+            "origin": self.origin,
         }
 
     @classmethod
@@ -59,6 +68,7 @@ class Cursor:
             ended=state["ended"],
             state=state["state"],
             digest=state.get("digest"),
+            origin=state.get("origin"),
         )
 
 
@@ -92,6 +102,14 @@ class Header:
 
 
 @attrs.frozen
+class Remark(Header):
+    """A header with news about the attributes of the stream, which may be a worker's copy."""
+
+    left_out: str | None = None  # Reading changes this one, and the stream's state lacks it.
+    final: Snapshot | None = None  # As a persistent worker has them at the end of its pass.
+
+
+@attrs.frozen
 class Mismatch(Header):
     """The last placeholder of a replay that has not given the samples of the earlier attempt."""
 
@@ -102,8 +120,14 @@ class StreamReader(IterableDataset[Any]):
     `loader` says how samples are batched and collated. Without it, each item is a batch already.
     """
 
-    def __init__(self, stream: Any, loader: DataLoader[Any] | None, seed: int) -> None:
+    def __init__(
+        self, stream: Any, loader: DataLoader[Any] | None, seed: int, attributes: AttributeState
+    ) -> None:
         self.user_dataset = stream
+        self._attributes = attributes
+        self._is_persistent = loader is not None and loader.persistent_workers
+        # What the attributes of each worker's copy are to be, if its pass does not start afresh.
+        self.start_attributes: Mapping[int, Snapshot] = {}
         self._seed = seed
         self._collate = None if loader is None else loader.collate_fn
         self._batch_size = None if loader is None else loader.batch_size
@@ -151,6 +175,9 @@ class StreamReader(IterableDataset[Any]):
             seed_all(batch_seed(pass_seed, index))  # A worker has no random state to put back.
             return work(*arguments)
 
+        snapshots, self.start_attributes = self.start_attributes, {}
+        if worker in snapshots:
+            self._attributes.restore(snapshots[worker])
         if cursor.ended:
             # Nothing is left of this pass, but the next pass may depend on the state.
             self._load_state(cursor, _DATASET, self.user_dataset)
@@ -163,9 +190,16 @@ class StreamReader(IterableDataset[Any]):
             yield [Header(worker, None), None]
         rebatched = stretches[-1].ends[worker] if stretches and cursor.state is None else 0
         opens_whole = rebatched > 0 and accelerate.is_sliced(self.user_dataset)
-        with_seed(_OPENING, self._open, pass_number, cursor, opens_whole)
+        before = None if first_index else self._attributes.capture()
+        origin = with_seed(_OPENING, self._open, pass_number, cursor, opens_whole)
         self._digest = None
         has_state = self.has_usable_state()
+        # A state that leaves out what reading changes is of no use. The first batch may show that,
+        # and so may later ones at growing gaps.
+        next_look = 0 if has_state and origin is not None and before is not None else -1
+        replays_from = cursor.origin if cursor.count else None
+        # A collator may draw or count, and a worker's copy cannot be restored from the outside.
+        collates_all = info is not None and not rules.is_code(self._collate)
         self._next_check = -1 if has_state and cursor.digest is None else 0
         for index in range(rebatched):
             stretch = next(each for each in stretches if index < each.ends[worker])
@@ -181,13 +215,21 @@ class StreamReader(IterableDataset[Any]):
             self._iterator = accelerate.slice_rest(self.user_dataset, self._iterator)
         for index in itertools.count(first_index + rebatched):
             is_new = index >= cursor.count
-            batches, may_have_more = with_seed(index, self._read_batch, index, is_new)
+            if index and index == next_look:
+                before = self._attributes.capture()
+            collates = is_new or collates_all
+            batches, may_have_more = with_seed(index, self._read_batch, index, collates)
             if self._just_loaded_state and index == 0 and not batches:
                 # The state was from the end of the previous pass, which the stream has only now
                 # finished. Opening the stream once more starts the new pass.
                 with_seed(_OPENING, self._open, pass_number, Cursor())
                 batches, may_have_more = with_seed(index, self._read_batch, index, True)
             self._just_loaded_state = False
+            left_out = None
+            if index == next_look and before is not None:
+                left_out = self._left_out_of_state(before, in_worker=info is not None)
+                replays_from = origin if left_out else replays_from
+                next_look = -1 if left_out else 4 * index + 1
             if batches and not is_new:
                 yield [self._placeholder(worker, index, cursor), None]
             else:
@@ -198,31 +240,68 @@ class StreamReader(IterableDataset[Any]):
                     ended=not may_have_more,
                     state=copy.deepcopy(self.stream_state()) if takes_state else None,
                     digest=None if has_state else self._digest,
+                    origin=replays_from,
                 )
-                yield [Header(worker, after, bool(batches)), batches[0] if batches else None]
+                header = Header(worker, after, bool(batches))
+                keeps_copy = not may_have_more and self._is_persistent
+                if left_out or keeps_copy:
+                    final = self._attributes.capture() if keeps_copy else None
+                    header = Remark(worker, after, bool(batches), left_out, final)
+                yield [header, batches[0] if batches else None]
             if not may_have_more:
                 return
+
+    def _left_out_of_state(self, before: Snapshot, *, in_worker: bool) -> str | None:
+        """Return an attribute that has changed since `before`, and that may decide a sample."""
+        stream = (
+            self.user_dataset.dataset
+            if accelerate.is_sliced(self.user_dataset)
+            else self.user_dataset
+        )
+        kind = type(stream)
+        read = {name for each in _READING for name in assignments.used_by(kind, each).read}
+        collator_reads = assignments.used_by(type(self._collate), "__call__").read
+        for path in differences(before, self._attributes.capture()):
+            root, name = path.split("/")[:2]
+            # In the main process the collator is simply restored.
+            if name in read if root == kind.__name__ else in_worker and name in collator_reads:
+                return path
+        return None
 
     def _placeholder(self, worker: int, index: int, target: Cursor) -> Header:
         """Return the header for a replayed batch. The last one tells how the replay compares."""
         differs = index == target.count - 1 and target.digest not in (None, self._digest)
         return Mismatch(worker, None) if differs else Header(worker, None)
 
-    def _open(self, pass_number: int, cursor: Cursor, opens_whole: bool = False) -> None:
+    def _open(self, pass_number: int, cursor: Cursor, opens_whole: bool = False) -> Any:
+        """Return the `origin` for this pass, or None if it is not known."""
         # The epoch and the state are applied in the order in which they first arose.
+        stream = self.user_dataset
         if opens_whole:
-            set_epoch(pass_number, self.user_dataset)
-            self._iterator = accelerate.open_whole_stream(self.user_dataset)
-        elif cursor.count:
-            set_epoch(pass_number, self.user_dataset)
-            self._load_state(cursor, _DATASET, self.user_dataset)
-            self._iterator = iter(self.user_dataset)
+            set_epoch(pass_number, stream)
+            self._iterator = accelerate.open_whole_stream(stream)
+            return None
+        if cursor.count and cursor.state is not None:
+            set_epoch(pass_number, stream)
+            self._load_state(cursor, _DATASET, stream)
+            self._iterator = iter(stream)
             self._load_state(cursor, _ITERATOR, self._iterator)
-        else:
-            # Any state is from the previous pass, whose iterator is of no further use.
-            self._load_state(cursor, _DATASET, self.user_dataset)
-            set_epoch(pass_number, self.user_dataset)
-            self._iterator = iter(self.user_dataset)
+            return None
+        # Any state is from the previous pass, whose iterator is of no further use.
+        self._load_state(Cursor(state=cursor.origin) if cursor.count else cursor, _DATASET, stream)
+        origin = cursor.origin if cursor.count else self._origin()
+        set_epoch(pass_number, stream)
+        self._iterator = iter(stream)
+        return origin
+
+    def _origin(self) -> dict[str, Any] | None:
+        stream = self.user_dataset
+        if not is_stateful(stream) or rules.is_handle_type(type(stream)):
+            return {}
+        try:
+            return {_DATASET: copy.deepcopy(stream.state_dict())}
+        except Exception:  # A stream may have a state only once it is open.
+            return {}
 
     def _load_state(self, cursor: Cursor, key: str, target: Any) -> None:
         if cursor.state is not None and key in cursor.state:

@@ -1,0 +1,399 @@
+"""Snapshots of the attributes of a loader's parts, which can be restored in any order.
+
+The run's `AttributeTracker` restores an object once, to how it was at the save. A loader has to
+take its sampler or stream back to the start of a pass, replay it, and then bring it forward again.
+
+A snapshot has only the attributes that have ever changed, so an edit to the script still counts.
+With each it has the value that the script built. An attempt may need that, since it finds an object
+that is also in `state` already restored.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from reprieve.errors import describe
+from reprieve.event import Finding
+from reprieve.pytorch import inexact
+from reprieve.pytorch.attributes import access, assignments, rules
+from reprieve.pytorch.attributes.originals import MISSING
+from reprieve.pytorch.data import attribute_values as values
+from reprieve.pytorch.data.attribute_values import Copy
+from reprieve.pytorch.state.encode import is_saveable
+from reprieve.pytorch.state.objects import is_stateful
+from reprieve.settings import matches
+
+# For each path: its `Copy` "now" and as "built", and whether it was ever "rebound". It is stored.
+Snapshot = Mapping[str, Mapping[str, Any]]
+
+_MAX_BYTES = 1 << 16
+_MAX_BYTES_IN_STATE = 1 << 28  # A copy of each attribute is kept, so there is a bound even then.
+_MAX_OBJECTS = 200
+_MAX_ITEMS = 16  # A longer container of objects is not looked into.
+_LOADER_PARTS = ("dataset", "collate_fn", "sampler", "batch_sampler", "generator")
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.Tensor)
+
+
+@attrs.frozen(kw_only=True)
+class Following:
+    """What a source needs from its run, to follow attributes."""
+
+    is_in_state: Callable[[object], bool] = lambda _: False
+    ignore: tuple[str, ...] = ()
+    # Whether a framework runs the loop. It does not call an epoch's hooks again after a resume.
+    hosted: bool = False
+    may_read_ahead: bool = False  # Whether a framework may draw a batch before it needs it.
+    # A new loader may have the sampler or the stream of an earlier one. These are by its id.
+    _known: weakref.WeakValueDictionary[int, _Part] = attrs.field(
+        factory=weakref.WeakValueDictionary
+    )
+
+    def follow(
+        self,
+        roots: Iterable[Any],
+        *,
+        skipped: Callable[[Any], Collection[str]] = lambda _: (),
+        is_sampler: bool = False,
+    ) -> AttributeState:
+        """Return the state of these objects. `skipped` names the attributes to leave out of one."""
+        parts: dict[str, _Part] = {}
+        for root in roots:
+            if root is None or rules.is_code(root):
+                continue
+            name = type(root).__name__
+            while name in parts:
+                name += "'"
+            part = self._known.get(id(root))
+            if part is None or part.name != name:
+                limit = _MAX_BYTES_IN_STATE if self.is_in_state(root) else _MAX_BYTES
+                part = _Part(name, root, frozenset(skipped(root)), self.ignore, limit, is_sampler)
+            parts[name] = self._known[id(root)] = part
+        return AttributeState(list(parts.values()))
+
+    def reached(self) -> set[int]:
+        """Return the ids of the objects that are followed."""
+        surveys = [part.survey() for part in list(self._known.values())]
+        found = (each for one in surveys for each in [*one.owners.values(), *one.data.values()])
+        return {*self._known, *(id(each) for each in found if not rules.is_value_type(type(each)))}
+
+
+@attrs.define
+class _Survey:
+    """What a walk from one root has found, by path."""
+
+    owners: dict[str, Any] = attrs.field(factory=dict)
+    data: dict[str, Any] = attrs.field(factory=dict)
+    large: dict[str, Any] = attrs.field(factory=dict)
+    other: set[str] = attrs.field(factory=set)
+
+
+class _Part:
+    """The attributes of one object, and of the plain objects inside it."""
+
+    def __init__(
+        self,
+        name: str,
+        root: Any,
+        skipped: frozenset[str],
+        ignore: tuple[str, ...],
+        max_bytes: int,
+        is_sampler: bool,
+    ) -> None:
+        self.name, self.root, self._ignore, self._is_sampler = name, root, ignore, is_sampler
+        self._max_bytes = max_bytes
+        read, assigned = _state_dict_names(root)
+        # A sampler may take a load as a request to continue a pass. It gets back what such a load
+        # assigns, and the small attributes of its state, so that a load can be made to do no more.
+        pending = assigned - read - skipped if is_sampler else set()
+        self._covered = read | assigned
+        self._skipped = skipped if is_sampler else skipped | self._covered
+        found = self.survey()
+        self._built = {path: values.copy_of(value) for path, value in found.data.items()}
+        self._built |= dict.fromkeys([*found.large, *found.other])
+        self._held = dict(found.data)  # The latest object at each path that was not put there here.
+        self._made: dict[str, Any] = {}
+        self._changed = {f"{name}/{each}" for each in pending}
+        self._rebound: set[str] = set()
+        self._latest = found
+        self._built_glances: dict[str, object] | None = None
+
+    def survey(self) -> _Survey:
+        found, seen = _Survey(), {id(self.root)}
+        is_bulk = values.is_bulk(self.root)
+        queue = collections.deque([(self.name, [self.root] if is_bulk else self.root)])
+        while queue and len(found.owners) < _MAX_OBJECTS:
+            prefix, owner = queue.popleft()
+            found.owners[prefix] = owner
+            for key, value in _table(owner).items():
+                path = f"{prefix}/{key}"
+                if self._is_left_out(owner, key, path):
+                    continue
+                is_covered = owner is self.root and key in self._covered
+                if values.is_data(value, _MAX_BYTES if is_covered else self._max_bytes):
+                    found.data[path] = value
+                elif is_covered:
+                    found.other.add(path)
+                elif self._can_enter(value):
+                    found.other.add(path)
+                    if id(value) not in seen or value is self.root and is_bulk:
+                        seen.add(id(value))
+                        queue.append((path, value))
+                        is_bulk = False
+                elif values.is_bulk(value):
+                    found.large[path] = value
+                else:
+                    found.other.add(path)
+        return found
+
+    def _is_left_out(self, owner: Any, key: str, path: str) -> bool:
+        if (owner is self.root and key in self._skipped) or rules.is_cache(key):
+            return True
+        return bool(self._ignore) and matches(self._ignore, path)
+
+    def _can_enter(self, value: Any) -> bool:
+        if isinstance(value, (list, tuple, dict)):
+            if len(value) > _MAX_ITEMS:
+                return False
+            return not isinstance(value, dict) or all(map(_is_name, value))
+        if isinstance(value, _TRAINED) or rules.is_code(value):
+            return False
+        # A sampler's dataset is restored by the run, and is not replayed.
+        if self._is_sampler and isinstance(value, (Dataset, DataLoader)):
+            return False
+        return access.has_attributes(type(value)) and bool(_table(value))
+
+    def _copy_at(self, path: str, found: _Survey) -> Copy:
+        if path in found.large or path in found.other:
+            return None
+        return values.copy_of(found.data.get(path, MISSING))
+
+    def capture(self) -> dict[str, Any]:
+        found = self._latest = self.survey()
+        snapshot = {}
+        for path in sorted({*found.data, *self._built, *self._changed}):
+            live = found.data.get(path, MISSING)
+            self._note_holder(path, live)
+            now, built = self._copy_at(path, found), self._built.get(path, [])
+            if path not in self._changed and values.is_equal(now, built):
+                continue
+            if now is not None and not self._is_of_process(path, live, found):
+                self._changed.add(path)
+                entry = {"now": now, "built": built, "rebound": path in self._rebound}
+                if is_saveable(entry):
+                    snapshot[path] = entry
+        return snapshot
+
+    def _note_holder(self, path: str, live: Any) -> None:
+        if live is not self._held.get(path, MISSING) and live is not self._made.get(path, self):
+            self._rebound.add(path)
+            self._held[path] = live
+
+    def _is_of_process(self, path: str, live: Any, found: _Survey) -> bool:
+        """Whether each attempt has its own, like a rank or the flag that says a file is open."""
+        prefix, _, name = path.rpartition("/")
+        if prefix not in found.owners or self._built.get(path, []) is None and live is None:
+            return True
+        tests = (rules.identifies_process, rules.is_secret, rules.clock_of, rules.is_place)
+        if any(test(name, live) for test in tests):
+            return True
+        owner = found.owners[prefix]
+        unsaved = [key for key in _table(owner) if f"{prefix}/{key}" not in found.data]
+        made = [key for key in unsaved if self._built.get(f"{prefix}/{key}", []) is not None]
+        if made and rules.says_ready(name, live):
+            return True
+        return name in assignments.guards_of(type(owner), unsaved)
+
+    def capture_lazily(self) -> Callable[[], dict[str, Any]]:
+        """Like `capture`, but copy only what is known to change, and leave the rest for later."""
+        owners = self._latest.owners
+        tables = {prefix: dict(_table(owner)) for prefix, owner in owners.items()}
+
+        def value_at(path: str) -> Any:
+            prefix, _, name = path.rpartition("/")
+            return tables.get(prefix, {}).get(name, MISSING)
+
+        def copy_at(path: str) -> Copy:
+            value = value_at(path)
+            is_data = value is MISSING or values.is_data(value, self._max_bytes)
+            return values.copy_of(value) if is_data else None
+
+        copies = {path: copy_at(path) for path in self._changed}
+        return lambda: {
+            path: {**entry, "now": copies[path] if path in copies else copy_at(path)}
+            for path, entry in self.capture().items()
+        }
+
+    def learn(self, snapshot: Snapshot) -> None:
+        for path, entry in snapshot.items():
+            if path.partition("/")[0] == self.name:
+                self._changed.add(path)
+                self._built[path] = entry["built"]
+                if entry["rebound"]:
+                    self._rebound.add(path)
+
+    def _differences(self, snapshot: Snapshot) -> Iterator[tuple[str, list[Any]]]:
+        self.learn(snapshot)
+        now = self.capture()
+        for path in sorted(self._changed):
+            wanted = snapshot[path]["now"] if path in snapshot else self._built.get(path, [])
+            if wanted is not None and (path in now or path in snapshot):
+                if not values.is_equal(self._copy_at(path, self._latest), wanted):
+                    yield path, wanted
+
+    def equals(self, snapshot: Snapshot) -> bool:
+        return not any(self._differences(snapshot))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for path, wanted in self._differences(snapshot):
+            prefix, _, name = path.rpartition("/")
+            owner = self._latest.owners.get(prefix)
+            if owner is None or self._is_left_out(owner, name, path):
+                continue
+            try:
+                self._put(owner, name, path, wanted)
+            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                inexact.warn_inexact(
+                    "the attribute %r could not be restored (%s), so this resume is not exact",
+                    path,
+                    describe(error),
+                )
+
+    def _put(self, owner: Any, name: str, path: str, wanted: list[Any]) -> None:
+        live = self._latest.data.get(path, MISSING)
+        if not wanted:
+            owner.pop(name) if isinstance(owner, dict) else access.delete(owner, name)
+            return
+        # What was bound along the way may be the script's, like a row of a schedule. It is never
+        # written to, and it comes back once the attribute is to have its value again.
+        if path not in self._rebound and values.fill(live, wanted):
+            return
+        value = self._held.get(path, MISSING)
+        if value is MISSING or not values.is_equal(values.copy_of(value), wanted):
+            value = self._made[path] = values.new_value(wanted, live)
+        if isinstance(owner, list):
+            owner[int(name)] = value
+        else:
+            access.assign(owner, name, value)
+
+    def glances(self) -> dict[str, object]:
+        return {path: values.glance(value) for path, value in self.survey().large.items()}
+
+    def changed_large(self) -> list[str]:
+        """Return the large attributes that differ from when this was first called."""
+        now = self.glances()
+        if self._built_glances is None:
+            self._built_glances = now
+        return [path for path, built in self._built_glances.items() if now.get(path) != built]
+
+
+class AttributeState:
+    """The small attributes of some objects. Those of an object in `state` may be large."""
+
+    def __init__(self, parts: list[_Part]) -> None:
+        self._parts = parts
+        self._marked: dict[str, object] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def capture(self) -> Snapshot:
+        return {path: entry for part in self._parts for path, entry in part.capture().items()}
+
+    def capture_lazily(self) -> Callable[[], Snapshot]:
+        lazy = [part.capture_lazily() for part in self._parts]
+        return lambda: {path: entry for finish in lazy for path, entry in finish().items()}
+
+    def learn(self, snapshot: Snapshot) -> None:
+        """Take over from a saved snapshot which attributes change, and what they were built as."""
+        for part in self._parts:
+            part.learn(snapshot)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for part in self._parts:
+            part.restore(snapshot)
+
+    def equals(self, snapshot: Snapshot) -> bool:
+        return all(part.equals(snapshot) for part in self._parts)
+
+    # Large attributes are not saved. A replay repeats what iteration does to them, and no more.
+
+    def changed_large(self) -> list[str]:
+        return [path for part in self._parts for path in part.changed_large()]
+
+    def warn_if_lost(self, changed: Iterable[str]) -> None:
+        """`changed` is what `changed_large` returned at this place before the checkpoint."""
+        for path in sorted({*changed} - {*self.changed_large()}):
+            inexact.warn_inexact(
+                "the attribute %r had changed, and was too large to be saved, so this resume is "
+                "not exact; put its owner into state",
+                path,
+            )
+
+    def mark_large(self) -> None:
+        """Nothing but the script is to run until `unmark_large`."""
+        self._marked = {path: each for part in self._parts for path, each in part.glances().items()}
+
+    def check_large(self) -> None:
+        for part in self._parts if self._marked else ():
+            for path, now in part.glances().items():
+                if self._marked.get(path, now) != now:
+                    warn_of_large(path)
+
+    def unmark_large(self) -> None:
+        self.check_large()
+        self._marked = {}
+
+
+def differences(before: Snapshot, after: Snapshot) -> list[str]:
+    """Return the paths at which a snapshot differs from an earlier one."""
+    return [
+        path
+        for path, entry in after.items()
+        if not values.is_equal(entry["now"], before.get(path, {}).get("now", entry["built"]))
+    ]
+
+
+def warn_of_large(path: str) -> None:
+    problem = f"the attribute {path!r} has changed, and is too large to be saved with its loader"
+    remedy = (
+        f"put the {path.partition('/')[0]} into state, or give it state_dict() and "
+        f"load_state_dict(). If a resume does not need it, set ignore=[{path!r}]"
+    )
+    inexact.warn(Finding("state", problem, remedy))
+
+
+def _is_name(key: object) -> bool:
+    return type(key) is str and "/" not in key
+
+
+def _table(owner: Any) -> Mapping[str, Any]:
+    if isinstance(owner, dict):
+        return owner
+    if isinstance(owner, (list, tuple)):
+        return {str(index): item for index, item in enumerate(owner)}
+    if isinstance(owner, DataLoader):
+        return {name: vars(owner).get(name) for name in _LOADER_PARTS}
+    if rules.is_handle_type(type(owner)) or isinstance(owner, _TRAINED):
+        return {}
+    with contextlib.suppress(AttributeError):
+        return access.attributes(owner)
+    return {}
+
+
+def _state_dict_names(root: Any) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the attributes that `state_dict` reads, and those that `load_state_dict` assigns."""
+    if not is_stateful(root) or not _table(root):
+        return frozenset(), frozenset()
+    read = assignments.used_by(type(root), "state_dict").read
+    if "__dict__" in read:
+        read = read | frozenset(_table(root))
+    return read, assignments.used_by(type(root), "load_state_dict").assigned

@@ -461,10 +461,27 @@ class BesideAFunction(Case):
     def change(self, script):
         self.mixed["total"] += 1
 
+    def read(self, script):
+        return [self.mixed["total"]]
+
+
+class NewFunction(BesideAFunction):
+    def change(self, script):
+        self.mixed["function"] = lambda: script
+
+
+def test_a_value_beside_a_function_is_saved(launch, folder):
+    assert (
+        "warning" not in launch(fit, folder, BesideAFunction, simulate="TERM@4").expect(75).output
+    )
+    assert launch(fit, folder, BesideAFunction).value[0] == [[10, 10]]
+
 
 def test_a_change_that_cannot_be_saved_gets_one_warning(launch, folder):
-    job = launch(fit, folder, BesideAFunction, save_every=2).expect(0)
-    assert job.output.count("attribute 'mixed' has changed, and holds what cannot be saved") == 1
+    job = launch(fit, folder, NewFunction, save_every=2).expect(0)
+    assert (
+        job.output.count("'trainer/module/mixed/function' has changed, and holds a function") == 1
+    )
 
 
 class Watched(torch.Tensor):

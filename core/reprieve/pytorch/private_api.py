@@ -208,14 +208,10 @@ _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"training"} | {"_comp
 
 
 def bookkeeping_attributes(module: torch.nn.Module) -> frozenset[str]:
-    """Return the attributes that torch keeps for itself, or computes again from the parameters."""
+    """Return the attributes that torch keeps for itself."""
     names = _MODULE_ATTRIBUTES
     if isinstance(module, torch.nn.RNNBase):
         names |= {"_flat_weights", "_flat_weight_refs"}
-    if module._forward_pre_hooks:
-        # Pruning and the older weight and spectral norms set such an attribute in each forward.
-        split_names = (name.rpartition("_") for name in module._parameters)
-        names |= {stem for stem, _, suffix in split_names if suffix in ("orig", "v")}
     return names
 
 

@@ -91,7 +91,8 @@ def skipped_attributes(value: object) -> frozenset[str]:
     if isinstance(value, torch.optim.Optimizer):
         return names | _SET_ON_OPTIMIZERS
     if isinstance(value, LRScheduler):
-        return names | {"optimizer"}  # A script that leaves it out of its state is told so.
+        # A script that leaves the optimizer out of its state is told so.
+        return names | {"optimizer", "_schedulers"}
     if isinstance(value, torch.nn.Module):
         return names | private_api.bookkeeping_attributes(value)
     return names

@@ -45,11 +45,13 @@ class Restorer:
         self._made: dict[str, Any] = {}
         self._copies: dict[int, Any] = {}  # These are by the id of the saved value.
         self._done: set[str] = set()
+        self._handed_out: list[Any] = []
         self.problems: dict[str, str] = {}
         self.overwritten: set[Key] = set()  # These have changed as parts of other changes.
 
     def made_ids(self) -> set[int]:
-        return set(map(id, [*self._made.values(), *self._copies.values()]))
+        """Return the ids of the values that come from the checkpoint, and not from the script."""
+        return set(map(id, self._handed_out))
 
     def apply(self, changes: Mapping[Key, Any]) -> None:
         self._done, self._copies = set(), {}
@@ -111,9 +113,13 @@ class Restorer:
 
     def _value(self, saved: Any, path: str, live: Any = MISSING) -> Any:
         """Return what belongs at `path`. `live` is what is there now."""
-        kind = type(saved)
-        if rules.is_value_type(kind):
+        if rules.is_value_type(type(saved)):
             return saved
+        self._handed_out.append(value := self._rebuild(saved, path, live))
+        return value
+
+    def _rebuild(self, saved: Any, path: str, live: Any) -> Any:
+        kind = type(saved)
         if kind is ObjectState:
             return self._special_value(saved, path, live)
         if issubclass(kind, torch.Tensor) or objects.is_array(saved):
@@ -124,8 +130,7 @@ class Restorer:
             return self._copies[id(saved)]
         if records.is_record_type(kind):
             fields = self._items(records.fields_of(saved), MISSING, path)
-            self._copies[id(saved)] = records.build(kind, fields)
-            return self._copies[id(saved)]
+            return records.build(kind, fields)
         if kind in (tuple, frozenset):
             return kind(self._items(saved, MISSING, path))
         return self._new_container(saved, path + "+", path, live)

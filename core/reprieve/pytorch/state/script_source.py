@@ -7,11 +7,12 @@ import enum
 import functools
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_MAX_CALL_DEPTH = 3
 
 
 class Binding(enum.Enum):
@@ -69,11 +70,12 @@ class ScriptSource:
         """Judge the lines of the script that assign to `key` in some mapping."""
         frames = self._script_frames(self._frames_in_block())
         files = {frame.f_code.co_filename for frame in frames}
+        trees = map(_parse, files | {file for file in self._files if _is_own(file)})
         found = {
-            _binding(ancestors)
-            for tree in map(_parse, files | {file for file in self._files if _is_own(file)})
+            binding
+            for tree in trees
             if tree is not None
-            for ancestors in _assignments(tree, key, ())
+            for binding in _bindings(tree, functools.partial(_sets, key=key), _MAX_CALL_DEPTH)
         }
         for binding in (Binding.ONCE, Binding.EVERY_ITERATION, Binding.EVERY_ATTEMPT):
             if binding in found:
@@ -100,15 +102,31 @@ def _parse(file: str) -> ast.AST | None:
         return None
 
 
-def _assignments(
-    node: ast.AST, key: object, ancestors: tuple[ast.AST, ...]
+def _find(
+    node: ast.AST, is_wanted: Callable[[ast.AST], bool], ancestors: tuple[ast.AST, ...] = ()
 ) -> Iterator[tuple[ast.AST, ...]]:
-    """Yield the nodes around each place that sets `key`, as far out as its function."""
-    if _sets(node, key):
+    """Yield the nodes around each wanted node, from its function or module inwards."""
+    if is_wanted(node):
         yield ancestors
-    inner = () if isinstance(node, _FUNCTIONS) else (*ancestors, node)
+    inner = (node,) if isinstance(node, _FUNCTIONS) else (*ancestors, node)
     for child in ast.iter_child_nodes(node):
-        yield from _assignments(child, key, inner)
+        yield from _find(child, is_wanted, inner)
+
+
+def _bindings(tree: ast.AST, is_wanted: Callable[[ast.AST], bool], depth: int) -> Iterator[Binding]:
+    for ancestors in _find(tree, is_wanted):
+        if binding := _binding(ancestors):
+            yield binding
+            continue
+        # The line runs whenever its function does, so that function's callers decide.
+        is_call = functools.partial(_calls, name=getattr(ancestors[0], "name", None))
+        yield from (list(_bindings(tree, is_call, depth - 1)) if depth else []) or [Binding.ONCE]
+
+
+def _calls(node: ast.AST, name: str | None) -> bool:
+    if not isinstance(node, ast.Call) or name is None:
+        return False
+    return name in (getattr(node.func, "id", None), getattr(node.func, "attr", None))
 
 
 def _sets(node: ast.AST, key: object) -> bool:
@@ -124,21 +142,41 @@ def _constant(node: ast.AST) -> object:
     return node.value if isinstance(node, ast.Constant) else None
 
 
-def _binding(ancestors: tuple[ast.AST, ...]) -> Binding:
-    blocks = [index for index, node in enumerate(ancestors) if isinstance(node, ast.With)]
-    inside = ancestors[blocks[0] :] if blocks else ancestors
-    tests = [node.test for node in inside if isinstance(node, ast.If)]
-    if any(_holds_once(part) for test in tests for part in ast.walk(test)):
-        return Binding.ONCE
+def _binding(ancestors: tuple[ast.AST, ...]) -> Binding | None:
+    """Return None if the nodes around a line do not decide when it runs."""
+    blocks = [index for index, node in enumerate(ancestors) if _is_guard(node)]
+    inside = ancestors[blocks[-1] :] if blocks else ancestors
     loops = [index for index, node in enumerate(inside) if isinstance(node, _LOOPS)]
-    is_conditional = loops and any(isinstance(node, ast.If) for node in inside[loops[-1] :])
-    return Binding.EVERY_ITERATION if loops and not is_conditional else Binding.EVERY_ATTEMPT
+    # Outside the block's loops, an ordinary condition is the same in every attempt.
+    is_outside_loops = bool(blocks) and not loops
+    conditional = inside[loops[0] :] if loops else inside
+    tests = [node.test for node in conditional if isinstance(node, ast.If)]
+    parts = [part for test in tests for part in ast.walk(test)]
+    if any(getattr(part, "attr", None) in ("mid_epoch", "resumed") for part in parts):
+        return Binding.ONCE
+    if is_outside_loops:
+        return Binding.EVERY_ATTEMPT
+    if tests:
+        repeats = any(map(_asks_if_missing, parts)) and not any(map(_holds_once, parts))
+        return Binding.EVERY_ATTEMPT if repeats else Binding.ONCE
+    return Binding.EVERY_ITERATION if loops else None
+
+
+def _is_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.With) and any(
+        _calls(item.context_expr, "guard") for item in node.items
+    )
+
+
+def _asks_if_missing(test: ast.AST) -> bool:
+    """Whether this is like `"ema" not in state`, `ema is None` or `not has_switched`."""
+    if isinstance(test, ast.Compare):
+        return isinstance(test.ops[0], (ast.NotIn, ast.Is))
+    return isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not)
 
 
 def _holds_once(test: ast.AST) -> bool:
-    """Whether this is like `epoch == 2` or `run.mid_epoch`, and unlike `mode == "ema"`."""
-    if isinstance(test, ast.Attribute):
-        return test.attr in ("mid_epoch", "resumed")
+    """Whether this is like `epoch == 2`, and unlike `mode == "ema"`."""
     if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], (ast.Eq, ast.In)):
         return False
     sides = (test.left, *test.comparators)

@@ -536,7 +536,7 @@ with GUARD as run:
     for epoch in run.epochs(2):
         train(run, loader)
 
-== what is left out of the state, with torch: noise numbers scheduler scaler target shadow
+== what is left out of the state, with torch: noise numbers target shadow
 import numpy
 noise, numbers = torch.Generator(), numpy.random.default_rng(0)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)

@@ -139,6 +139,11 @@ def test_a_finished_run_explains_the_variable_that_is_missing(run_script, caplog
     assert "had already finished, so its loop has not set `metric`" in caplog.text
 
 
+def test_the_remedy_for_a_finished_run_works(run_script):
+    code = FINISHED + '        state["metric"] = metric\nassert state["metric"] == 1'
+    assert run_script(code) == run_script(code) == []
+
+
 @pytest.mark.parametrize(
     "after", ["if not run.finished: print(metric)", "metric = 1; print(metric)"]
 )
@@ -182,3 +187,57 @@ def test_a_fault_in_the_analysis_does_not_end_the_training(run_script, monkeypat
     monkeypatch.setattr(survey, "Place", None)
     [warning] = run_script(COUNTED)
     assert "could not be checked" in warning
+
+
+NAIVE = """
+hidden, noise = torch.zeros(2), random.Random(0)
+with guard(folder, state, **settings) as run:
+    loader = run.loader(range(4))
+    for epoch in run.epochs(2):
+        total = 0.0
+        for x in loader:
+            hidden = model(hidden.detach() + noise.random())
+            total += hidden.sum().item()
+            run.step()
+        kept[epoch] = total
+"""
+MENDED = """
+hidden, noise = torch.zeros(2), random.Random(0)
+total = 0.0
+state.update(hidden=hidden, noise=noise, total=total)
+with guard(folder, state, **settings) as run:
+    loader = run.loader(range(4))
+    for epoch in run.epochs(2):
+        if not run.mid_epoch:
+            state["total"] = 0.0
+        for x in loader:
+            state["hidden"] = model(state["hidden"].detach() + noise.random())
+            state["total"] += state["hidden"].sum().item()
+            run.step()
+        kept[epoch] = state["total"]
+"""
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5])
+def test_the_remedy_for_variables_is_exact(run_script, tmp_path, stop):
+    [warning] = run_script(NAIVE, tmp_path / "naive", expected := {})
+    assert (
+        "give `total` a first value before the guard; add `state.update(hidden=hidden, "
+        "noise=noise, total=total)` before the guard; from there on write "
+        '`state["hidden"]` for `hidden` and `state["total"]` for `total`; at the top of an epoch, '
+        "reset `total` only `if not run.mid_epoch:`"
+    ) in warning
+    assert run_script(MENDED, simulate=f"TERM@{stop}") == []
+    assert run_script(MENDED, names=(resumed := {})) == []
+    assert resumed["kept"] == expected["kept"]
+
+
+def test_the_scripts_dict_counts_as_saved_when_an_adapter_adds_to_it(run_script):
+    code = """
+state["count"] = 0
+with guard(folder, collections.ChainMap(state, {"more": {}})) as run:
+    while run.steps < 3:
+        state["count"] += 1
+        run.step()
+"""
+    assert run_script(code) == []

@@ -29,6 +29,7 @@ from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
 from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.script.inspector import ScriptInspector
+from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.objects import unwrap
 from reprieve.pytorch.state.script_state import ScriptState, check_state
@@ -115,7 +116,9 @@ class Session:
         if framework is None:
             self._inspector = ScriptInspector(
                 self.progress,
-                reached=lambda: self.state.reached() | self._named_missing,
+                reached=lambda: (
+                    self.state.reached() | self._named_missing | dicts_behind(arguments.state)
+                ),
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )

@@ -127,11 +127,12 @@ class Carried:
     def _is_back_at_first_value(self) -> bool:
         """Whether it is cleared with each step, like a sum over accumulated batches."""
         place, flow = self.place, self.place.flow
-        tails = self.loop.body.intersection(flow.graph.predecessors[self.loop.head])
-        ends = [place.at] if self.is_live else tails
+        # What counts is its value when the loop next goes round, since a resume comes in there.
+        kills = flow.kills(self.path)
+        rest = flow.graph.within_round(self.loop, place.at, kills)
+        ends = rest & kills | ({place.at} if self.loop.head in rest else set())
         last, is_from_start = flow.definitions(self.path, ends)
         first = [effect.value for _, effect in self.first_values[0]]
-        kills = flow.kills(self.path)
         since = walk(ends, lambda at: () if at in kills else flow.graph.predecessors[at])
         if is_from_start or any(
             e.kind == "change" and at in since - kills for at, e in self.writes

@@ -15,7 +15,7 @@ import attrs
 
 from reprieve.pytorch.script import fingerprint, loops, values
 from reprieve.pytorch.script.carried import Suspect, Variables
-from reprieve.pytorch.script.expressions import GLOBAL, Call, Path
+from reprieve.pytorch.script.expressions import GLOBAL, Call, Operation, Path
 from reprieve.pytorch.script.loops import Level
 from reprieve.pytorch.script.losses import Loss, RestartedLoop
 from reprieve.pytorch.script.place import Place
@@ -252,7 +252,11 @@ def _state_name(place: Place) -> tuple[str, bool]:
     for block in place.flow.blocks.values():
         for event in block.events:
             if isinstance(call := event.subject, Call) and call.name == "guard":
-                given = call.named.get("state", next(iter(call.positional[1:]), None))
+                arguments = call.positional
+                match arguments:
+                    case [Operation("starred", (Operation("display", unstarred), *_))]:
+                        arguments = unstarred
+                given = call.named.get("state", next(iter(arguments[1:]), None))
                 if isinstance(given, Path):
                     return str(given), True
     is_taken = (

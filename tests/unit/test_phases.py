@@ -253,7 +253,7 @@ def test_pruning_is_named_when_it_happens_and_its_remedy_works(folder, tmp_path)
     [warning] = said(folder)
     assert "has changed its structure" in warning
     assert "prune.identity" in warning
-    with pytest.raises(ReprieveError, match="does not fit this job.*'model/0.weight'"):
+    with pytest.raises(ReprieveError, match=r"does not fit this job.*'model/0.weight'"):
         attempt(job, folder, prepared=False)
     assert_exact(job, tmp_path, [2, 4, 7], prepared=True)
     assert attempt(job, folder, prepared=True) == attempt(job, tmp_path / "whole", prepared=False)
@@ -300,7 +300,10 @@ def test_an_edited_state_follows_one_rule_at_every_depth(folder, nest):
     entries = {"wider": torch.zeros(2), "double": double, "half": torch.zeros(1).half(), "new": 5}
     with guard(folder, nest(entries)):
         assert {key: float(value) for key, value in entries.items()} == {
-            "wider": 1, "double": 1, "half": 7e4, "new": 5
+            "wider": 1,
+            "double": 1,
+            "half": 7e4,
+            "new": 5,
         }
         assert entries["double"] is double
     for key in entries:

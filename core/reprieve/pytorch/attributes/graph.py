@@ -37,6 +37,7 @@ _MAX_DATA_ORIGINALS = 500
 _MAX_DATA_ITEMS = 16
 _MAX_DATA_VALUES = 4096
 _MAX_DATA_BYTES = 1 << 16
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
 # Schedulers and torch itself set these on an optimizer.
 _SET_ON_OPTIMIZERS = frozenset({"step", "_opt_called", "add_param_group"})
 
@@ -107,6 +108,8 @@ class Graph:
         self._is_ignored, self._follows_samplers = is_ignored, follows_samplers
         self.by_path: dict[str, Original] = {}
         self.by_id: dict[int, Original] = {}
+        # The modules, optimizers and schedulers that nothing else saves.
+        self.trained: dict[str, Original] = {}
         self.unseen: list[Unseen] = []
         # The paths of the containers that are too large to be compared, and so are always saved.
         self.always_saved: list[str] = []
@@ -141,6 +144,7 @@ class Graph:
 
     def remove(self, original: Original) -> None:
         del self.by_path[original.path]
+        self.trained.pop(original.path, None)
         if self.by_id.get(id(original.value)) is original:
             del self.by_id[id(original.value)]
 
@@ -185,6 +189,8 @@ class Graph:
             path += "'"
         original = kind(place.root, path, value, place.scope, **fields)
         self.by_path[path] = self.by_id[id(value)] = original
+        if issubclass(type(value), _TRAINED) and not fields.get("is_saved_module"):
+            self.trained[path] = original
         self._added.append(original)
         self._data_originals[place.root] += place.scope is Scope.DATA
         return original

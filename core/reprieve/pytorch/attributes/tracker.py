@@ -32,6 +32,7 @@ from reprieve.pytorch.attributes.originals import (
     Original,
     Replaced,
     Scope,
+    is_covered,
 )
 from reprieve.pytorch.attributes.restore import Key, Restorer
 from reprieve.pytorch.state import modules, objects
@@ -166,9 +167,10 @@ class AttributeTracker:
                 continue
             if path in names:
                 self._encode(encoder, original, names[path], entry)
-            is_array = isinstance(original, ContentOriginal) and _is_array(original.value)
-            if is_array and (path, None) not in self._changed and original.digest:  # type: ignore[attr-defined]
-                entry.setdefault("digests", {})[path] = original.digest  # type: ignore[attr-defined]
+            if (path, None) not in self._changed and (
+                digest := _digest_to_store(original, covered)
+            ):
+                entry.setdefault("digests", {})[path] = digest
         if warn:
             self._warn_of_unsaved(encoder.problems)
         captured = {root: entry for root, entry in entries.items() if entry}
@@ -337,8 +339,11 @@ def _is_followed(original: Original) -> bool:
     return type(original) is not Original or is_parameter or original.path == original.root
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, torch.Tensor) or objects.is_array(value)
+def _digest_to_store(original: Original, covered: Covered) -> str | None:
+    if not isinstance(original, ContentOriginal) or is_covered(original.value, covered):
+        return None
+    is_array = isinstance(original.value, torch.Tensor) or objects.is_array(original.value)
+    return original.digest if is_array else None
 
 
 def _path_of(key: Key) -> str:

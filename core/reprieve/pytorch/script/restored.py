@@ -11,6 +11,7 @@ from reprieve.pytorch.script import values
 
 # These attributes hold the model inside the wrappers of DDP, torch.compile and Fabric.
 _WRAPPED = ("module", "_orig_mod", "_forward_module", "_original_module")
+_WRAPPED_BY_ACCELERATE = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 
 
 def dicts_behind(state: Mapping[str, object]) -> set[int]:
@@ -33,6 +34,8 @@ class Restored:
             inner = (values.part(value, "attribute", name) for name in _WRAPPED)
             is_wrapper = type(value).__module__.startswith(("torch.", "lightning"))
             return is_wrapper and any(each in self for each in inner if each is not value)
+        if name := _WRAPPED_BY_ACCELERATE.get(type(value).__name__):
+            return values.part(value, "attribute", name) in self
         return values.is_named(value, "torch.Tensor") and _storage(value) in self._storages
 
     @functools.cached_property

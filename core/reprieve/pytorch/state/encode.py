@@ -196,7 +196,7 @@ class Encoder(Codec):
             name = self.names[key] = self._new_name(tensor, path)
             self.tensors[name] = storable(tensor.detach())
         node = self._tensor_node(name, tensor, tensor)
-        if tensor.data_ptr() in self._buffer_addresses:
+        if self._buffer_addresses and tensor.data_ptr() in self._buffer_addresses:
             node["buffer"] = True
         return node
 

@@ -140,3 +140,25 @@ def layout_of(module: torch.nn.Module) -> dict[str, tuple[int, object]]:
             elif tensor is not None:
                 layout[prefix + name] = 0, None
     return layout
+
+
+class LayoutWatch:
+    """Tells quickly that `layout_of` a module has not changed, which every save has to know."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._submodules = [each for _, each in wrappers.submodules(module)]
+        self._summary = self._summarize()
+        self.layout = layout_of(module)
+
+    def _summarize(self) -> list[object]:
+        summary: list[object] = []
+        for each in self._submodules:
+            summary += map(id, private_api.child_modules(each).values())
+            summary += private_api.own_buffers(each).keys()
+            for name, tensor in private_api.own_parameters(each).items():
+                has_shape = tensor is not None and not is_lazy(tensor)
+                summary += (name, id(tensor), tensor.shape if has_shape else None)  # type: ignore[union-attr]
+        return summary
+
+    def may_have_changed(self) -> bool:
+        return self._summarize() != self._summary

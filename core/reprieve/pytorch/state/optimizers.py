@@ -124,13 +124,13 @@ def set_group_settings(optimizer: Any, groups: Sequence[Mapping[str, Any]]) -> N
 
 
 def regroup(
-    optimizer: Any, names: Sequence[Sequence[str | None]], tensors: Mapping[str, Any]
+    wrapper: Any, names: Sequence[Sequence[str | None]], tensors: Mapping[str, Any]
 ) -> None:
     """Give an optimizer the parameters that it had at the save, if all of them can be found.
 
     The settings of the new groups come with the optimizer's state.
     """
-    optimizer = wrappers.unwrap_optimizer(optimizer)
+    optimizer = wrappers.unwrap_optimizer(wrapper)
     if not all(name in tensors for group in names for name in group):
         return
     wanted = [[tensors[str(name)] for name in group] for group in names]
@@ -143,9 +143,8 @@ def regroup(
         type(optimizer).add_param_group(optimizer, {"params": parameters})
     if added:
         rebuilt = [set(map(id, parameters)) for parameters in added]
-        vars(optimizer)["add_param_group"] = functools.partial(
-            _add_unless_rebuilt, weakref.ref(optimizer), rebuilt
-        )
+        add = functools.partial(_add_unless_rebuilt, weakref.ref(optimizer), rebuilt)
+        vars(optimizer)["add_param_group"] = vars(wrapper)["add_param_group"] = add
 
 
 def _add_unless_rebuilt(

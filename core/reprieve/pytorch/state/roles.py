@@ -8,8 +8,11 @@ from typing import Any
 import attrs
 import torch
 
+from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor
 from reprieve.pytorch.state.encode import is_plain
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 @attrs.frozen(kw_only=True)
@@ -28,7 +31,8 @@ def _addresses(values: Iterable[Any]) -> set[int]:
     """Return the addresses of the plain tensors among `values`, and of the DTensors' shards."""
     addresses = set()
     for value in values:
-        if is_plain(value):
+        # Training waits for this, so the commonest kinds of tensor skip the general test.
+        if type(value) in _ORDINARY and value.layout is torch.strided and not value.is_nested:
             addresses.add(value.data_ptr())
         elif is_plain(shard := dtensor.local(value)):
             addresses.add(shard.data_ptr())
@@ -39,7 +43,13 @@ def find(objects: list[object]) -> Roles:
     """Return the roles of the tensors of the modules and optimizers among `objects`."""
     modules = [item for item in objects if isinstance(item, torch.nn.Module)]
     optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
-    in_modules = [parameter for module in modules for parameter in module.parameters()]
+    submodules = [submodule for module in modules for submodule in module.modules()]
+    in_modules = [
+        parameter
+        for submodule in submodules
+        for parameter in private_api.own_parameters(submodule).values()
+        if parameter is not None
+    ]
     in_optimizers: list[Any] = []
     optimizer_state: list[Any] = []
     for optimizer in optimizers:
@@ -58,7 +68,9 @@ def find(objects: list[object]) -> Roles:
     if optimizers:
         constant = idle | _addresses([*trained.values(), *optimizer_state])
     return Roles(
-        buffers=_addresses(buffer for module in modules for buffer in module.buffers()),
+        buffers=_addresses(
+            buffer for each in submodules for buffer in private_api.own_buffers(each).values()
+        ),
         constant_between_steps=constant,
         idle=idle,
     )

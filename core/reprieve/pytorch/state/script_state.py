@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, M
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from reprieve.checkpoint.tree import ObjectState, is_encodable_container
 from reprieve.errors import ReprieveError, SettingError
@@ -34,7 +33,6 @@ from reprieve.pytorch.state.structure_record import StructureRecord
 
 # More new objects than this at once are the items of a buffer, and are not looked into.
 _MAX_LATE_OBJECTS = 1000
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
 
 
 def check_state(state: Mapping[str, object]) -> Mapping[str, object]:
@@ -117,11 +115,9 @@ class ScriptState:
     def parts(self) -> dict[str, Any]:
         """Return the live objects by path, with the modules and optimizers in their attributes."""
         parts = self._saved_parts()
-        known = set(map(id, parts.values()))
-        for path, original in self._graph().by_path.items():
+        known = {id(wrappers.unwrap_optimizer(part)) for part in parts.values()}
+        for path, original in self._graph().trained.items():
             value = original.value
-            if not isinstance(value, _TRAINED) or getattr(original, "is_saved_module", False):
-                continue
             if id(value) not in known:
                 parts[path] = value
                 known.update(

@@ -47,7 +47,7 @@ class Structure:
         }
         self.objects = objects.find(state, self._records)
         self._first_forms = {keys: _form_of(value) for keys, value in self.objects.items()}
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, modules.LayoutWatch] = {}
         self._groups: dict[str, list[list[int]]] = {}
         self._late: dict[str, bool] = {}
         self._added: dict[str, bool] = {}
@@ -126,7 +126,7 @@ class Structure:
         """Remember the structure of the modules and optimizers among `parts` that are new."""
         for path, part in parts.items():
             if isinstance(part, torch.nn.Module) and path not in self._layouts:
-                self._layouts[path] = modules.layout_of(part)
+                self._layouts[path] = modules.LayoutWatch(part)
             elif isinstance(part, torch.optim.Optimizer) and path not in self._groups:
                 self._groups[path] = _parameter_ids(part)
 
@@ -137,11 +137,11 @@ class Structure:
             if isinstance(part, torch.optim.Optimizer):
                 if self._groups[path] != _parameter_ids(part):
                     self._regrouped.add(path)
-            elif isinstance(part, torch.nn.Module):
-                before, now = self._layouts[path], modules.layout_of(part)
-                if before == now:
+            elif isinstance(part, torch.nn.Module) and self._layouts[path].may_have_changed():
+                before = self._layouts[path].layout
+                self._layouts[path] = modules.LayoutWatch(part)
+                if (now := self._layouts[path].layout) == before:
                     continue
-                self._layouts[path] = now
                 name = _first_difference(before, now)
                 # FSDP swaps its parameters in every forward pass, which changes nothing.
                 if name or not any(map(dtensor.is_dtensor, part.parameters())):

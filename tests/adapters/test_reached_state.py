@@ -172,19 +172,20 @@ def with_transformers(directory, lr=0.05, epochs=3, **settings):
 def with_accelerate(directory, lr=0.05, epochs=3, **settings):
     seed()
     accelerator, model, state = accelerate.Accelerator(cpu=True), Regressor(), {"helper": Helper()}
-    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr))
-    first = optimizer
+    model, first = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr))
     with reprieve_accelerate.guard(directory, state, accelerator=accelerator, **settings) as run:
         loader = run.loader(accelerator.prepare(DataLoader(Rows(), batch_size=2, shuffle=True)))
-        for name, length in (("first", 1), ("second", epochs - 1)):
-            if name == "second":
-                optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), 0.01))
+
+        def train(optimizer, length, name):
             for _ in run.epochs(length, name=name):
                 for batch in loader:
                     loss = model(**batch)["loss"]
                     descend(optimizer, loss * state["helper"].add(loss))
                     state["last"] = loss.item()
                     run.step()
+
+        train(first, 1, "first")
+        train(accelerator.prepare(torch.optim.Adam(model.parameters(), 0.01)), epochs - 1, "second")
     return first.param_groups[0]["lr"], weights(model), state["last"]
 
 

@@ -213,6 +213,9 @@ class Session:
 
     def _after_resize(self, old_world_size: int, differing: frozenset[str]) -> None:
         progress, state = self.progress, self.state
+        if self.settings.strict:
+            sizes = f"{old_world_size} to {self.driver.attempt.job.world_size}"
+            inexact.warn_inexact("the world size has changed from %s", sizes)
         progress.note_resize(differing)
         named = {attribute_path(path) or path for path in differing}
         if paths := sorted(path for path in named if not path.startswith(".")):
@@ -326,4 +329,6 @@ def _warn_of_ddp(attempt: Attempt, wrapper: Any, reason: str) -> None:
     # With two ranks the order of a sum makes no difference.
     if wrapper.process_group.size() > 2:
         line = f"{reason}; a resumed run will be correct, but not the same bit for bit"
+        if attempt.settings.strict:
+            inexact.warn_inexact("%s", line)
         attempt.report("inexact", line, warn=True, reason=reason)

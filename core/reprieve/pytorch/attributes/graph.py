@@ -76,6 +76,11 @@ class _Place:
         return _Place(self.root, f"{self.path}/{name}", self.scope, self.depth + 1)
 
 
+def shown_path(path: str) -> str:
+    """Return the path of an original as the user would write it."""
+    return path.replace("/__dict__", "").replace("'", "")
+
+
 def is_large_data(value: Any) -> bool:
     """Whether `value` is too large to be looked at as a part of a dataset."""
     if isinstance(value, torch.Tensor):
@@ -128,14 +133,17 @@ class Graph:
     def add_children(
         self, owner: Original, name: str | None, but: Collection[int]
     ) -> list[Original]:
-        """Walk from what an attribute or a container now holds, leaving out the ids in `but`."""
+        """Walk from what an attribute or a container now holds, leaving out the ids in `but`.
+
+        The paths get a prime, which tells them from those of what was there before.
+        """
         place = _Place(owner.root, owner.path, owner.scope)
         if name is None:
             if isinstance(owner, ContainerOriginal) and len(owner.value) <= _MAX_ITEMS:
-                self._queue_items(owner.value, place)
+                self._queue_items(owner.value, attrs.evolve(place, path=f"{place.path}'"))
         else:
             table = owner.value if isinstance(owner.value, dict) else access.attributes(owner.value)
-            self._queue.append((table.get(name), place.child(name)))
+            self._queue.append((table.get(name), place.child(f"{name}'")))
         self._excluded = but
         try:
             return self._walk()
@@ -257,7 +265,7 @@ class Graph:
             or rules.is_code(value)
             or rules.is_handle_type(kind)
             or issubclass(kind, torch.jit.ScriptModule)
-            or self._is_ignored(place.path)
+            or self._is_ignored(shown_path(place.path))
         )
 
     def _add_container(self, container: Any, place: _Place) -> None:

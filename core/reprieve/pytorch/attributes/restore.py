@@ -19,7 +19,7 @@ from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.attributes import access, encode, rules
-from reprieve.pytorch.attributes.graph import Graph
+from reprieve.pytorch.attributes.graph import Graph, shown_path
 from reprieve.pytorch.attributes.originals import CONTAINERS, MISSING, Original, holds_only_values
 from reprieve.pytorch.state import objects, records
 from reprieve.pytorch.state.decode import is_available
@@ -186,7 +186,7 @@ class Restorer:
     def _instance(self, saved: ObjectState, path: str, live: Any) -> Any:
         """Restore a new object into the one of its class that this attempt has in its place."""
         original = self._graph.by_id.get(id(live))
-        if original is not None and original.path.rstrip("'") != path:
+        if original is not None and shown_path(original.path) != shown_path(path):
             raise ReprieveError(
                 f"its place is taken by {original.path!r}, which is needed as it is"
             )
@@ -226,7 +226,7 @@ class Restorer:
         elif objects.is_array(saved):
             self._made[path] = saved.copy()
         else:
-            raise ReprieveError(f"it refers to {path.rstrip(chr(39))!r}, which this attempt lacks")
+            raise ReprieveError(f"it refers to {shown_path(path)!r}, which this attempt lacks")
         self._done.add(path)
         return self._made[path]
 

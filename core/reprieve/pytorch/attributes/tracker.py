@@ -22,7 +22,7 @@ from reprieve.event import Finding
 from reprieve.pytorch import inexact, private_api
 from reprieve.pytorch.attributes import graph, rules
 from reprieve.pytorch.attributes.encode import ChangeEncoder
-from reprieve.pytorch.attributes.graph import Graph, Root
+from reprieve.pytorch.attributes.graph import Graph, Root, shown_path
 from reprieve.pytorch.attributes.originals import (
     MISSING,
     ContainerOriginal,
@@ -137,20 +137,20 @@ class AttributeTracker:
         self._changed |= found
         for path, name in found:
             _release_first_value(self.graph.by_path[path], name)
-        if found:
-            self._drop_unused_originals()
+        self._drop_unused_originals()
 
     def _drop_unused_originals(self) -> None:
         """Let go of the originals that training has replaced, since they may be large."""
         unused = []
-        for original in list(self.graph.by_path.values()):
+        for original in self.graph.by_path.values():
             if _references_to(original) <= _OWN_REFERENCES:
                 unused.append(original)
                 self.graph.by_id.pop(id(original.value), None)
                 original.value = None
                 if isinstance(original, (ObjectOriginal, ContainerOriginal)):
                     original.before = {}
-        self._remove(unused)
+        if unused:
+            self._remove(unused)
 
     def capture(self, covered: Covered, *, warn: bool = True) -> dict[str, Any]:
         """Return the changes. The tensors and the large arrays in the result are the live ones."""
@@ -195,8 +195,8 @@ class AttributeTracker:
     def _warn_of_unsaved(self, problems: Mapping[str, str]) -> None:
         quiet = {_path_of(key) for key in self._assumed | (self._set_up - self._changed)}
         for path, what in problems.items():
-            if path not in quiet and not self._is_ignored(_shown(path)):
-                shown = _shown(path)
+            if path not in quiet and not self._is_ignored(shown_path(path)):
+                shown = shown_path(path)
                 remedy = (
                     "a resume would lose that. Build the object before training starts and change "
                     "it in place, or keep it in state. If a resume does not need it, set "
@@ -212,7 +212,7 @@ class AttributeTracker:
         for root in dict.fromkeys(each.root for each in found):
             first, *others = (each for each in found if each.root == root)
             more = f", and so it is with {len(others)} more in {root!r}" if others else ""
-            shown = _shown(first.path)
+            shown = shown_path(first.path)
             problem = f"{shown!r} {first.what}, so a change to it would not be saved{more}"
             remedy = (
                 "give its owner state_dict() and load_state_dict() and put that into state, or "
@@ -272,7 +272,7 @@ class AttributeTracker:
         changes = {
             key: saved
             for key, saved in changes.items()
-            if not (key in set_up and leave(key)) and not self._is_ignored(_shown(_path_of(key)))
+            if not (key in set_up and leave(key)) and not self._is_ignored(shown_path(_path_of(key)))
         }
         self._restorer.apply(changes)
         keys = {key for key in changes if self._can_follow(key)}
@@ -291,7 +291,7 @@ class AttributeTracker:
         for path, reason in problems.items():
             inexact.warn_inexact(
                 "the attribute %r could not be restored (%s), so this resume is not exact",
-                _shown(path),
+                shown_path(path),
                 reason,
             )
         if self._is_own:
@@ -304,7 +304,7 @@ class AttributeTracker:
                 digest = getattr(self.graph.by_path.get(path), "digest", None) or saved
                 is_comparable = digest.partition(" ")[0] == saved.partition(" ")[0]
                 if digest != saved and is_comparable and not rules.is_cache(path):
-                    differing.append(_shown(path))
+                    differing.append(shown_path(path))
         if differing:
             inexact.warn_inexact(
                 "the tensor %r%s is not what it was in the last attempt. Training does not change "
@@ -331,7 +331,7 @@ class AttributeTracker:
 def attribute_path(tree_path: str) -> str | None:
     """Return the attribute that a path in a checkpoint's trees is a part of, if it is of one."""
     match = re.fullmatch(r"\.attributes/.*?/(?:attributes|contents)/(.*?)(/data)?", tree_path)
-    return _shown(match[1]) if match else None
+    return shown_path(match[1]) if match else None
 
 
 def _is_followed(original: Original) -> bool:
@@ -348,10 +348,6 @@ def _digest_to_store(original: Original, covered: Covered) -> str | None:
 
 def _path_of(key: Key) -> str:
     return key[0] if key[1] is None else f"{key[0]}/{key[1]}"
-
-
-def _shown(path: str) -> str:
-    return path.replace("/__dict__", "").replace("'", "")
 
 
 def _release_first_value(original: Original, name: str | None) -> None:

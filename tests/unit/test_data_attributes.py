@@ -32,7 +32,9 @@ def train(folder, make, stops=(), *, in_state=False, epochs=3, limit=None, ignor
         loader, part, after_step, after_epoch = make()
         more = {"simulate": f"TERM@{stop}"} if isinstance(stop, int) else {}
         try:
-            with guard(folder, {"part": part} if in_state else {}, seed=0, ignore=["seen", *ignore], **more) as run:
+            with guard(
+                folder, {"part": part} if in_state else {}, seed=0, ignore=["seen", *ignore], **more
+            ) as run:
                 loader = run.loader(loader)
                 for epoch in run.epochs(epochs):
                     for index, batch in loader.enumerate():
@@ -265,7 +267,9 @@ def test_a_stream_and_its_collator_go_on_as_they_would_have(tmp_path, caplog, ki
     assert ("leaves out" in caplog.text) == (kind is Incomplete)
 
 
-@pytest.mark.parametrize("options", [ONE_WORKER, PERSISTENT, {"wrap": prepared}], ids=["new", "persistent", "prepared"])
+@pytest.mark.parametrize(
+    "options", [ONE_WORKER, PERSISTENT, {"wrap": prepared}], ids=["new", "persistent", "prepared"]
+)
 @pytest.mark.parametrize("kind", [Epochs, Incomplete])
 def test_a_stream_that_is_read_ahead(tmp_path, caplog, kind, options):
     check_exact(tmp_path, caplog, lambda: stream(kind, **options), [2, "0", 6, 8])
@@ -341,7 +345,11 @@ def test_resumed_workers_see_no_change_that_the_old_ones_did_not(tmp_path, caplo
 
 @pytest.mark.parametrize(
     ("kind", "collate", "path"),
-    [(Noisy, None, "Noisy/source"), (Warming, None, "Warming/reads"), (Scaled, Jitter, "Jitter/source")],
+    [
+        (Noisy, None, "Noisy/source"),
+        (Warming, None, "Warming/reads"),
+        (Scaled, Jitter, "Jitter/source"),
+    ],
 )
 def test_what_only_a_worker_changes_is_named_once(tmp_path, caplog, kind, collate, path):
     def make():

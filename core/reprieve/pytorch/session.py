@@ -29,6 +29,7 @@ from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
 from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.script.inspector import ScriptInspector
+from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.objects import unwrap
 from reprieve.pytorch.state.script_state import ScriptState, check_state
@@ -115,7 +116,12 @@ class Session:
         if framework is None:
             self._inspector = ScriptInspector(
                 self.progress,
-                reached=lambda: self.state.reached() | self.progress.reached() | self._named_missing,
+                reached=lambda: (
+                    self.state.reached()
+                    | self.progress.reached()
+                    | self._named_missing
+                    | dicts_behind(arguments.state)
+                ),
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )
@@ -210,6 +216,9 @@ class Session:
 
     def _after_resize(self, old_world_size: int, differing: frozenset[str]) -> None:
         progress, state = self.progress, self.state
+        if self.settings.strict:
+            sizes = f"{old_world_size} to {self.driver.attempt.job.world_size}"
+            inexact.warn_inexact("the world size has changed from %s", sizes)
         progress.note_resize(differing)
         named = {attribute_path(path) or path for path in differing}
         if paths := sorted(path for path in named if not path.startswith(".")):
@@ -323,4 +332,6 @@ def _warn_of_ddp(attempt: Attempt, wrapper: Any, reason: str) -> None:
     # With two ranks the order of a sum makes no difference.
     if wrapper.process_group.size() > 2:
         line = f"{reason}; a resumed run will be correct, but not the same bit for bit"
+        if attempt.settings.strict:
+            inexact.warn_inexact("%s", line)
         attempt.report("inexact", line, warn=True, reason=reason)

@@ -37,6 +37,7 @@ _MAX_DATA_ORIGINALS = 500
 _MAX_DATA_ITEMS = 16
 _MAX_DATA_VALUES = 4096
 _MAX_DATA_BYTES = 1 << 16
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, LRScheduler)
 # Schedulers and torch itself set these on an optimizer.
 _SET_ON_OPTIMIZERS = frozenset({"step", "_opt_called", "add_param_group"})
 
@@ -75,6 +76,11 @@ class _Place:
         return _Place(self.root, f"{self.path}/{name}", self.scope, self.depth + 1)
 
 
+def shown_path(path: str) -> str:
+    """Return the path of an original as the user would write it."""
+    return path.replace("/__dict__", "").replace("'", "")
+
+
 def is_large_data(value: Any) -> bool:
     """Whether `value` is too large to be looked at as a part of a dataset."""
     if isinstance(value, torch.Tensor):
@@ -91,7 +97,8 @@ def skipped_attributes(value: object) -> frozenset[str]:
     if isinstance(value, torch.optim.Optimizer):
         return names | _SET_ON_OPTIMIZERS
     if isinstance(value, LRScheduler):
-        return names | {"optimizer"}  # A script that leaves it out of its state is told so.
+        # A script that leaves the optimizer out of its state is told so.
+        return names | {"optimizer", "_schedulers"}
     if isinstance(value, torch.nn.Module):
         return names | private_api.bookkeeping_attributes(value)
     return names
@@ -106,6 +113,8 @@ class Graph:
         self._is_ignored, self._follows_samplers = is_ignored, follows_samplers
         self.by_path: dict[str, Original] = {}
         self.by_id: dict[int, Original] = {}
+        # The modules, optimizers and schedulers that nothing else saves.
+        self.trained: dict[str, Original] = {}
         self.unseen: list[Unseen] = []
         # The paths of the containers that are too large to be compared, and so are always saved.
         self.always_saved: list[str] = []
@@ -124,14 +133,17 @@ class Graph:
     def add_children(
         self, owner: Original, name: str | None, but: Collection[int]
     ) -> list[Original]:
-        """Walk from what an attribute or a container now holds, leaving out the ids in `but`."""
+        """Walk from what an attribute or a container now holds, leaving out the ids in `but`.
+
+        The paths get a prime, which tells them from those of what was there before.
+        """
         place = _Place(owner.root, owner.path, owner.scope)
         if name is None:
             if isinstance(owner, ContainerOriginal) and len(owner.value) <= _MAX_ITEMS:
-                self._queue_items(owner.value, place)
+                self._queue_items(owner.value, attrs.evolve(place, path=f"{place.path}'"))
         else:
             table = owner.value if isinstance(owner.value, dict) else access.attributes(owner.value)
-            self._queue.append((table.get(name), place.child(name)))
+            self._queue.append((table.get(name), place.child(f"{name}'")))
         self._excluded = but
         try:
             return self._walk()
@@ -140,6 +152,7 @@ class Graph:
 
     def remove(self, original: Original) -> None:
         del self.by_path[original.path]
+        self.trained.pop(original.path, None)
         if self.by_id.get(id(original.value)) is original:
             del self.by_id[id(original.value)]
 
@@ -184,6 +197,8 @@ class Graph:
             path += "'"
         original = kind(place.root, path, value, place.scope, **fields)
         self.by_path[path] = self.by_id[id(value)] = original
+        if issubclass(type(value), _TRAINED) and not fields.get("is_saved_module"):
+            self.trained[path] = original
         self._added.append(original)
         self._data_originals[place.root] += place.scope is Scope.DATA
         return original
@@ -250,7 +265,7 @@ class Graph:
             or rules.is_code(value)
             or rules.is_handle_type(kind)
             or issubclass(kind, torch.jit.ScriptModule)
-            or self._is_ignored(place.path)
+            or self._is_ignored(shown_path(place.path))
         )
 
     def _add_container(self, container: Any, place: _Place) -> None:

@@ -19,7 +19,7 @@ from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.attributes import access, encode, rules
-from reprieve.pytorch.attributes.graph import Graph
+from reprieve.pytorch.attributes.graph import Graph, shown_path
 from reprieve.pytorch.attributes.originals import CONTAINERS, MISSING, Original, holds_only_values
 from reprieve.pytorch.state import objects, records
 from reprieve.pytorch.state.decode import is_available
@@ -45,11 +45,13 @@ class Restorer:
         self._made: dict[str, Any] = {}
         self._copies: dict[int, Any] = {}  # These are by the id of the saved value.
         self._done: set[str] = set()
+        self._handed_out: list[Any] = []
         self.problems: dict[str, str] = {}
         self.overwritten: set[Key] = set()  # These have changed as parts of other changes.
 
     def made_ids(self) -> set[int]:
-        return set(map(id, [*self._made.values(), *self._copies.values()]))
+        """Return the ids of the values that come from the checkpoint, and not from the script."""
+        return set(map(id, self._handed_out))
 
     def apply(self, changes: Mapping[Key, Any]) -> None:
         self._done, self._copies = set(), {}
@@ -111,9 +113,13 @@ class Restorer:
 
     def _value(self, saved: Any, path: str, live: Any = MISSING) -> Any:
         """Return what belongs at `path`. `live` is what is there now."""
-        kind = type(saved)
-        if rules.is_value_type(kind):
+        if rules.is_value_type(type(saved)):
             return saved
+        self._handed_out.append(value := self._rebuild(saved, path, live))
+        return value
+
+    def _rebuild(self, saved: Any, path: str, live: Any) -> Any:
+        kind = type(saved)
         if kind is ObjectState:
             return self._special_value(saved, path, live)
         if issubclass(kind, torch.Tensor) or objects.is_array(saved):
@@ -124,8 +130,7 @@ class Restorer:
             return self._copies[id(saved)]
         if records.is_record_type(kind):
             fields = self._items(records.fields_of(saved), MISSING, path)
-            self._copies[id(saved)] = records.build(kind, fields)
-            return self._copies[id(saved)]
+            return records.build(kind, fields)
         if kind in (tuple, frozenset):
             return kind(self._items(saved, MISSING, path))
         return self._new_container(saved, path + "+", path, live)
@@ -181,7 +186,7 @@ class Restorer:
     def _instance(self, saved: ObjectState, path: str, live: Any) -> Any:
         """Restore a new object into the one of its class that this attempt has in its place."""
         original = self._graph.by_id.get(id(live))
-        if original is not None and original.path.rstrip("'") != path:
+        if original is not None and shown_path(original.path) != shown_path(path):
             raise ReprieveError(
                 f"its place is taken by {original.path!r}, which is needed as it is"
             )
@@ -221,7 +226,7 @@ class Restorer:
         elif objects.is_array(saved):
             self._made[path] = saved.copy()
         else:
-            raise ReprieveError(f"it refers to {path.rstrip(chr(39))!r}, which this attempt lacks")
+            raise ReprieveError(f"it refers to {shown_path(path)!r}, which this attempt lacks")
         self._done.add(path)
         return self._made[path]
 

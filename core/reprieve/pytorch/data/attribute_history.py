@@ -91,7 +91,7 @@ class AttributeHistory:
         return None
 
     def catch_up(self) -> None:
-        """Give the attributes the values from which the next batch was, or would have been, read."""
+        """Give the attributes the values from which the next batch is to be read."""
         if self._present is not None and self._to_read_again:
             self.state.restore(self._before_ahead)
         else:

@@ -144,7 +144,7 @@ class _Part:
                     found.other.add(path)
                 elif self._can_enter(value):
                     found.other.add(path)
-                    if id(value) not in seen or value is self.root and is_bulk:
+                    if id(value) not in seen or (value is self.root and is_bulk):
                         seen.add(id(value))
                         queue.append((path, value))
                         is_bulk = False
@@ -200,7 +200,7 @@ class _Part:
     def _is_of_process(self, path: str, live: Any, found: _Survey) -> bool:
         """Whether each attempt has its own, like a rank or the flag that says a file is open."""
         prefix, _, name = path.rpartition("/")
-        if prefix not in found.owners or self._built.get(path, []) is None and live is None:
+        if prefix not in found.owners or (self._built.get(path, []) is None and live is None):
             return True
         tests = (rules.identifies_process, rules.is_secret, rules.clock_of, rules.is_place)
         if any(test(name, live) for test in tests):
@@ -245,9 +245,9 @@ class _Part:
         now = self.capture()
         for path in sorted(self._changed):
             wanted = snapshot[path]["now"] if path in snapshot else self._built.get(path, [])
-            if wanted is not None and (path in now or path in snapshot):
-                if not values.is_equal(self._copy_at(path, self._latest), wanted):
-                    yield path, wanted
+            is_known = wanted is not None and (path in now or path in snapshot)
+            if is_known and not values.is_equal(self._copy_at(path, self._latest), wanted):
+                yield path, wanted
 
     def equals(self, snapshot: Snapshot) -> bool:
         return not any(self._differences(snapshot))

@@ -49,7 +49,11 @@ class LibraryOrder(SamplerOrder):
         return {
             "states": {"first": self._state.as_built, "start": start, "now": now},
             "library pass": pass_number,
-            **{"pass": -1, "drawn": 0, "ended": True, "digest": None, "recent": []},
+            "pass": -1,
+            "drawn": 0,
+            "ended": True,
+            "digest": None,
+            "recent": [],
         }
 
     def keys(self, pass_number: int) -> Iterator[Any]:

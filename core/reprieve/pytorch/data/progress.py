@@ -207,7 +207,7 @@ class Progress:
         }
 
     def reached(self) -> set[int]:
-        """Return the ids of the samplers, the streams and their parts, which the loaders restore."""
+        """Return the ids of the samplers, streams and so on that the loaders restore."""
         return self._following.reached()
 
     def rewind_loaders(self) -> None:

@@ -16,8 +16,8 @@ from reprieve.pytorch.inexact import warn, warn_inexact
 from reprieve.pytorch.state.encode import is_saveable
 from reprieve.pytorch.state.objects import is_stateful
 
-# The state of each part, by the part's name. It is a copy, which nothing changes afterwards. It also
-# has the samplers' other "attributes", and the paths of the "large" ones that have changed.
+# The state of each part, by the part's name. It is a copy, which nothing changes afterwards. It
+# also has the samplers' other "attributes", and the paths of the "large" ones that have changed.
 Snapshot = Mapping[str, Any]
 
 

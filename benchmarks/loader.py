@@ -25,6 +25,11 @@ class Stream(IterableDataset):
         return iter(range(SAMPLES))
 
 
+class Tensors(IterableDataset):
+    def __iter__(self):
+        return iter([torch.zeros(8)] * SAMPLES)
+
+
 class Backwards(Sampler):
     def __iter__(self):
         return reversed(range(SAMPLES))
@@ -39,6 +44,7 @@ CASES = {
     ),
     "Map-style, own sampler": lambda: (range(SAMPLES), {"sampler": Backwards()}),
     "Stream": lambda: (Stream(), {}),
+    "Stream of tensors": lambda: (Tensors(), {}),
     "Stream, 2 workers": lambda: (
         Stream(),
         {"num_workers": 2, "persistent_workers": True, "collate_fn": list},

@@ -302,6 +302,16 @@ def test_a_stream_that_shuffles_a_large_list_in_place_is_named(tmp_path, caplog)
     check_exact(tmp_path, caplog, lambda: stream(Files), [6], in_state=True)
 
 
+def test_a_function_that_a_hook_swaps_is_named(tmp_path, caplog):
+    def make():
+        loader, items, *_ = stream(Endless)
+        items.transform = abs
+        return loader, items, nothing, lambda epoch: setattr(items, "transform", round)
+
+    train(tmp_path, make)
+    assert caplog.text.count("'Endless/transform' now holds another function") == 1
+
+
 # Datasets
 
 

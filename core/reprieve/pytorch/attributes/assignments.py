@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import itertools
 import types
@@ -66,9 +65,20 @@ class Uses:
     assigned: frozenset[str]
 
 
-@functools.lru_cache(maxsize=256)
 def used_by(kind: type, method: str) -> Uses:
     """Return the attributes, of any object, that a method and the methods that it calls use."""
+    known = _known_uses(kind)
+    if method not in known:
+        known[method] = _find_uses(kind, method)
+    return known[method]
+
+
+@per_class
+def _known_uses(kind: type) -> dict[str, Uses]:
+    return {}
+
+
+def _find_uses(kind: type, method: str) -> Uses:
     read: set[str] = set()
     assigned: set[str] = set()
     pending = _code_of(kind, method)

@@ -93,7 +93,14 @@ class _Survey:
     owners: dict[str, Any] = attrs.field(factory=dict)
     data: dict[str, Any] = attrs.field(factory=dict)
     large: dict[str, Any] = attrs.field(factory=dict)
-    other: set[str] = attrs.field(factory=set)
+    other: dict[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class _Kind:
+    """The class of an object, or the name of a function."""
+
+    name: str
 
 
 class _Part:
@@ -141,9 +148,9 @@ class _Part:
                 if values.is_data(value, _MAX_BYTES if is_covered else self._max_bytes):
                     found.data[path] = value
                 elif is_covered:
-                    found.other.add(path)
+                    found.other[path] = None
                 elif self._can_enter(value):
-                    found.other.add(path)
+                    found.other[path] = value
                     if id(value) not in seen or (value is self.root and is_bulk):
                         seen.add(id(value))
                         queue.append((path, value))
@@ -151,7 +158,7 @@ class _Part:
                 elif values.is_bulk(value):
                     found.large[path] = value
                 else:
-                    found.other.add(path)
+                    found.other[path] = value
         return found
 
     def _is_left_out(self, owner: Any, key: str, path: str) -> bool:
@@ -169,7 +176,8 @@ class _Part:
         # A sampler's dataset is restored by the run, and is not replayed.
         if self._is_sampler and isinstance(value, (Dataset, DataLoader)):
             return False
-        return access.has_attributes(type(value)) and bool(_table(value))
+        is_handle = rules.is_handle_type(type(value)) and not isinstance(value, DataLoader)
+        return access.has_attributes(type(value)) and not is_handle
 
     def _copy_at(self, path: str, found: _Survey) -> Copy:
         if path in found.large or path in found.other:
@@ -245,8 +253,9 @@ class _Part:
         now = self.capture()
         for path in sorted(self._changed):
             wanted = snapshot[path]["now"] if path in snapshot else self._built.get(path, [])
-            is_known = wanted is not None and (path in now or path in snapshot)
-            if is_known and not values.is_equal(self._copy_at(path, self._latest), wanted):
+            if wanted is None or not (path in now or path in snapshot):
+                continue
+            if not values.is_equal(self._copy_at(path, self._latest), wanted):
                 yield path, wanted
 
     def equals(self, snapshot: Snapshot) -> bool:
@@ -285,14 +294,21 @@ class _Part:
             access.assign(owner, name, value)
 
     def glances(self) -> dict[str, object]:
-        return {path: values.glance(value) for path, value in self.survey().large.items()}
+        """Return what shows a change in each attribute that no snapshot holds."""
+        found = self.survey()
+        kinds = {path: _kind_of(value) for path, value in found.other.items()}
+        glances: dict[str, object] = {path: kind for path, kind in kinds.items() if kind}
+        return glances | {path: values.glance(value) for path, value in found.large.items()}
 
-    def changed_large(self) -> list[str]:
-        """Return the large attributes that differ from when this was first called."""
+    def changed_unsaved(self) -> list[str]:
+        """Return the unsaved attributes that differ from when this was first called."""
         now = self.glances()
         if self._built_glances is None:
             self._built_glances = now
-        return [path for path, built in self._built_glances.items() if now.get(path) != built]
+        built = self._built_glances
+        # Large data that was not there at first is loaded on demand.
+        new = [path for path in now if path not in built and isinstance(now[path], _Kind)]
+        return [path for path in built if path in now and now[path] != built[path]] + new
 
 
 class AttributeState:
@@ -300,7 +316,7 @@ class AttributeState:
 
     def __init__(self, parts: list[_Part]) -> None:
         self._parts = parts
-        self._marked: dict[str, object] = {}
+        self._marked: dict[str, object] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -324,33 +340,48 @@ class AttributeState:
     def equals(self, snapshot: Snapshot) -> bool:
         return all(part.equals(snapshot) for part in self._parts)
 
-    # Large attributes are not saved. A replay repeats what iteration does to them, and no more.
+    # Large data, functions and the classes of objects are not saved. A replay repeats what
+    # iteration does to them, and no more.
 
-    def changed_large(self) -> list[str]:
-        return [path for part in self._parts for path in part.changed_large()]
+    def changed_unsaved(self) -> list[str]:
+        return [path for part in self._parts for path in part.changed_unsaved()]
 
     def warn_if_lost(self, changed: Iterable[str]) -> None:
-        """`changed` is what `changed_large` returned at this place before the checkpoint."""
-        for path in sorted({*changed} - {*self.changed_large()}):
+        """`changed` is what `changed_unsaved` returned at this place before the checkpoint."""
+        for path in sorted({*changed} - {*self.changed_unsaved()}):
             inexact.warn_inexact(
-                "the attribute %r had changed, and was too large to be saved, so this resume is "
-                "not exact; put its owner into state",
+                "the attribute %r had changed, and was too large to be saved or was a new object, so "
+                "this resume is not exact",
                 path,
             )
 
-    def mark_large(self) -> None:
-        """Nothing but the script is to run until `unmark_large`."""
-        self._marked = {path: each for part in self._parts for path, each in part.glances().items()}
+    def mark(self) -> None:
+        """Nothing but the script is to run until `unmark`."""
+        self._marked = self._glances()
 
-    def check_large(self) -> None:
-        for part in self._parts if self._marked else ():
-            for path, now in part.glances().items():
-                if self._marked.get(path, now) != now:
-                    warn_of_large(path)
+    def check_unsaved(self) -> None:
+        if self._marked is not None:
+            now = self._glances()
+            self.warn_of_unsaved(path for path in now if now[path] != self._marked.get(path))
 
-    def unmark_large(self) -> None:
-        self.check_large()
-        self._marked = {}
+    def _glances(self) -> dict[str, object]:
+        return {path: each for part in self._parts for path, each in part.glances().items()}
+
+    def warn_of_unsaved(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if isinstance(self._glances().get(path), _Kind):
+                problem = "now holds another function or kind of object, which cannot be saved"
+                remedy = "build both at the start, and choose between them by a flag"
+            else:
+                problem = "has changed, and is too large to be saved with its loader"
+                owner = path.partition("/")[0]
+                remedy = f"put the {owner} into state, or give it state_dict and load_state_dict"
+            remedy += f". If a resume does not need it, set ignore=[{path!r}]"
+            inexact.warn(Finding("state", f"the attribute {path!r} {problem}", remedy))
+
+    def unmark(self) -> None:
+        self.check_unsaved()
+        self._marked = None
 
 
 def differences(before: Snapshot, after: Snapshot) -> list[str]:
@@ -362,13 +393,12 @@ def differences(before: Snapshot, after: Snapshot) -> list[str]:
     ]
 
 
-def warn_of_large(path: str) -> None:
-    problem = f"the attribute {path!r} has changed, and is too large to be saved with its loader"
-    remedy = (
-        f"put the {path.partition('/')[0]} into state, or give it state_dict() and "
-        f"load_state_dict(). If a resume does not need it, set ignore=[{path!r}]"
-    )
-    inexact.warn(Finding("state", problem, remedy))
+def _kind_of(value: Any) -> _Kind | None:
+    if value is None or values.is_bulk(value) or isinstance(value, Iterator):
+        return None
+    if rules.is_code(value):
+        return _Kind(getattr(value, "__qualname__", ""))
+    return None if rules.is_handle_type(type(value)) else _Kind(type(value).__name__)
 
 
 def _is_name(key: object) -> bool:
@@ -391,7 +421,7 @@ def _table(owner: Any) -> Mapping[str, Any]:
 
 def _state_dict_names(root: Any) -> tuple[frozenset[str], frozenset[str]]:
     """Return the attributes that `state_dict` reads, and those that `load_state_dict` assigns."""
-    if not is_stateful(root) or not _table(root):
+    if not is_stateful(root) or rules.is_handle_type(type(root)):
         return frozenset(), frozenset()
     read = assignments.used_by(type(root), "state_dict").read
     if "__dict__" in read:

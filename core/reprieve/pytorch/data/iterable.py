@@ -22,7 +22,7 @@ from reprieve.errors import ReprieveError
 from reprieve.pytorch.attributes.assignments import used_by
 from reprieve.pytorch.data import accelerate, rebatch
 from reprieve.pytorch.data.attribute_history import AttributeHistory
-from reprieve.pytorch.data.attribute_state import Following, Snapshot, warn_of_large
+from reprieve.pytorch.data.attribute_state import Following, Snapshot
 from reprieve.pytorch.data.rebatch import RebatchedPass
 from reprieve.pytorch.data.rebuild import pins_memory, rebuild_loader
 from reprieve.pytorch.data.seeding import derive
@@ -54,7 +54,7 @@ class _Extras:
     starts: Mapping[int, Snapshot] = attrs.field(factory=dict)
     ends: Mapping[int, Snapshot] = attrs.field(factory=dict)
     keeps_workers: bool = False  # Whether the workers of the latest pass go on to the next.
-    large: Sequence[str] = ()  # The large attributes that had changed by the start of the pass.
+    unsaved: Sequence[str] = ()  # The unsaved attributes that had changed by the start of the pass.
 
 
 class IterableSource:
@@ -78,7 +78,7 @@ class IterableSource:
         self._seed = seeds.order if loader is None else seeds.noise
         whole = stream.dataset if accelerate.is_sliced(stream) else stream
         self._attributes = following.follow([whole, None if loader is None else loader.collate_fn])
-        self._attributes.changed_large()  # This takes them as they were built.
+        self._attributes.changed_unsaved()  # This takes them as they were built.
         self._history = AttributeHistory(self._attributes, following, read_ahead, restores=True)
         self._extras = _Extras()
         self._has_named_left_out = False
@@ -181,11 +181,11 @@ class IterableSource:
         history, extras = self._history, self._extras
         is_saved_pass = history.begin_pass(is_resumed=is_resumed)
         if not self._has_started:
-            self._attributes.warn_if_lost(extras.large)
+            self._attributes.warn_if_lost(extras.unsaved)
         keeps_workers = extras.keeps_workers and self._is_persistent and not is_resumed
         if not is_resumed:
             starts = extras.ends if keeps_workers else {}
-            self._extras = extras = _Extras(starts=starts, large=self._lost_large())
+            self._extras = extras = _Extras(starts=starts, unsaved=self._name_unsaved())
         if not self._workers:
             if not is_saved_pass:
                 history.start = self._attributes.capture()
@@ -195,16 +195,15 @@ class IterableSource:
         self._reader.start_attributes = {**extras.starts, **extras.ends}
         return history.start_workers(as_saved=is_saved_pass or keeps_workers)
 
-    def _lost_large(self) -> list[str]:
-        """Warn of large attributes that have changed. No resume repeats a stream's old passes."""
-        paths = self._attributes.changed_large()
+    def _name_unsaved(self) -> list[str]:
+        """Warn of changes that cannot be saved. No resume repeats a stream's old passes."""
+        paths = self._attributes.changed_unsaved()
         # What the stream makes anew in each pass needs no saving.
         whole = self._stream.dataset if accelerate.is_sliced(self._stream) else self._stream
         methods = ("__iter__", "__next__", "set_epoch")
         remade = {name for each in methods for name in used_by(type(whole), each).assigned}
         paths = [path for path in paths if path.split("/")[1] not in remade]
-        for path in paths:
-            warn_of_large(path)
+        self._attributes.warn_of_unsaved(paths)
         return paths
 
     def _reset_cursors(self) -> None:

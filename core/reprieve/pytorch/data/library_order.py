@@ -40,7 +40,7 @@ class LibraryOrder(SamplerOrder):
         return functools.partial(self._record, self._pass, self._start)
 
     def _record(self, pass_number: int, start: Snapshot) -> dict[str, Any] | None:
-        self._state.attributes.check_large()
+        self._state.attributes.check_unsaved()
         now = self._state.capture()
         if not any(now.values()):
             return None
@@ -59,7 +59,7 @@ class LibraryOrder(SamplerOrder):
     def keys(self, pass_number: int) -> Iterator[Any]:
         state = self._state
         saved, self._saved = self._saved, None
-        state.attributes.unmark_large()
+        state.attributes.unmark()
         present = state.capture()
         is_resumed = saved is not None and pass_number == self._pass
         if saved is not None:
@@ -72,5 +72,5 @@ class LibraryOrder(SamplerOrder):
         first = list(itertools.islice(batch_keys, 1))
         if saved is not None and is_resumed:
             state.restore(present if state.hosted else saved)
-        state.attributes.mark_large()
+        state.attributes.mark()
         return itertools.chain(first, batch_keys)

@@ -32,7 +32,7 @@ from reprieve.util import units
 
 T = TypeVar("T")
 
-_FOLLOWED_ATTRIBUTE = re.compile(r"/(attributes|large)(/|$)")
+_FOLLOWED_ATTRIBUTE = re.compile(r"/(attributes|unsaved)(/|$)")
 
 
 class LoopListener(Protocol):

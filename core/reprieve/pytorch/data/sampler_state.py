@@ -17,7 +17,7 @@ from reprieve.pytorch.state.encode import is_saveable
 from reprieve.pytorch.state.objects import is_stateful
 
 # The state of each part, by the part's name. It is a copy, which nothing changes afterwards. It
-# also has the samplers' other "attributes", and the paths of the "large" ones that have changed.
+# also has the samplers' other "attributes", and the paths of the "unsaved" ones that have changed.
 Snapshot = Mapping[str, Any]
 
 
@@ -51,12 +51,12 @@ class SamplerState:
         self.hosted = following.hosted
         roots = [each for each in nested_samplers(sampler) if each is sampler or not is_bulk(each)]
         self.attributes = following.follow(reversed(roots), skipped=_skipped, is_sampler=True)
-        self.attributes.changed_large()  # This takes them as they were built.
+        self.attributes.changed_unsaved()  # This takes them as they were built.
         self.as_built: Snapshot = {"attributes": {}}  # The samplers' own states are not in it.
 
     def capture(self) -> Snapshot:
-        large = self.attributes.changed_large()
-        return {**self._own_states(), "attributes": self.attributes.capture(), "large": large}
+        unsaved = self.attributes.changed_unsaved()
+        return {**self._own_states(), "attributes": self.attributes.capture(), "unsaved": unsaved}
 
     def _own_states(self) -> Snapshot:
         snapshot = {}
@@ -113,8 +113,8 @@ class SamplerState:
         return is_equal(self._own_states(), own)
 
     def warn_if_lost(self, snapshot: Snapshot) -> None:
-        """Name the large attributes that had changed by this place, and have not now."""
-        self.attributes.warn_if_lost(snapshot.get("large", ()))
+        """Name the unsaved attributes that had changed by this place, and have not now."""
+        self.attributes.warn_if_lost(snapshot.get("unsaved", ()))
 
 
 def without_attributes(record: Mapping[str, Any]) -> dict[str, Any]:

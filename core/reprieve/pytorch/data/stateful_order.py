@@ -25,7 +25,7 @@ from reprieve.pytorch.state.encode import is_saveable
 
 # A sampler without a length may have no end, so an experiment draws only this many of its batches.
 _LONGEST_TRIAL = 10_000
-# After so many batches of a pass, a look shows whether the next step changes a large attribute.
+# After so many batches of a pass, a look shows whether the next step changes what is not saved.
 _LOOKS = frozenset(8**power for power in range(8))
 
 
@@ -134,7 +134,7 @@ class StatefulOrder(SamplerOrder):
     def _record(self, current: _Pass | None) -> dict[str, Any] | None:
         if current is None or self._first is None:
             return None
-        self._state.attributes.check_large()
+        self._state.attributes.check_unsaved()
         return _Record(
             first=self._first,
             start=current.start,
@@ -150,11 +150,11 @@ class StatefulOrder(SamplerOrder):
         """Return the saved state, with whatever the script has done to it since the load."""
         if self._state.equals(self._as_loaded):
             return saved.now
-        return {**self._state.capture(), "large": saved.now.get("large", [])}
+        return {**self._state.capture(), "unsaved": saved.now.get("unsaved", [])}
 
     def keys(self, pass_number: int) -> Iterator[Any]:
         attributes = self._state.attributes
-        attributes.unmark_large()
+        attributes.unmark()
         self._catch_up(pass_number)
         saved, current = self._begin(pass_number)
         batch_keys = self._open(pass_number)
@@ -176,16 +176,16 @@ class StatefulOrder(SamplerOrder):
             self._count(current, keys)
             current.recent.append(keys)
             if current.drawn in _LOOKS:
-                attributes.mark_large()
+                attributes.mark()
                 yield keys
-                attributes.unmark_large()
+                attributes.unmark()
             else:
                 yield keys
         current.ended = True
         self.partial_passes.pop(pass_number, None)
         # The script may call `set_epoch`, and a replay repeats whatever that changes.
         if not any(hasattr(each, "set_epoch") for each in nested_samplers(self._sampler)):
-            attributes.mark_large()
+            attributes.mark()
 
     def _count(self, current: _Pass, keys: Any) -> None:
         current.drawn += 1

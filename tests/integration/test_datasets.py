@@ -118,4 +118,5 @@ def test_the_example_passes_the_drill(launch, tmp_path, model):
     job = launch(
         drilling.drill, tmp_path, "--json", "--steps=8", "--faults=one,kill", "--", *command
     )
-    assert [row["result"] for row in drilling.json_output(job, 0)["faults"]] == ["passed"] * 2
+    result = drilling.json_output(job, 0)
+    assert ([row["result"] for row in result["faults"]], result["notes"]) == (["passed"] * 2, [])

@@ -234,12 +234,14 @@ def test_timings_are_left_out_and_so_is_what_is_ignored(drill, variant):
 
 
 NOISY_DATA = """\
+own = random.Random(0)
 class Noisy(torch.utils.data.Subset):
-    own = random.Random(0)
     def __getitems__(self, indices):
-        return [(x + self.own.random(), y) for x, y in map(self.dataset.__getitem__, indices)]
+        return [(x + own.random(), y) for x, y in map(self.dataset.__getitem__, indices)]
 loader = torch.utils.data.DataLoader(Noisy(loader.dataset, range(48)), 8)
 """
+# The guard takes its handler back in many of the early steps, unless it cannot.
+TAKE_SIGNAL = "signal.signal(signal.SIGTERM, signal.{}); signal.signal = lambda *_: None"
 LOSSY = """\
 class Lossy:
     count = 0
@@ -257,8 +259,8 @@ state["lossy"] = Lossy()
         ("crash", [], {"before": "sys.exit('no such file')"}),
         ("crash", [], {"step": "1 / (run.steps - 4)"}),
         ("hang", ["--timeout=1s"], {"before": "time.sleep(1000)"}),
-        ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_DFL)"}),
-        ("notice", [], {"step": "signal.signal(signal.SIGTERM, signal.SIG_IGN)"}),
+        ("notice", [], {"step": TAKE_SIGNAL.format("SIG_DFL")}),
+        ("notice", [], {"step": TAKE_SIGNAL.format("SIG_IGN")}),
         ("notice", ["--grace=0.2"], {"step": "time.sleep(0.3)"}),
         ("steps", [], {"step": "continue"}),
     ],

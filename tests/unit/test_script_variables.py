@@ -75,6 +75,11 @@ def test_a_stop_in_the_first_step_is_warned_too(run_script):
     assert {"window", "rng"} <= set(named(warning))
 
 
+@pytest.mark.parametrize("title", [title for title, (_, names) in SHAPES.items() if not names])
+def test_a_stop_in_the_first_step_raises_no_false_alarm(run_script, title):
+    assert run_script(SHAPES[title][0], simulate="TERM@1") == []
+
+
 def test_strict_makes_it_an_error(run_script):
     with pytest.raises(reprieve.ReprieveError, match="`updates`"):
         run_script(COUNTED, strict=True)

@@ -255,9 +255,14 @@ class Variables:
                     Carried(place, loop, path, []), "rebound" if is_scalar else "in place"
                 ),
                 is_lasting=is_lasting,
-                is_likely=values.is_random_generator(value)
-                or any(self._calls(path, name) for name in ("step", "add", "push")),
+                is_likely=self._is_likely_to_change(path, value),
             )
+
+    def _is_likely_to_change(self, path: Path, value: object) -> bool:
+        if values.is_named(value, "torch.Optimizer", "torch.GradScaler"):
+            return False  # These may have no state, and the check "missing" can tell.
+        is_stepped = any(self._calls(path, name) for name in ("step", "add", "push"))
+        return is_stepped or values.is_random_generator(value)
 
 
 def _is_update(effect: Effect) -> bool:

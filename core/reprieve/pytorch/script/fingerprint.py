@@ -1,6 +1,7 @@
 """Small samples of an object's content, which tell whether it has changed in place.
 
-A tensor on a device is never read. Its version counter stands in for its content.
+A tensor on a device is never read. Its version counter, which is private API of torch, stands in
+for its content.
 """
 
 from __future__ import annotations

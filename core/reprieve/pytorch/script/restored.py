@@ -33,6 +33,10 @@ class Restored:
             inner = (values.part(value, "attribute", name) for name in _WRAPPED)
             is_wrapper = type(value).__module__.startswith(("torch.", "lightning"))
             return is_wrapper and any(each in self for each in inner if each is not value)
+        if values.is_named(value, "accelerate.AcceleratedScheduler"):
+            return values.part(value, "attribute", "scheduler") in self
+        if values.is_named(value, "accelerate.AcceleratedOptimizer"):
+            return values.part(value, "attribute", "optimizer") in self
         return values.is_named(value, "torch.Tensor") and _storage(value) in self._storages
 
     @functools.cached_property

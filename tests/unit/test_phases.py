@@ -342,3 +342,42 @@ def test_a_run_from_another_tool_starts_at_its_own_step_and_epoch(tmp_path):
 
     later = assert_exact(job, tmp_path, [7, 8], start_step=6, start_epoch=3)
     assert later == attempt(job, tmp_path / "whole")[6:]
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_gradients_are_saved_only_while_they_accumulate(tmp_path, window):
+    def job(directory, **settings):
+        model = network()
+        optimizer = SGD(model.parameters(), 0.1)
+        with guard(directory, {"model": model, "optimizer": optimizer}, **settings) as run:
+            loader = run.loader(batches(5))
+            for _ in run.epochs(2):
+                optimizer.zero_grad()
+                for index, x in loader.enumerate():
+                    if index % window == 0:
+                        optimizer.zero_grad()
+                    model(x).pow(2).mean().backward()
+                    if index % window == window - 1:
+                        optimizer.step()
+                    run.step()
+                if window > 1:
+                    optimizer.step()
+        return weights(model)
+
+    assert_exact(job, tmp_path, range(1, 10))
+    attempt(job, tmp_path / "one", 2)
+    manifest = (tmp_path / "one/step-00000002/manifest.json").read_text()
+    assert (".gradients/model/0.weight" in manifest) == (window > 1)
+
+
+def test_a_hook_that_is_registered_inside_the_loop_is_named(folder):
+    def mask(module, inputs, output):
+        return output / 2
+
+    def change(state, run, epoch):
+        if epoch == 1 and not run.mid_epoch:
+            state["model"][0].register_forward_hook(mask)
+
+    attempt(along_the_way, folder, 7, change=change)
+    [warning] = said(folder)
+    assert "the hook mask was registered on 'model' inside the loop" in warning

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from reprieve.pytorch.framework import log
+from reprieve.pytorch.framework import warn_inexact
 
 # These attributes of the logger connector hold what callbacks, loggers and the progress bar see.
 _CONNECTOR_FIELDS = (
@@ -83,14 +83,14 @@ def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
     if saved.get("alone") and trainer.world_size > 1 and saved["results"]:
         # In a single process Lightning does not record sync_dist, so the restored entries could
         # differ from the script's next call of `self.log`, which Lightning would refuse.
-        log.warning(
+        warn_inexact(
             "the job has grown from one process, so the values logged for this epoch cover only "
             "the batches after the resume"
         )
         return
     for key, entry in saved["results"].items():
         if entry["own_group"]:
-            log.warning(
+            warn_inexact(
                 "%s is logged with a sync_dist_group, which cannot be saved, so its value for this "
                 "epoch covers only the batches after the resume",
                 key,

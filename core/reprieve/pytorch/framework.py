@@ -45,7 +45,7 @@ from reprieve.pytorch.attributes.originals import Scope
 from reprieve.pytorch.data.loader import Loader, tracker_of
 from reprieve.pytorch.data.source import length_of
 from reprieve.pytorch.ddp import check_accelerator
-from reprieve.pytorch.inexact import warn_changed
+from reprieve.pytorch.inexact import warn_changed, warn_inexact
 from reprieve.pytorch.session import Arguments, Framework, Session
 from reprieve.pytorch.state import restoring
 from reprieve.pytorch.state.encode import is_saveable
@@ -93,6 +93,7 @@ __all__ = [  # noqa: RUF022
     "passes_done",
     "was_moved",
     "warn_changed",
+    "warn_inexact",
 ]
 
 # An evaluation that takes at most this share of the grace period is waited for, not interrupted.

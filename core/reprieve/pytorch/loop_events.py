@@ -9,6 +9,7 @@ from typing import Protocol
 from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data.identity import parts_of
 from reprieve.pytorch.data.progress import Progress
+from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.train_state import TorchState
 from reprieve.runtime.counter import StepCounter
 
@@ -21,6 +22,7 @@ class _Session(Protocol):
     state: TorchState
     progress: Progress
     built: BuildRecord
+    gradients: PendingGradients
 
     def check_total(self, total: float) -> None: ...
 
@@ -64,6 +66,7 @@ class LoopEvents:
             if keys is None:
                 self._session.built.note_restored_again()
         state.script.end_set_up()
+        self._session.gradients.restore()
         if not self._hosted:
             self._session.built.compare(is_resumed=False)
 
@@ -86,7 +89,12 @@ class LoopEvents:
         else:
             self.end_set_up()
 
+    def on_return_to_pass(self) -> None:
+        self._session.gradients.restore()
+
     def on_boundary(self) -> None:
+        if not self._session.progress.is_catching_up:
+            self._session.gradients.release()  # The live ones are up to date from here on.
         self._session.state.script.holder.at_boundary()
         self._is_look_due = True
         self._counter.request_attention()
@@ -95,6 +103,7 @@ class LoopEvents:
         self.may_be_in_set_up = False
         self._first_step = self._counter.steps
         self._session.state.release_checkpoint()
+        self._session.gradients.release()
         self._session.state.script.after_first_step()
         self._session.built.compare(is_resumed=False)
 

@@ -218,3 +218,14 @@ def bookkeeping_attributes(module: torch.nn.Module) -> frozenset[str]:
 def inner_schedulers(scheduler: object) -> Sequence[Any]:
     """Return the parts of a SequentialLR or a ChainedScheduler."""
     return getattr(scheduler, "_schedulers", ()) if isinstance(scheduler, LRScheduler) else ()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return the number of writes in place that autograd has seen."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Return the functions that run around the module's own forward and backward pass."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return [hook for table in tables if table for hook in table.values()]

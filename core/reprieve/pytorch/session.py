@@ -31,6 +31,7 @@ from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
+from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.objects import unwrap
 from reprieve.pytorch.state.script_state import ScriptState, check_state
 from reprieve.pytorch.state.train_state import TorchState
@@ -103,9 +104,12 @@ class Session:
             waits_for_framework=framework is not None,
         )
         self.built.note_built(script.parts())
+        self.gradients = PendingGradients(script, counter)
         self.state = TorchState(
             script,
-            {".progress": self.progress, ".built": self.built},
+            {".progress": self.progress, ".built": self.built}
+            # A framework's adapter knows when gradients are pending, and saves them itself.
+            | ({} if framework else {".gradients": self.gradients}),
             self.settings,
             per_rank=framework.per_rank if framework else (),
             before_save=self._before_save,
@@ -128,6 +132,7 @@ class Session:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.state.stager.close)
         self._cleanup.callback(script.close)
+        self._cleanup.callback(self.gradients.close)
         try:
             backend = distributed.backend(writers.built_in(), self._tensor_io)
             self.driver = startup.start(self.settings, backend, self, counter)
@@ -186,6 +191,7 @@ class Session:
             inexact.warn(Finding("state", problem, remedy))
         progress.finished = loaded is not None and loaded.finished
         if self._framework is None:  # A framework has yet to build its optimizers and devices.
+            self.gradients.restore()
             self.compare_script()
         elif self.settings.start_epoch and self._rank == 0:
             log.warning("start_epoch is ignored: start the framework from a checkpoint of its own")
@@ -198,7 +204,7 @@ class Session:
             progress.random_at_loop = self.state.restored_random
         if self._rank == 0:
             for concern in progress.concerns():
-                log.warning("%s", concern)
+                inexact.warn_inexact("%s", concern)
             if self.settings.seed not in (None, progress.seed):
                 log.warning(
                     "seed=%s is ignored: the run began with seed %s, and keeps it",
@@ -310,7 +316,7 @@ class Session:
         if isinstance(error, (NameError, ZeroDivisionError)) and loaded and loaded.step == steps:
             log.warning(
                 "after a resume the batch loop may have no batch left to run. If the code after "
-                "it needs a value from inside it, such as the loss, keep that in a dict in state"
+                "it needs a value from inside it, such as the loss, keep that in state"
             )
 
 

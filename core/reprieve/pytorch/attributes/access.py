@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import sys
 import types
 from typing import Any
 
 import torch
 
 from reprieve.pytorch import private_api
+from reprieve.pytorch.attributes import rules
 from reprieve.util.caching import per_class
 
 
@@ -76,11 +75,4 @@ def delete(owner: Any, name: str) -> None:
 @per_class
 def own_classes(kind: type) -> tuple[type, ...]:
     """Return the user's classes among the bases of `kind`. They may keep state for instances."""
-
-    def is_own(base: type) -> bool:
-        package = str(base.__module__).partition(".")[0]
-        file = inspect.getattr_static(sys.modules.get(package), "__file__", None) or ""
-        is_installed = "site-packages" in file or "dist-packages" in file
-        return package == "__main__" or not (is_installed or package in sys.stdlib_module_names)
-
-    return tuple(filter(is_own, kind.__mro__))
+    return tuple(base for base in kind.__mro__ if rules.is_users_module(str(base.__module__)))

@@ -102,6 +102,17 @@ def is_framework_class(kind: type) -> bool:
     return _FRAMEWORKS.match(str(kind.__module__)) is not None
 
 
+def is_users_module(name: str) -> bool:
+    """Whether a module is part of the script, and not of an installed package."""
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
+    is_installed = "site-packages" in file or "dist-packages" in file
+    is_library = (
+        is_installed or package in sys.stdlib_module_names or package.startswith("reprieve")
+    )
+    return package == "__main__" or not is_library
+
+
 def is_code(value: object) -> bool:
     return issubclass(type(value), _CODE)
 

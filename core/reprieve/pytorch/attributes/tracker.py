@@ -272,7 +272,8 @@ class AttributeTracker:
         changes = {
             key: saved
             for key, saved in changes.items()
-            if not (key in set_up and leave(key)) and not self._is_ignored(shown_path(_path_of(key)))
+            if not (key in set_up and leave(key))
+            and not self._is_ignored(shown_path(_path_of(key)))
         }
         self._restorer.apply(changes)
         keys = {key for key in changes if self._can_follow(key)}

@@ -48,6 +48,8 @@ class Loader(Generic[T]):
         # A pass that was open at the checkpoint counts as trained on, even if no step follows.
         was_open, steps_before = tracker.is_open, progress.steps
         this_loop = tracker.active_loop = object()
+        if was_open and progress.is_catching_up:
+            progress.listener.on_return_to_pass()
         try:
             while tracker.active_loop is this_loop and (drawn := tracker.draw()):
                 yield drawn[0]

@@ -48,6 +48,9 @@ class LoopListener(Protocol):
 
     def on_main_loop_end(self) -> None: ...
 
+    def on_return_to_pass(self) -> None:
+        """The script has come to the batch loop in which the checkpoint was made."""
+
     def on_boundary(self) -> None:
         """An epoch has begun, or a pass over a loader has ended."""
 

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import private_api
+from reprieve.pytorch.attributes import rules
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state import wrappers
 from reprieve.pytorch.state.encode import is_dense
@@ -149,6 +150,8 @@ class LayoutWatch:
         self._submodules = [each for _, each in wrappers.submodules(module)]
         self._summary = self._summarize()
         self.layout = layout_of(module)
+        self._hooks: set[int] = set()
+        self.new_hook()
 
     def _summarize(self) -> list[object]:
         summary: list[object] = []
@@ -159,6 +162,16 @@ class LayoutWatch:
                 has_shape = tensor is not None and not is_lazy(tensor)
                 summary += (name, id(tensor), tensor.shape if has_shape else None)  # type: ignore[union-attr]
         return summary
+
+    def new_hook(self) -> str | None:
+        """Return the name of a hook of the user's that has come since the last call, if any."""
+        hooks = [hook for each in self._submodules for hook in private_api.hooks_of(each)]
+        known, self._hooks = self._hooks, set(map(id, hooks))
+        for hook in (hook for hook in hooks if id(hook) not in known):
+            function = getattr(hook, "func", hook)
+            if rules.is_users_module(str(getattr(function, "__module__", "torch"))):
+                return str(getattr(function, "__name__", type(function).__name__))
+        return None
 
     def may_have_changed(self) -> bool:
         return self._summarize() != self._summary

@@ -97,7 +97,7 @@ class ScriptState:
         self.holder = Holder(state, position, self._restore_held)
         self.record: StructureRecord | None = None  # That of the checkpoint, if it has one.
         self._waits = waits_for_framework
-        self._is_watching = False
+        self._is_watching = self._has_stepped = False
         self._is_set_up = False  # Whether some loop has begun, or a step has been taken.
         self._bound_later: dict[str, Any] = {}  # See `end_set_up`.
         self._group_settings: dict[str, list[dict[str, Any]]] = {}  # See `_restore_held`.
@@ -258,6 +258,9 @@ class ScriptState:
         # What the first step finds may come from set-up code, if no main loop has ended that.
         has_run, in_loop = in_loop, in_loop and self._is_set_up
         self._notice_objects(in_loop=in_loop, has_run=has_run)
+        # A hook that the first step brings comes again in every attempt.
+        is_late = in_loop and self._has_stepped
+        self.structure.check_hooks(in_loop=is_late, is_ignored=self._is_ignored)
         self.structure.check_parts(self.parts(), in_loop=in_loop)
 
     def _notice_objects(self, *, in_loop: bool = False, has_run: bool = False) -> None:
@@ -387,7 +390,7 @@ class ScriptState:
     def after_first_step(self) -> None:
         self._bound_later = {}
         self.check()
-        self._is_set_up = True
+        self._is_set_up = self._has_stepped = True
         self.attributes.finish_restoring()
         self.attributes.warn_of_unseen()
 

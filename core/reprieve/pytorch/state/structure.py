@@ -149,6 +149,16 @@ class Structure:
                 if name and in_loop:
                     _warn_of_new_structure(path, name, now)
 
+    def check_hooks(self, *, in_loop: bool, is_ignored: Callable[[str], bool]) -> None:
+        for path, watch in self._layouts.items():
+            if (name := watch.new_hook()) and in_loop and not is_ignored(name):
+                problem = f"the hook {name} was registered on {path!r} inside the loop"
+                remedy = (
+                    "a resume may never come to that line. Register it before training starts, "
+                    f"and switch it by an attribute. If that does not matter, set ignore=[{name!r}]"
+                )
+                inexact.warn(Finding("state", problem, remedy))
+
     def forget_part(self, path: str) -> None:
         """A module has come in the place of another, and is taken as it was built."""
         self._layouts.pop(path, None)

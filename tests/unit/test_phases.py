@@ -381,3 +381,23 @@ def test_a_hook_that_is_registered_inside_the_loop_is_named(folder):
     attempt(along_the_way, folder, 7, change=change)
     [warning] = said(folder)
     assert "the hook mask was registered on 'model' inside the loop" in warning
+
+
+def test_an_object_that_is_bound_after_a_compiled_step_survives(tmp_path):
+    def job(directory, **settings):
+        torch.compiler.reset()
+        inner = network()
+        model, optimizer = torch.compile(inner, backend="aot_eager"), Adam(inner.parameters(), 0.1)
+        state = {"model": model, "optimizer": optimizer}
+        with guard(directory, state, **settings) as run:
+            for x in run.loader(batches()).cycle(steps=6):
+                descend(optimizer, model(x))
+                if run.steps >= 2 and "ema" not in state:
+                    state["ema"] = AveragedModel(network())
+                if "ema" in state:
+                    state["ema"].update_parameters(inner)
+                run.step()
+        return weights(inner, state["ema"])
+
+    assert resumed(job, tmp_path / "run", [4]) == attempt(job, tmp_path / "alone")
+    assert said(tmp_path / "run") == []

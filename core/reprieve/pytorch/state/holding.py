@@ -17,7 +17,7 @@ import torch
 
 from reprieve.errors import ReprieveError
 from reprieve.pytorch import inexact, rng
-from reprieve.pytorch.state import modules, objects
+from reprieve.pytorch.state import modules, objects, roundtrip
 from reprieve.pytorch.state.objects import Keys, path_of
 from reprieve.pytorch.state.restoring import Held
 from reprieve.pytorch.state.structure_record import StructureRecord
@@ -55,8 +55,9 @@ class Holder:
         self._state, self._position, self._restore = state, position, restore
         self._holds: list[_Hold] = []
         self._outer_profile: Any = None
-        self._is_watching = self._is_busy = False
+        self._is_watching = self._is_busy = self._is_settling = False
         self._random_before: Mapping[str, Any] | None = None
+        self._skipped_call: FrameType | None = None
         self._boundaries = 0
 
     def hold(self, held: Iterable[Held], record: StructureRecord) -> None:
@@ -99,20 +100,34 @@ class Holder:
     def stop_watching(self) -> None:
         if self._is_watching and sys.getprofile() in (self._on_call, None):
             sys.setprofile(self._outer_profile)
-        self._is_watching, self._random_before = False, None
+        self._is_watching, self._random_before, self._skipped_call = False, None, None
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         if self._outer_profile is not None:
             self._outer_profile(frame, event, argument)
+        if self._skipped_call is not None:
+            if event == "return" and frame is self._skipped_call:
+                self._end_skipped_call()
+            return
         if self._is_busy or event not in ("call", "c_call"):
             return
         self.look()
         name = frame.f_code.co_name if event == "call" else None
         if name == "__init__" and self._random_before is None:
             if self._is_wanted(frame.f_locals.get("self")):
-                self._random_before = rng.capture()
+                self._random_before, self._skipped_call = rng.capture(), frame
         elif name in ("_wrapped_call_impl", "__call__") and not self._position.setting_up:
-            self._before_forward(frame.f_locals.get("self"))
+            called = frame.f_locals.get("self")
+            if issubclass(type(called), torch.nn.Module):
+                self._before_forward(called)
+                self._random_before = None
+                self._skipped_call = frame if self._is_watching else None
+
+    def _end_skipped_call(self) -> None:
+        """A forward pass or a constructor has returned. A script binds nothing inside those."""
+        self._skipped_call, before = None, self._random_before
+        if before is not None and roundtrip.is_equal(before, rng.capture()):
+            self._random_before = None  # It drew nothing, and what is drawn next may be training's.
 
     def _is_wanted(self, instance: object) -> bool:
         """Whether `instance`, which is being built, may be one of the held objects."""
@@ -140,6 +155,14 @@ class Holder:
             return
         if hold.is_made_anew and not is_behind:
             self._holds = [each for each in self._holds if each is not hold]
+            return
+        if not (hold.misfit or self._is_watching or is_behind or self._is_settling):
+            self._holds = [each for each in self._holds if each is not hold]
+            inexact.warn_inexact(
+                "the script has put a new object at %r during its first step. If that was to take "
+                "the place of the saved one, this resume is not exact; bind it before the step",
+                path_of(hold.keys),
+            )
             return
         self._try(hold)
         if hold.misfit is None and hold.was_bound and not is_behind:
@@ -169,7 +192,11 @@ class Holder:
 
     def settle(self) -> None:
         """Restore the modules and optimizers that the script has given other parameters."""
-        self.look()
+        self._is_settling = True
+        try:
+            self.look()
+        finally:
+            self._is_settling = False
         has_restored = False
         for hold in sorted(
             self._holds, key=lambda hold: not isinstance(hold.found, torch.nn.Module)
@@ -193,7 +220,11 @@ class Holder:
                 self.settle()
                 self._refuse_misfit(hold)
                 self._holds = [each for each in self._holds if each is not hold]
-                return
+                break
+        # The forward pass may compile, which would take far longer under a profile function.
+        is_done = not any(hold.misfit or (hold.layout and not hold.is_late) for hold in self._holds)
+        if is_done and not self._position.is_catching_up:
+            self.stop_watching()
 
     def _refuse_misfit(self, hold: _Hold) -> None:
         if hold.misfit:
@@ -210,8 +241,8 @@ class Holder:
 
     def after_step(self, *, in_epoch: bool) -> None:
         """Let go of what has been restored, and name what should have been by now."""
-        self.stop_watching()
         self.look()
+        self.stop_watching()
         for hold in self._holds:
             if not hold.is_late:
                 self._refuse_misfit(hold)

@@ -43,6 +43,10 @@ def has_state(live: Any, state: Any) -> bool:
     return dict(_digests(state)).items() <= dict(_digests(live.state_dict())).items()
 
 
+def is_equal(one: Any, other: Any) -> bool:
+    return dict(_digests(one)) == dict(_digests(other))
+
+
 def _digests(value: Any, path: str = "") -> Iterator[tuple[str, object]]:
     """Yield the path and a small, comparable stand-in for each tensor, array and scalar."""
     if path.count("/") > MAX_DEPTH:

@@ -104,7 +104,7 @@ def test_each_pass_is_whole_and_has_its_own_order_and_noise(tmp_path):
 def test_a_resume_reads_no_skipped_sample(tmp_path):
     items = Items(100)
     attempt(tmp_path, lambda: DataLoader(Items(100), 5, True), three_epochs, simulate="TERM@28")
-    attempt(tmp_path, lambda: DataLoader(items, 5, True), three_epochs)
+    attempt(tmp_path, lambda: DataLoader(items, 5, True), three_epochs, ignore="*/reads")
     assert items.reads == 300 - 28 * 5
 
 

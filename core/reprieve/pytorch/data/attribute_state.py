@@ -350,8 +350,8 @@ class AttributeState:
         """`changed` is what `changed_unsaved` returned at this place before the checkpoint."""
         for path in sorted({*changed} - {*self.changed_unsaved()}):
             inexact.warn_inexact(
-                "the attribute %r had changed, and was too large to be saved or was a new object, so "
-                "this resume is not exact",
+                "the attribute %r had changed, and was too large to be saved or was a new object, "
+                "so this resume is not exact",
                 path,
             )
 

@@ -6,7 +6,6 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Iterator
 
 from reprieve.event import Finding
 from reprieve.pytorch import inexact
@@ -20,8 +19,7 @@ class PrefetchWatch:
     def __init__(self, label: str, position: int) -> None:
         self._label = label
         self._thread = threading.get_ident()
-        outside = (frame for frame in _frames() if not _is_reprieve(frame))
-        self._reader = next((frame.f_code for frame in outside), None)
+        self._reader = next(iter(_callers()), None)
         self._positions = [position]
 
     def at_step(self, position: int) -> bool:
@@ -34,7 +32,7 @@ class PrefetchWatch:
             return False
         first, *later = (end - start for start, end in itertools.pairwise(self._positions))
         # A loop that draws for itself may rightly spend its first batches on something else.
-        is_wrapped = all(frame.f_code is not self._reader for frame in _frames())
+        is_wrapped = all(code is not self._reader for code in _callers())
         if self._reader and is_wrapped and first > later[0] > 0 and len(set(later)) == 1:
             self._warn(f"{self._reader.co_name}()")
         return True
@@ -48,12 +46,15 @@ class PrefetchWatch:
         inexact.warn(Finding("loop", problem, remedy))
 
 
-def _frames() -> Iterator[types.FrameType]:
+def _callers() -> list[types.CodeType]:
+    """Return the running code outside Reprieve, innermost first.
+
+    No frame is kept, since a reference cycle through one would keep the script's workers alive.
+    """
+    found = []
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield frame
+        if not str(frame.f_globals.get("__name__")).startswith("reprieve."):
+            found.append(frame.f_code)
         frame = frame.f_back
-
-
-def _is_reprieve(frame: types.FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("reprieve.")
+    return found

@@ -28,7 +28,6 @@ def evaluate(model):
 
 def trial(number, config, bar):
     """Return the loss after each epoch. A trial is pruned if its second loss is above `bar`."""
-    # A trial that is skipped draws no random numbers, so no trial may depend on an earlier one's.
     torch.manual_seed(number)
     width = config["width"]
     model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 2))

@@ -357,6 +357,23 @@ def test_set_up_code_in_the_block_does_not_undo_the_restore(tmp_path, loop, alwa
     assert_exact(job, tmp_path, [2, 3, 5])
 
 
+def test_a_list_that_moves_from_state_into_an_object_keeps_its_contents(tmp_path):
+    def job(directory, **settings):
+        replay = Helper()
+        replay.episodes = []
+        state = {"replay": replay, "episode": []}
+        with guard(directory, state, **settings) as run:
+            while run.steps < 7:
+                state["episode"].append(run.steps)
+                if run.steps % 3 == 2:
+                    replay.episodes.append(state["episode"])
+                    state["episode"] = []
+                run.step()
+        return replay.episodes, state["episode"]
+
+    assert_exact(job, tmp_path, [1, 4, 5], [3])
+
+
 def test_an_edit_to_what_training_leaves_alone_counts(folder):
     def job(directory, value, **settings):
         model = network()

@@ -24,6 +24,7 @@ from reprieve.pytorch.attributes import graph, rules
 from reprieve.pytorch.attributes.encode import ChangeEncoder
 from reprieve.pytorch.attributes.graph import Graph, Root
 from reprieve.pytorch.attributes.originals import (
+    CONTAINERS,
     MISSING,
     ContainerOriginal,
     ContentOriginal,
@@ -98,6 +99,18 @@ class AttributeTracker:
             self._saved.pop(root, None)
         self._remove([each for each in self.graph.by_path.values() if each.root == root])
         self.graph.unseen = [each for each in self.graph.unseen if each.root != root]
+
+    def forget_replaced(self, entries: Mapping[str, object]) -> None:
+        """Stop referring to the containers that were entries of the state, and no longer are.
+
+        A resume refills such a container with the entry's new contents, so an attribute that still
+        has it, such as a buffer of episodes, needs a copy.
+        """
+        for root in self._roots:
+            original = self.graph.by_path.get(root)
+            is_container = type(original) is Original and isinstance(original.value, CONTAINERS)
+            if original and is_container and entries.get(root) is not original.value:
+                self._remove([original])
 
     def _remove(self, originals: Collection[Original]) -> None:
         paths = {original.path for original in originals}

@@ -224,6 +224,7 @@ class ScriptState:
         record = self.structure.record(self.parts(), paths)
         if self.record is not None:
             record = record.with_held(self.record, map(path_of, self.holder.waiting()))
+        self.attributes.forget_replaced(self.entries)
         # Checkpoints store these keys, so they must never change.
         return {".structure": record.to_state(), ".attributes": self.attributes.capture(covered)}
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -166,6 +167,13 @@ def has_scaled(scaler: Any) -> bool:
 
 def is_loader_iterator(value: object) -> bool:
     return isinstance(value, dataloader._BaseDataLoaderIter)
+
+
+def loader_being_started(frame: FrameType) -> tuple[Any, Any] | None:
+    """Return the loader and its new iterator, if this is the frame that starts their workers."""
+    if frame.f_code is not dataloader._MultiProcessingDataLoaderIter.__init__.__code__:
+        return None
+    return frame.f_locals["loader"], frame.f_locals["self"]
 
 
 def child_modules(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:

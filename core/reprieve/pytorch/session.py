@@ -23,11 +23,13 @@ from reprieve.pytorch.attributes.tracker import attribute_path
 from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data import worker_signals
 from reprieve.pytorch.data.passes import PassTracker
+from reprieve.pytorch.data.persistent_workers import PersistentWorkerWatch
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.data.seeding import derive
 from reprieve.pytorch.drill.probe import Assignment, Probe, WatchedTensorIO
 from reprieve.pytorch.io import writers
 from reprieve.pytorch.loop_events import LoopEvents
+from reprieve.pytorch.optuna_trial import OptunaTrial
 from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
@@ -103,9 +105,13 @@ class Session:
             waits_for_framework=framework is not None,
         )
         self.built.note_built(script.parts())
+        internal: dict[str, object] = {".progress": self.progress, ".built": self.built}
+        self._trial = OptunaTrial.find()
+        if self._trial:
+            internal[".trial"] = self._trial
         self.state = TorchState(
             script,
-            {".progress": self.progress, ".built": self.built},
+            internal,
             self.settings,
             per_rank=framework.per_rank if framework else (),
             before_save=self._before_save,
@@ -122,6 +128,10 @@ class Session:
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )
+        self._workers = PersistentWorkerWatch(
+            is_in_set_up=lambda: self.loop_events.may_be_in_set_up or self.progress.setting_up,
+            is_ignored=functools.partial(is_ignored, self.settings),
+        )
         self._entry_random = rng.capture()
         self._in_training: list[torch.nn.Module] = []
 
@@ -138,6 +148,8 @@ class Session:
         self._cleanup.callback(self.progress.close)
         try:
             self._cleanup.enter_context(worker_signals.blocked(self.driver.signals.numbers))
+            if framework is None:  # Under a framework, an evaluation leaves the random state alone.
+                self._cleanup.enter_context(worker_signals.listening(self._on_worker_start))
             self._after_load()
             self.step: Callable[[bool], None] = self.driver.step
             if self._drill:
@@ -157,6 +169,10 @@ class Session:
     def _draw_in_drill(self, tracker: PassTracker[Any], next_batch: Callable[[], Any]) -> Any:
         # The probe needs the driver, so it is built last. No batch is drawn before that.
         return self._probe.draw(tracker, next_batch)
+
+    def _on_worker_start(self) -> None:
+        if self._workers.on_worker_start():
+            self.driver.attempt.counter.request_attention()
 
     def before_load(self, attempt: Attempt) -> None:
         """Pick the seeds of a new run. A checkpoint, if there is one, replaces them."""
@@ -185,6 +201,9 @@ class Session:
             remedy = "have load_state_dict() restore it, unless it does so on first use"
             inexact.warn(Finding("state", problem, remedy))
         progress.finished = loaded is not None and loaded.finished
+        if self._trial:
+            self._trial.compare_parameters()
+            self._trial.report_again()
         if self._framework is None:  # A framework has yet to build its optimizers and devices.
             self.compare_script()
         elif self.settings.start_epoch and self._rank == 0:
@@ -231,6 +250,9 @@ class Session:
         # The state of an optimizer or a stream exists only now. If it cannot be saved, that must
         # show now and not in an emergency.
         self.loop_events.after_first_step()
+        if self._trial:
+            self._trial.compare_parameters()
+            self._trial.is_pruned = False  # The run has been extended.
         self.state.capture()
         objects = self.state.live_objects()
         modules = (unwrap(each) for each in objects if isinstance(each, torch.nn.Module))
@@ -251,6 +273,7 @@ class Session:
 
     def at_slow_step(self) -> int | None:
         self._reporter.raise_postponed()
+        self._workers.check()
         due = self.loop_events.at_slow_step()
         return min(due, self._inspector.at_step() or due) if self._inspector else due
 
@@ -258,7 +281,12 @@ class Session:
         if hasattr(self, "_probe"):
             self._probe.before_save()
         if self._inspector:
-            self._inspector.at_save(is_last=lambda: bool(self.driver.attempt.machine.current.stop))
+            self._inspector.at_save(is_last=self._is_stopping)
+        if hasattr(self, "driver") and self._is_stopping():
+            self._workers.check()
+
+    def _is_stopping(self) -> bool:
+        return bool(self.driver.attempt.machine.current.stop)
 
     def _estimate_steps(self) -> float:
         total = math.inf
@@ -281,13 +309,19 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         """Finish the run, or with `error` record how it ended. This may raise `Preempted`."""
+        trial = self._trial
         with self._cleanup:
-            if error is not None:
+            if trial and self._is_pruning(error):
+                trial.is_pruned = True
+            elif error is not None:
                 self._explain(error)
                 self.driver.fail(error)
                 return
+            is_pruned = trial is not None and trial.is_pruned
             try:
-                if self._inspector:
+                if trial:
+                    trial.compare_parameters()
+                if self._inspector and not is_pruned:
                     self._inspector.at_exit()
                 self.progress.finish()
                 self.state.script.holder.finish()
@@ -301,6 +335,16 @@ class Session:
                 raise
         if self._drill:
             raise SystemExit(0)  # The code after the block may write or publish the model.
+        if is_pruned and error is None:
+            raise OptunaTrial.pruned_error()("an earlier attempt of this run was pruned")
+
+    def _is_pruning(self, error: BaseException | None) -> bool:
+        """Whether `error` is a pruner's verdict, with which the run can finish.
+
+        Another rank may not have heard of it, and a framework may be anywhere in its loop.
+        """
+        is_alone = self._framework is None and self.driver.attempt.job.world_size == 1
+        return is_alone and isinstance(error, OptunaTrial.pruned_error())
 
     def _explain(self, error: BaseException) -> None:
         loaded, steps = self.driver.loaded, self.progress.steps

@@ -34,6 +34,7 @@ _blocked_in_workers: set[int] = set()
 # A fork server that is started for a worker inherits the blocked signals. It passes them on to
 # every process that it ever forks, even after the guard has ended.
 _blocked_in_fork_server: set[int] = set()
+_listeners: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -54,6 +55,16 @@ def blocked(signals: Iterable[int]) -> Iterator[None]:
             BaseProcess.start = _original_start  # type: ignore[method-assign]
 
 
+@contextlib.contextmanager
+def listening(on_worker_start: Callable[[], None]) -> Iterator[None]:
+    """Call `on_worker_start` before each loader worker starts. Use this inside `blocked`."""
+    _listeners.append(on_worker_start)
+    try:
+        yield
+    finally:
+        _listeners.remove(on_worker_start)
+
+
 def start_resource_tracker() -> None:
     """Start multiprocessing's tracker with the signals blocked, before a queue starts it."""
     if _blocked_in_workers:
@@ -64,7 +75,10 @@ def start_resource_tracker() -> None:
 def _start(process: Any) -> None:
     """The replacement for `BaseProcess.start`."""
     start_method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-    if _blocked_in_workers and private_api.is_worker_loop(getattr(process, "_target", None)):
+    is_worker = private_api.is_worker_loop(getattr(process, "_target", None))
+    if is_worker and _listeners:
+        _listeners[-1]()
+    if is_worker and _blocked_in_workers:
         _start_worker(process, start_method)
         return
     if start_method == "forkserver" and _blocked_in_fork_server:

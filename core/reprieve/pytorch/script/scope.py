@@ -37,6 +37,9 @@ class Scope:
         paths += [Path(name, LOCAL if self._is_function else GLOBAL) for name in self._locals]
         return [path for path in paths if not path.root.startswith("__")]
 
+    def own_values(self) -> list[Any]:
+        return list(self._locals.values())
+
     def value(self, expression: Expression | None) -> Any:
         """Return the value of an expression, or `MISSING` if that would take running any code."""
         match expression:

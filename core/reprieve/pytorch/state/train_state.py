@@ -278,8 +278,8 @@ class TorchState:
 
     def _restore_internal(self, saved: Mapping[str, Any]) -> None:
         for key, value in self._internal.items():
-            # The checkpoints of earlier releases have no record of what the run was built with.
-            if key in saved or key != ".built":
+            # The checkpoints of earlier releases have only the record of the loop.
+            if key in saved or key == ".progress":
                 value.load_state_dict(saved[key])
         self._restored_ddp_syncs = saved[".ddp"]
         self.restored_random = saved[".random"]

@@ -33,6 +33,7 @@ from reprieve.pytorch.optuna_trial import OptunaTrial
 from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
+from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.objects import unwrap
 from reprieve.pytorch.state.script_state import ScriptState, check_state
 from reprieve.pytorch.state.train_state import TorchState
@@ -105,13 +106,14 @@ class Session:
             waits_for_framework=framework is not None,
         )
         self.built.note_built(script.parts())
-        internal: dict[str, object] = {".progress": self.progress, ".built": self.built}
+        self.gradients = PendingGradients(script, counter)
         self._trial = OptunaTrial.find()
-        if self._trial:
-            internal[".trial"] = self._trial
         self.state = TorchState(
             script,
-            internal,
+            {".progress": self.progress, ".built": self.built}
+            # A framework's adapter knows when gradients are pending, and saves them itself.
+            | ({} if framework else {".gradients": self.gradients})
+            | ({".trial": self._trial} if self._trial else {}),
             self.settings,
             per_rank=framework.per_rank if framework else (),
             before_save=self._before_save,
@@ -138,6 +140,7 @@ class Session:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.state.stager.close)
         self._cleanup.callback(script.close)
+        self._cleanup.callback(self.gradients.close)
         try:
             backend = distributed.backend(writers.built_in(), self._tensor_io)
             self.driver = startup.start(self.settings, backend, self, counter)
@@ -205,6 +208,7 @@ class Session:
             self._trial.compare_parameters()
             self._trial.report_again()
         if self._framework is None:  # A framework has yet to build its optimizers and devices.
+            self.gradients.restore()
             self.compare_script()
         elif self.settings.start_epoch and self._rank == 0:
             log.warning("start_epoch is ignored: start the framework from a checkpoint of its own")
@@ -217,7 +221,7 @@ class Session:
             progress.random_at_loop = self.state.restored_random
         if self._rank == 0:
             for concern in progress.concerns():
-                log.warning("%s", concern)
+                inexact.warn_inexact("%s", concern)
             if self.settings.seed not in (None, progress.seed):
                 log.warning(
                     "seed=%s is ignored: the run began with seed %s, and keeps it",
@@ -232,6 +236,9 @@ class Session:
 
     def _after_resize(self, old_world_size: int, differing: frozenset[str]) -> None:
         progress, state = self.progress, self.state
+        if self.settings.strict:
+            sizes = f"{old_world_size} to {self.driver.attempt.job.world_size}"
+            inexact.warn_inexact("the world size has changed from %s", sizes)
         progress.note_resize(differing)
         named = {attribute_path(path) or path for path in differing}
         if paths := sorted(path for path in named if not path.startswith(".")):
@@ -351,7 +358,7 @@ class Session:
         if isinstance(error, (NameError, ZeroDivisionError)) and loaded and loaded.step == steps:
             log.warning(
                 "after a resume the batch loop may have no batch left to run. If the code after "
-                "it needs a value from inside it, such as the loss, keep that in a dict in state"
+                "it needs a value from inside it, such as the loss, keep that in state"
             )
 
 
@@ -370,4 +377,6 @@ def _warn_of_ddp(attempt: Attempt, wrapper: Any, reason: str) -> None:
     # With two ranks the order of a sum makes no difference.
     if wrapper.process_group.size() > 2:
         line = f"{reason}; a resumed run will be correct, but not the same bit for bit"
+        if attempt.settings.strict:
+            inexact.warn_inexact("%s", line)
         attempt.report("inexact", line, warn=True, reason=reason)

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT
 
 RECIPES = ROOT / "examples/recipes"
-# A simulated notice comes to the first run that takes the step, so in a sweep to each trial in turn.
+# In the sweep, a notice comes to the first trial that has yet to take the step.
 STOPS = {
     "random_windows": [5, 20, 47],
     "recurrent": [5, 12, 30],

@@ -23,8 +23,8 @@ def sweep(directory, *, stop_in=None, seed=0, **settings):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         target = trial.suggest_float("target", 0, 5)
         state = {"model": model, "optimizer": optimizer}
-        simulate = "TERM@6" if trial.number == stop_in else None
-        with guard(directory / str(trial.number), state, simulate=simulate, **settings) as run:
+        options = {"simulate": "TERM@6" if trial.number == stop_in else None, "ignore": ["steps"]}
+        with guard(directory / str(trial.number), state, **settings, **options) as run:
             loader = run.loader(batches())
             for epoch in run.epochs(3):
                 for x in loader:

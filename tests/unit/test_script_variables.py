@@ -1,5 +1,6 @@
 """The guard names what the script's loop carries and a resume would lose, and nothing else."""
 
+import itertools
 import json
 import re
 import weakref
@@ -11,6 +12,7 @@ import reprieve
 from loop_shapes import IMPORTS, SHAPES, in_function
 from reprieve.pytorch.script import survey
 from reprieve_torch import guard
+from resuming import assert_exact, attempt, said
 
 
 @pytest.fixture
@@ -246,3 +248,53 @@ with guard(folder, collections.ChainMap(state, {"more": {}})) as run:
         run.step()
 """
     assert run_script(code) == []
+
+
+def with_alias(directory, case, **settings):
+    x = [0.0] if case == "list" else torch.zeros(2)
+    state = {"x": x, "seen": []}
+    first = x if case == "first one kept" else None
+    with guard(directory, state, **settings) as run:
+        while run.steps < 5:
+            state["seen"].append(float(sum(x)))
+            size = 3 if case == "other shape" and run.steps >= 2 else 2
+            x = state["x"] = torch.rand(size).tolist() if case == "list" else torch.rand(size)
+            run.step()
+    return state["seen"], first is None
+
+
+@pytest.mark.parametrize("case", ["tensor", "list"])
+def test_a_variable_that_began_as_an_entry_and_follows_it_is_not_named(tmp_path, case):
+    assert_exact(with_alias, tmp_path, [1, 3], case=case)
+
+
+@pytest.mark.parametrize("case", ["other shape", "first one kept"])
+def test_such_a_variable_is_named_if_the_entry_would_be_replaced(folder, case):
+    attempt(with_alias, folder, 4, case=case)
+    [warning] = said(folder)
+    assert "a resume resets `x`" in warning
+    assert warning.endswith('`ignore=["x"]` to the guard')
+
+
+def test_the_remedy_for_a_count_inside_an_episode_is_exact(tmp_path, folder):
+    def job(directory, is_mended, **settings):
+        state = {"lengths": []}
+        with guard(directory, state, **settings) as run:
+            batches = run.loader(range(10**9), name="batches")
+            for _ in run.epochs(3):
+                if is_mended:
+                    for t in batches:
+                        if t > 1 and torch.rand(()) < 0.5:
+                            state["lengths"].append(t)
+                            break
+                        run.step()
+                else:
+                    for t in itertools.count():
+                        if t > 1:
+                            break
+                        run.step()
+        return state["lengths"]
+
+    attempt(job, folder, is_mended=False)
+    assert '`batches = run.loader(range(10**9), name="batches")`' in said(folder)[0]
+    assert_exact(job, tmp_path, [1, 2, 5], is_mended=True)

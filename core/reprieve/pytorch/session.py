@@ -124,6 +124,7 @@ class Session:
         if framework is None:
             self._inspector = ScriptInspector(
                 self.progress,
+                arguments.state,
                 reached=lambda: (
                     self.state.reached() | self._named_missing | dicts_behind(arguments.state)
                 ),

@@ -9,6 +9,7 @@
 | `effects.py`, `accesses.py`, `calls.py` | What a block and its calls read and write. |
 | `place.py` | One frame at a safe point: its loops, and where a value came from. |
 | `carried.py`, `excuses.py` | The variables that a resume loses, and those that only seem so. |
+| `aliases.py` | The variables that come back because they began as an entry of the state. |
 | `iterables.py`, `loops.py` | What a loop goes over, and whether a resume would start it anew. |
 | `restored.py`, `fingerprint.py` | What a resume restores, and what has changed in place. |
 | `survey.py` | Puts these together for the current stack. The drill uses it too. |

@@ -187,6 +187,7 @@ class Variables:
             origin=place.origin(carried.loop),
             is_scalar=type(place.scope.value(whole)) in values.SCALARS,
             is_made_in_block=bool(binds) and is_made_in_block,
+            is_set_in_block=any(place.is_in_guard(use.at) for use in starts),
             is_set_each_epoch=any(place.repeats(use.at) for use in starts)
             and not place.is_generator,
         )

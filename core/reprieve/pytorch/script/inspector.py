@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from reprieve.pytorch import inexact
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.script import unbound, wording
+from reprieve.pytorch.script.aliases import Aliases
 from reprieve.pytorch.script.losses import Loss
 from reprieve.pytorch.script.restored import Restored
-from reprieve.pytorch.script.survey import Survey, Surveys
+from reprieve.pytorch.script.survey import Survey, Surveys, script_frames
 from reprieve.util.log import log
 
 # The time that one look may spend on comparing objects. The code is analysed only once.
@@ -29,6 +30,7 @@ class ScriptInspector:
     def __init__(
         self,
         progress: Progress,
+        state: Mapping[str, object],
         *,
         reached: Callable[[], Collection[int]],
         saved: Callable[[], Iterable[object]],
@@ -40,6 +42,11 @@ class ScriptInspector:
         self._due = 0
         self._named: set[object] = set()
         self._has_failed = False
+        self._aliases: Aliases | None = None
+        with self._contained():
+            package = self.surveys.entry.package
+            for frame in script_frames(package)[-1:]:
+                self._aliases = Aliases(frame, package, state)
 
     def at_step(self) -> int | None:
         """Called in each step that takes the slow path. Returns the next step that has to."""
@@ -109,6 +116,8 @@ class ScriptInspector:
 
     def _warn(self, losses: Iterable[Loss], survey: Survey) -> None:
         new = [loss for loss in losses if loss.key not in self._named]
+        if aliases := self._aliases:
+            new = [loss for loss in new if not aliases.restores(loss, self.surveys.entry.frames)]
         self._named.update(loss.key for loss in new)
         new = [
             loss for loss in new if not any(map(self._is_ignored, wording.ignorable_names(loss)))

@@ -185,6 +185,9 @@ def _over_range(
     is_each_a_step = place.flow.graph.every_round_passes(level.loop, [place.at])
     if remedy := _inside_batch(outer):
         pass
+    elif outer and counter.kind == "count":
+        # Each pass over a range starts anew, as each epoch's count does.
+        remedy = _WRAP.format(f"range({', '.join([*texts[:1], '10**9', *texts[1:]])})")
     elif outer or (not inner and (len(texts) > 2 or not is_each_a_step)):
         remedy = _WRAP.format(
             f"range({', '.join(_text(each, '...') for each in arguments) or '...'})"

@@ -33,6 +33,7 @@ class LostVariable:
     origin: Origin
     is_scalar: bool = False
     is_made_in_block: bool = False  # Whether it gets its first value only inside the guard.
+    is_set_in_block: bool = False  # Whether the block assigns it on the way to the loop.
     is_set_each_epoch: bool = False
     is_changed_after_step: bool = (
         False  # Whether that happens between run.step() and the next step.

@@ -30,8 +30,10 @@ def distinct(losses: Iterable[Loss]) -> list[Loss]:
 
 def finding(losses: Sequence[Loss], state_name: tuple[str, bool]) -> Finding:
     """`state_name` is what to call the guard's dict, and whether the script calls it that."""
-    ignored = json.dumps(list(dict.fromkeys(_setting_name(loss) for loss in losses)))
-    silence = f"if that does not matter, pass `ignore={ignored}` to the guard, or some of these"
+    names = list(dict.fromkeys(_setting_name(loss) for loss in losses))
+    silence = f"if that does not matter, pass `ignore={json.dumps(names)}` to the guard"
+    if len(names) > 1:
+        silence += ", or some of these"
     return Finding("variable", problem(losses), f"{remedy(losses, state_name)}; {silence}")
 
 
@@ -75,8 +77,11 @@ def remedy(losses: Sequence[Loss], state_name: tuple[str, bool]) -> str:
     variables = [loss for loss in losses if isinstance(loss, LostVariable)]
     lost = [loss for loss in variables if loss.how != "overwritten"]
     steps = [f"pass the guard its state in a variable `{state}`"] if lost and not is_named else []
-    if late := [loss for loss in lost if loss.is_made_in_block]:
-        steps.append(f"give {_names(late)} a first value before the guard")
+    late = [loss for loss in lost if loss.is_made_in_block]
+    if built := [loss for loss in late if loss.how == "in place"]:
+        steps.append(f"build {_names(built)} once, before the guard")
+    if given := [loss for loss in late if loss.how != "in place"]:
+        steps.append(f"give {_names(given)} a first value before the guard")
     if lost:
         items = ", ".join(f"{_key(loss)}={loss.name}" for loss in lost)
         steps.append(f"add `{state}.update({items})` before the guard")
@@ -90,7 +95,7 @@ def remedy(losses: Sequence[Loss], state_name: tuple[str, bool]) -> str:
             f"at the top of an epoch, reset {_names(each_epoch)} only `if not run.mid_epoch:`"
         )
         if objects := [loss for loss in each_epoch if loss.how == "in place"]:
-            steps[-1] += f", and {_names(objects)} in place"
+            steps[-1] += f", and without binding {_names(objects)} to a new object"
     if any(loss.is_changed_after_step for loss in variables):
         steps.append("make `run.step()` the last statement of the step")
     loops = [loss for loss in losses if isinstance(loss, RestartedLoop)]

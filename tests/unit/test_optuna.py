@@ -64,3 +64,25 @@ def test_the_folder_of_a_trial_with_other_parameters_is_named(tmp_path):
     sweep(tmp_path, seed=1)
     [warning] = said(tmp_path / "0")
     assert "the trial's parameter 'target' was" in warning
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_result_that_a_rerun_would_lack_is_named_in_the_first_run(folder, is_kept):
+    def objective(trial):
+        with guard(folder, {}) as run:
+            for epoch in run.epochs(2):
+                run.step()
+                score = epoch
+        return score
+
+    def mended(trial):
+        state = {}
+        with guard(folder, state) as run:
+            for epoch in run.epochs(2):
+                run.step()
+                state["score"] = score = epoch
+            score = state["score"]
+        return float(score)
+
+    optuna.create_study().optimize(mended if is_kept else objective, n_trials=1)
+    assert ["nothing sets `score`" in each for each in said(folder)] == ([] if is_kept else [True])

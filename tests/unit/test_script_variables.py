@@ -298,3 +298,19 @@ def test_the_remedy_for_a_count_inside_an_episode_is_exact(tmp_path, folder):
     attempt(job, folder, is_mended=False)
     assert '`batches = run.loader(range(10**9), name="batches")`' in said(folder)[0]
     assert_exact(job, tmp_path, [1, 2, 5], is_mended=True)
+
+
+def test_an_episode_that_finds_its_own_place_needs_no_loader(tmp_path):
+    def job(directory, **settings):
+        state = {"left": 0, "seen": []}
+        with guard(directory, state, **settings) as run:
+            for episode in run.epochs(2):
+                if not run.mid_epoch:
+                    state["left"] = 4
+                while state["left"]:
+                    state["left"] -= 1
+                    state["seen"].append((episode, torch.rand(()).item()))
+                    run.step()
+        return state["seen"]
+
+    assert_exact(job, tmp_path, [2, 4, 7], strict=True)

@@ -60,6 +60,7 @@ class Run:
     @property
     def mid_epoch(self) -> bool:
         """Whether this attempt is continuing an epoch that an earlier attempt began."""
+        self._loops.has_asked_mid_epoch = True
         return self._progress.mid_epoch
 
     def epochs(self, n: int, name: str | None = None) -> Iterator[int]:

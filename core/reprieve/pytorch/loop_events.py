@@ -33,6 +33,7 @@ class LoopEvents:
     def __init__(self, session: _Session, counter: StepCounter, *, hosted: bool) -> None:
         self._session, self._counter, self._hosted = session, counter, hosted
         self.may_be_in_set_up = not hosted
+        self.has_asked_mid_epoch = False
         self._digest: str | None = None  # That of the state, before code that may change it.
         self._is_look_due = False
         self._looks, self._next_look_at = 0, 0.0

@@ -135,6 +135,7 @@ class Session:
             is_in_set_up=lambda: self.loop_events.may_be_in_set_up or self.progress.setting_up,
             is_ignored=functools.partial(is_ignored, self.settings),
         )
+        self._concerns: list[str] = []
         self._entry_random = rng.capture()
         self._in_training: list[torch.nn.Module] = []
 
@@ -221,14 +222,20 @@ class Session:
             rng.restore(self.state.entry_random)
             progress.random_at_loop = self.state.restored_random
         if self._rank == 0:
-            for concern in progress.concerns():
-                inexact.warn_inexact("%s", concern)
+            self._concerns = progress.concerns()
+            if self._framework:
+                self._name_concerns()
             if self.settings.seed not in (None, progress.seed):
                 log.warning(
                     "seed=%s is ignored: the run began with seed %s, and keeps it",
                     self.settings.seed,
                     progress.seed,
                 )
+
+    def _name_concerns(self) -> None:
+        """A script that asks for `run.mid_epoch` finds its own place, as in an episode."""
+        for concern in () if self.loop_events.has_asked_mid_epoch else self._concerns:
+            inexact.warn_inexact("%s", concern)
 
     def compare_script(self, *, is_rescaled: bool = False) -> None:
         """Name what this attempt was built with that the run was not."""
@@ -258,6 +265,7 @@ class Session:
         # The state of an optimizer or a stream exists only now. If it cannot be saved, that must
         # show now and not in an emergency.
         self.loop_events.after_first_step()
+        self._name_concerns()
         if self._trial:
             self._trial.compare_parameters()
             self._trial.is_pruned = False  # The run has been extended.
@@ -330,7 +338,7 @@ class Session:
                 if trial:
                     trial.compare_parameters()
                 if self._inspector and not is_pruned:
-                    self._inspector.at_exit()
+                    self._inspector.at_exit(is_trial=trial is not None)
                 self.progress.finish()
                 self.state.script.holder.finish()
                 if self._drill:

@@ -79,20 +79,30 @@ class ScriptInspector:
         elif is_last():  # There will be no second step to compare with.
             self._warn([*survey.losses, *survey.likely_losses()], survey)
 
-    def at_exit(self) -> None:
-        """Called when the guarded block has come to its end without an error."""
-        progress, entry = self._progress, self.surveys.entry
+    def at_exit(self, *, is_trial: bool) -> None:
+        """Called when the guarded block has come to its end without an error.
+
+        `is_trial` says that the run is one of a study, whose next attempt will enter it again.
+        """
+        progress = self._progress
         is_resumed = progress.finished or (self._first_step or progress.steps + 1) > 1
         self._first_step = None  # Nothing is lost once the run has finished.
-        if not is_resumed:
-            return
+        if is_resumed and (names := self._needed_after(finished=progress.finished)):
+            log.warning("%s", unbound.explanation(names, finished=progress.finished))
+        elif is_trial and (names := self._needed_after(finished=True, in_rerun=True)):
+            with inexact.saving():  # Not even `strict` may cost the last checkpoint.
+                inexact.warn(unbound.rerun_finding(names))
+
+    def _needed_after(self, *, finished: bool, in_rerun: bool = False) -> list[str]:
+        entry = self.surveys.entry
         with self._contained():
             for frame in entry.frames()[:1]:
+                offset = entry.offset_in(frame) or 0
                 names = unbound.needed_after(
-                    frame, entry.package, entry.offset_in(frame) or 0, finished=progress.finished
+                    frame, entry.package, offset, finished=finished, in_rerun=in_rerun
                 )
-                if names := [name for name in names if not self._is_ignored(name)]:
-                    log.warning("%s", unbound.explanation(names, finished=progress.finished))
+                return [name for name in names if not self._is_ignored(name)]
+        return []
 
     def _look(self, seconds: float) -> Survey | None:
         progress = self._progress

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from types import CodeType, FrameType
 
+from reprieve.event import Finding
 from reprieve.pytorch.script import values
 from reprieve.pytorch.script.bytecode import blocks_of, outer_reads
 from reprieve.pytorch.script.calls import Tracer
@@ -15,9 +16,12 @@ from reprieve.pytorch.script.scope import Scope
 
 
 def needed_after(
-    frame: FrameType, own_package: str, entered_at: int, *, finished: bool
+    frame: FrameType, own_package: str, entered_at: int, *, finished: bool, in_rerun: bool = False
 ) -> list[str]:
-    """Return the unset variables that a frame, which is leaving the block, is about to read."""
+    """Return the unset variables that a frame, which is leaving the block, is about to read.
+
+    With `in_rerun`, return those that would be unset if the block's loops had not run.
+    """
     scope = Scope(frame, own_package)
     blocks = blocks_of(scope.code)
     at, entry = block_at(scope, scope.offset), block_at(scope, entered_at)
@@ -30,7 +34,7 @@ def needed_after(
     unset = [
         path
         for path in dict.fromkeys(each for each in stored if isinstance(each, Path))
-        if not path.keys and scope.value(path) is values.MISSING
+        if not path.keys and (in_rerun or scope.value(path) is values.MISSING)
     ]
     if not unset:
         return []
@@ -50,10 +54,17 @@ def needed_after(
     if at not in flow.effects:
         return []
     looped = {start for loop in flow.graph.loops if entry not in loop.body for start in loop.body}
+
+    def is_left_to_loop(path: Path) -> bool:
+        binds = [start for start, _ in flow.touching(path, "bind") if start <= at]
+        in_loop = [entry < start and start in looped for start in binds]
+        is_argument = path.root in scope.code.co_varnames[: scope.code.co_argcount]
+        return any(in_loop) and not (in_rerun and (is_argument or not all(in_loop)))
+
     return [
         path.root
         for path in unset
-        if any(entry < start < at and start in looped for start, _ in flow.touching(path, "bind"))
+        if is_left_to_loop(path)
         and (
             flow.exposed_reads(path, flow.graph.successors[at])
             or _is_read_by_new_function(path, flow, at)
@@ -71,9 +82,26 @@ def _is_read_by_new_function(path: Path, flow: Flow, at: int) -> bool:
 
 def explanation(names: list[str], *, finished: bool) -> str:
     reason = "the run had already finished" if finished else "the run resumed near its end"
-    listed = ", ".join(f"`{name}`" for name in names)
     return (
-        f"{reason}, so its loop has not set {listed}, and the code after the block will raise a "
-        f'NameError where it reads that; keep it in the state, as in `state["{names[0]}"] = '
-        f'{names[0]}` inside the loop, and read `state["{names[0]}"]` after the block'
+        f"{reason}, so its loop has not set {_listed(names)}, and the code after the block will "
+        f"raise a NameError where it reads that; {_remedy(names)}"
+    )
+
+
+def rerun_finding(names: list[str]) -> Finding:
+    problem = (
+        "when the study is started again, this trial has finished and runs no epoch, so nothing "
+        f"sets {_listed(names)} for the code after the block"
+    )
+    return Finding("variable", problem, _remedy(names))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _remedy(names: list[str]) -> str:
+    return (
+        f'keep it in the state, as in `state["{names[0]}"] = {names[0]}` inside the loop, and read '
+        f'`state["{names[0]}"]` after the block'
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from reprieve.pytorch import inexact
 from reprieve.pytorch.data.progress import Progress
 from reprieve.pytorch.script import unbound, wording
+from reprieve.pytorch.script.aliases import Aliases
 from reprieve.pytorch.script.losses import Loss
 from reprieve.pytorch.script.restored import Restored
-from reprieve.pytorch.script.survey import Survey, Surveys
+from reprieve.pytorch.script.survey import Survey, Surveys, script_frames
 from reprieve.util.log import log
 
 # The time that one look may spend on comparing objects. The code is analysed only once.
@@ -29,6 +30,7 @@ class ScriptInspector:
     def __init__(
         self,
         progress: Progress,
+        state: Mapping[str, object],
         *,
         reached: Callable[[], Collection[int]],
         saved: Callable[[], Iterable[object]],
@@ -40,6 +42,11 @@ class ScriptInspector:
         self._due = 0
         self._named: set[object] = set()
         self._has_failed = False
+        self._aliases: Aliases | None = None
+        with self._contained():
+            package = self.surveys.entry.package
+            for frame in script_frames(package)[-1:]:
+                self._aliases = Aliases(frame, package, state)
 
     def at_step(self) -> int | None:
         """Called in each step that takes the slow path. Returns the next step that has to."""
@@ -72,20 +79,30 @@ class ScriptInspector:
         elif is_last():  # There will be no second step to compare with.
             self._warn([*survey.losses, *survey.likely_losses()], survey)
 
-    def at_exit(self) -> None:
-        """Called when the guarded block has come to its end without an error."""
-        progress, entry = self._progress, self.surveys.entry
+    def at_exit(self, *, is_trial: bool) -> None:
+        """Called when the guarded block has come to its end without an error.
+
+        `is_trial` says that the run is one of a study, whose next attempt will enter it again.
+        """
+        progress = self._progress
         is_resumed = progress.finished or (self._first_step or progress.steps + 1) > 1
         self._first_step = None  # Nothing is lost once the run has finished.
-        if not is_resumed:
-            return
+        if is_resumed and (names := self._needed_after(finished=progress.finished)):
+            log.warning("%s", unbound.explanation(names, finished=progress.finished))
+        elif is_trial and (names := self._needed_after(finished=True, in_rerun=True)):
+            with inexact.saving():  # Not even `strict` may cost the last checkpoint.
+                inexact.warn(unbound.rerun_finding(names))
+
+    def _needed_after(self, *, finished: bool, in_rerun: bool = False) -> list[str]:
+        entry = self.surveys.entry
         with self._contained():
             for frame in entry.frames()[:1]:
+                offset = entry.offset_in(frame) or 0
                 names = unbound.needed_after(
-                    frame, entry.package, entry.offset_in(frame) or 0, finished=progress.finished
+                    frame, entry.package, offset, finished=finished, in_rerun=in_rerun
                 )
-                if names := [name for name in names if not self._is_ignored(name)]:
-                    log.warning("%s", unbound.explanation(names, finished=progress.finished))
+                return [name for name in names if not self._is_ignored(name)]
+        return []
 
     def _look(self, seconds: float) -> Survey | None:
         progress = self._progress
@@ -109,6 +126,8 @@ class ScriptInspector:
 
     def _warn(self, losses: Iterable[Loss], survey: Survey) -> None:
         new = [loss for loss in losses if loss.key not in self._named]
+        if aliases := self._aliases:
+            new = [loss for loss in new if not aliases.restores(loss, self.surveys.entry.frames)]
         self._named.update(loss.key for loss in new)
         new = [
             loss for loss in new if not any(map(self._is_ignored, wording.ignorable_names(loss)))

@@ -547,4 +547,4 @@ def on_ranks(directory, **settings):
 def test_attributes_that_differ_between_ranks_are_no_reason_to_refuse_a_resize(launch, folder):
     launch(on_ranks, folder, ranks=2, simulate="TERM@2").expect(75)
     assert launch(on_ranks, folder).value == 4
-    assert "'last' (and 1 more) differed between the ranks" in said(folder)[0]
+    assert "'last', 'model/count' differed between the ranks" in said(folder)[0]

@@ -367,7 +367,7 @@ def test_gradients_are_saved_only_while_they_accumulate(tmp_path, window):
     assert_exact(job, tmp_path, range(1, 10))
     attempt(job, tmp_path / "one", 2)
     manifest = (tmp_path / "one/step-00000002/manifest.json").read_text()
-    assert (".gradients/model/0.weight" in manifest) == (window > 1)
+    assert (".gradients/pending/model/0.weight" in manifest) == (window > 1)
 
 
 def test_a_hook_that_is_registered_inside_the_loop_is_named(folder):
@@ -380,7 +380,7 @@ def test_a_hook_that_is_registered_inside_the_loop_is_named(folder):
 
     attempt(along_the_way, folder, 7, change=change)
     [warning] = said(folder)
-    assert "the hook mask was registered on 'model' inside the loop" in warning
+    assert "the hook mask was registered on 'model' or removed inside the loop" in warning
 
 
 def test_an_object_that_is_bound_after_a_compiled_step_survives(tmp_path):

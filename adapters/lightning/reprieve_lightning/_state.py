@@ -57,6 +57,8 @@ class TrainerState(FrameworkState):
         self.saved: Mapping[str, Any] | None = None
         # The module's attributes, as earlier releases saved them. The core now saves them itself.
         self._saved_attributes: Mapping[str, Any] = {}
+        self._parameters: list[Any] = []
+        self._digest: object = None
         self._late_weights: dict[str, Any] = {}  # Those of submodules that a start-up hook adds.
 
     @property
@@ -94,6 +96,10 @@ class TrainerState(FrameworkState):
         }
 
     def watch(self, run: FrameworkRun) -> None:
+        """Remember the module and the callbacks as they are before `on_train_start`."""
+        if self.saved is not None:
+            self._parameters = list(self.module.parameters())
+            self._digest = framework.digest_of_weights(self._parameters)
         for owner in self._owners_of_hparams():
             owner.hparams  # noqa: B018  # Lightning makes this on first use, which is no change.
         callbacks = framework.by_class_name(self._trainer.callbacks, prefix="trainer/")
@@ -247,6 +253,10 @@ class TrainerState(FrameworkState):
         """Restore what Lightning does not. From here on, `state_dict` captures the live Trainer."""
         module, saved = self.module, self.saved
         if saved is not None:
+            if framework.digest_of_weights(self._parameters) != self._digest:
+                # The saved weights may have been read straight into those that a hook has changed.
+                run.read_again("trainer")
+                self._late_weights = (self.saved or saved)["checkpoint"]["state_dict"]
             self._restore_after_hooks(saved)
             framework.restore_modes(module, saved["switches"])
             framework.restore_gradients(module, saved["gradients"])
@@ -254,7 +264,7 @@ class TrainerState(FrameworkState):
         vars(module).update(self._saved_attributes)
         self._has_begun = True
         self.saved = None
-        self._saved_attributes = self._late_weights = {}
+        self._saved_attributes, self._late_weights, self._parameters = {}, {}, []
 
     def _restore_after_hooks(self, saved: Mapping[str, Any]) -> None:
         """Restore again what DDP or a start-up hook may have reset."""

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from reprieve.checkpoint.tree import ObjectState
@@ -31,6 +32,7 @@ from reprieve.pytorch.adapter_support.state import (
     by_class_name,
     capture_gradients,
     capture_modes,
+    digest_of_weights,
     load_on_cpu,
     local_optimizer_state,
     restore_gradients,
@@ -73,6 +75,7 @@ __all__ = [  # noqa: RUF022
     "with_live_names",
     "describe_optimizer",
     "has_state",
+    "digest_of_weights",
     "by_class_name",
     "is_stateful",
     "is_saveable",
@@ -129,7 +132,11 @@ class FrameworkRun:
         estimate_steps: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self._arguments = Arguments.check(with_user_state(state, user_state), settings)
-        self._user_keys = [key for key in user_state or () if state.get(key) is None]
+        # A start-up hook may reset these entries, which are then restored again.
+        self._resettable_keys = [key for key in user_state or () if state.get(key) is None]
+        self._resettable_keys += [
+            key for key, each in state.items() if isinstance(each, torch.nn.Module)
+        ]
         self._framework = Framework(
             trained=trained,
             per_rank=tuple(per_rank),
@@ -149,8 +156,8 @@ class FrameworkRun:
             self._session = Session(self._arguments, self._framework)
         self._progress = self._session.progress
         self._is_open = True
-        if self._user_keys and self._session.driver.loaded:
-            self._session.loop_events.remember_state(self._user_keys)
+        if self._resettable_keys and self._session.driver.loaded:
+            self._session.loop_events.remember_state(self._resettable_keys)
 
     def find_ddp(self) -> None:
         """Prepare the model's DDP wrappers. Call this if the framework wraps it after `open`."""
@@ -162,13 +169,17 @@ class FrameworkRun:
         `saved` has its `state_dict` under "state", beside what `describe_optimizer` returned.
         """
         script, optimizer = self._session.state.script, self._framework.trained()[path]
-        script.regroup(script.record, {path: optimizer})
+        script.reshape(script.record, {path: optimizer})
         saved = {**describe_optimizer(optimizer), **saved}  # type: ignore[arg-type]
         restoring.restore_value(optimizer, ObjectState("optimizer", saved), (path,))
 
     def note_built(self) -> None:
         """Record how the `trained` optimizers and schedulers were built, before a restore."""
         self._session.built.note_built(self._framework.trained())
+
+    def read_again(self, key: str) -> None:
+        """Load one entry of the state from the checkpoint once more."""
+        self._session.state.restore_again([key])
 
     def was_rebuilt(self, path: str) -> bool:
         """Whether a `trained` module had other parameters at the checkpoint than at `open`."""
@@ -200,7 +211,7 @@ class FrameworkRun:
 
     def begin_training(self) -> None:
         """Restore the attributes and the random state. Call this after all start-up hooks."""
-        self._session.loop_events.end_set_up(self._user_keys)
+        self._session.loop_events.end_set_up()
         self._progress.rewind_loaders()
         self._session.state.restore_volatile()
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data.identity import parts_of
 from reprieve.pytorch.data.progress import Progress
+from reprieve.pytorch.loop_start import LoopStart
 from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.train_state import TorchState
 from reprieve.runtime.counter import StepCounter
@@ -32,9 +33,12 @@ class LoopEvents:
 
     def __init__(self, session: _Session, counter: StepCounter, *, hosted: bool) -> None:
         self._session, self._counter, self._hosted = session, counter, hosted
-        self.may_be_in_set_up = not hosted
+        self._loop_start: LoopStart | None = None
+        self.may_be_in_set_up = False
         self.has_asked_mid_epoch = False
-        self._digest: str | None = None  # That of the state, before code that may change it.
+        # The digest of each restored entry, from before the code that may change it.
+        self._digests: dict[str, object] | None = None
+        self._has_phases = False
         self._is_look_due = False
         self._looks, self._next_look_at = 0, 0.0
         self._first_step = self._next_step = 0
@@ -52,48 +56,76 @@ class LoopEvents:
     def is_in_state(self, value: object) -> bool:
         return any(each is value for each in self._session.state.script.structure.objects.values())
 
-    def on_skipped_loop(self) -> None:
+    def at_entry(self, *, is_resumed: bool) -> None:
+        """A guard is about to hand over to the top of its block."""
+        progress = self._session.progress
+        if is_resumed:
+            self._has_phases = progress.is_in_named_loop
+            self.remember_state()
+        if not progress.has_main_loop:
+            self._loop_start = LoopStart(self._session.state.script.source, self._on_loop_start)
+            self._loop_start.at_entry()
+            self.may_be_in_set_up = True
+
+    def on_steps_read(self) -> None:
+        assert self._loop_start is not None
+        self._loop_start.at_read_of_steps()
+        self.may_be_in_set_up = self._loop_start.is_waiting
+
+    def _on_loop_start(self) -> None:
+        self.stop_waiting_for_loop()
+        self.end_set_up()
+
+    def stop_waiting_for_loop(self) -> None:
         self.may_be_in_set_up = False
-        self.remember_state()
+        if self._loop_start is not None:
+            self._loop_start.cancel()
+
+    def on_skipped_loop(self) -> None:
+        if not self._has_phases:
+            self._has_phases = True
+            self.remember_state()
 
     def remember_state(self, keys: Collection[str] | None = None) -> None:
         """Code is to come that may change restored state, as it did before the checkpoint."""
-        if self._digest is None:
-            self._digest = self._session.state.script.digest(keys)
+        self._digests = self._session.state.script.digests(keys, with_modes=self._has_phases)
 
-    def end_set_up(self, keys: Collection[str] | None = None) -> None:
-        """Undo what set-up code has done to restored state. `keys` are as in `remember_state`."""
-        state, digest, self._digest = self._session.state, self._digest, None
-        state.script.holder.settle()
-        if digest is not None and digest != state.script.digest(keys):
-            state.restore_again(keys)
-            if keys is None:
-                self._session.built.note_restored_again()
-        state.script.end_set_up()
-        self._session.gradients.restore()
+    def end_set_up(self) -> None:
+        """Undo what set-up code has done to restored state, or else name it."""
+        session, before, self._digests = self._session, self._digests, None
+        script = session.state.script
+        script.holder.settle(has_caught_up=False)
+        script.restore_rebound_entries()
+        if before:
+            now = script.digests(before, with_modes=self._has_phases)
+            changed = [key for key in before if before[key] != now.get(key)]
+            if self._has_phases and changed:
+                session.state.restore_again(None)
+                session.built.note_restored_again()
+            elif changed and self._hosted:
+                session.state.restore_again(changed)
+            elif changed:
+                script.warn_of_set_up(changed)
+        script.end_set_up()
+        session.gradients.restore()
         if not self._hosted:
-            self._session.built.compare(is_resumed=False)
+            session.built.compare(is_resumed=False)
 
     def on_main_loop(self, *, ends_set_up: bool) -> None:
-        self.may_be_in_set_up = False
+        self.stop_waiting_for_loop()
         if ends_set_up:
             self.end_set_up()
         else:
+            self._session.state.script.holder.release_restored()
             self._session.state.script.check(in_loop=False)
 
     def on_main_loop_end(self) -> None:
         if not self._session.progress.setting_up:
+            self._session.state.script.holder.release_restored()
             self._session.state.script.check()
 
-    def on_steps_read(self) -> None:
-        """`while run.steps < n` is a main loop too, of which this read is the only sign."""
-        session = self._session
-        if session.progress.has_main_loop or not session.state.script.source.is_before_loops():
-            self.may_be_in_set_up = False
-        else:
-            self.end_set_up()
-
     def on_return_to_pass(self) -> None:
+        self._session.state.script.holder.settle(has_caught_up=False)
         self._session.gradients.restore()
 
     def on_boundary(self) -> None:
@@ -104,7 +136,8 @@ class LoopEvents:
         self._counter.request_attention()
 
     def after_first_step(self) -> None:
-        self.may_be_in_set_up = False
+        self.stop_waiting_for_loop()
+        self._digests = None
         self._first_step = self._counter.steps
         self._session.state.release_checkpoint()
         self._session.gradients.release()
@@ -118,7 +151,7 @@ class LoopEvents:
         began = time.monotonic()
         is_due, self._is_look_due = self._is_look_due or steps >= self._next_step, False
         if is_due and (self._looks < _FREE_LOOKS or began >= self._next_look_at):
-            script.check()
+            self._session.state.look()
             self._looks += 1
             self._next_look_at = began + (time.monotonic() - began) * _PATIENCE
         if steps >= self._next_step:

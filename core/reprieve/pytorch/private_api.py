@@ -236,4 +236,12 @@ def version_of(tensor: torch.Tensor) -> int:
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """Return the functions that run around the module's own forward and backward pass."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return [hook for table in tables if table for hook in table.values()]
+    hooks = [hook for table in tables if table for hook in table.values()]
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter._backward_hooks:
+            hooks += parameter._backward_hooks.values()
+    return hooks
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set

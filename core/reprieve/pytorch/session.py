@@ -145,6 +145,7 @@ class Session:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.state.stager.close)
         self._cleanup.callback(script.close)
+        self._cleanup.callback(self.loop_events.stop_waiting_for_loop)
         self._cleanup.callback(self.gradients.close)
         try:
             backend = distributed.backend(writers.built_in(), self._tensor_io)
@@ -164,6 +165,8 @@ class Session:
                 self._probe = Probe(self._drill, self.driver, self.state, self.progress)
                 self.step = self._probe.step
                 self._probe.start()
+            if framework is None:
+                self.loop_events.at_entry(is_resumed=self.driver.loaded is not None)
         except BaseException as error:
             self.close(error)
             raise
@@ -379,8 +382,9 @@ def _union(lists: list[list[str]]) -> list[str]:
 
 
 def _warn_of_rank_zeros_values(paths: list[str]) -> None:
-    more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
-    problem = f"{paths[0]!r}{more} differed between the ranks, and all ranks now have rank 0's"
+    named = ", ".join(map(repr, paths[:8]))
+    more = f" and {len(paths) - 8} more" if len(paths) > 8 else ""
+    problem = f"{named}{more} differed between the ranks, and all ranks now have rank 0's"
     remedy = f"if that will do, set per_rank={paths[0].rpartition('/')[0] or paths[0]!r}"
     inexact.warn(Finding("state", problem, remedy))
 

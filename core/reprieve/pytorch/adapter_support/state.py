@@ -12,7 +12,7 @@ import torch
 from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import SettingError
 from reprieve.pytorch import private_api
-from reprieve.pytorch.state import dtensor, modules, objects, wrappers
+from reprieve.pytorch.state import dtensor, modules, objects, summary, wrappers
 from reprieve.pytorch.state.encode import ON_CPU
 from reprieve.pytorch.state.script_state import check_state
 
@@ -88,6 +88,11 @@ def restore_gradients(module: torch.nn.Module, gradients: Mapping[str, torch.Ten
     for name, gradient in gradients.items():
         parameter = parameters[wrappers.bare_name(name)]
         parameter.grad = gradient.to(parameter.device)
+
+
+def digest_of_weights(parameters: Iterable[torch.Tensor]) -> object:
+    """Return something that changes if a start-up hook initialises the parameters anew."""
+    return summary.digest(collections.OrderedDict(enumerate(parameters)), with_modes=False)
 
 
 def capture_modes(module: torch.nn.Module) -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import types
 from typing import Any
 
@@ -27,7 +28,9 @@ def _slots(kind: type) -> dict[str, Any]:
 @per_class
 def has_attributes(kind: type) -> bool:
     """Whether an instance keeps its state in attributes, which one that is written in C may not."""
-    return bool(kind.__dictoffset__ or _slots(kind))
+    # Each slot takes a pointer, and so may the dict and the list of weak references.
+    largest = object.__basicsize__ + struct.calcsize("P") * (len(_slots(kind)) + 2)
+    return bool(kind.__dictoffset__ or _slots(kind)) and kind.__basicsize__ <= largest
 
 
 def attributes(owner: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from reprieve.util.caching import per_class
 _STORE_ATTR = bytes([dis.opmap["STORE_ATTR"]])
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_CLOCK_FUNCTIONS = ("monotonic", "perf_counter", "default_timer", "time_ns", "monotonic_ns")
 # A framework assigns these, but it is the user who changes them.
 _FOR_THE_USER = frozenset({"_hparams", "training"})
 
@@ -36,7 +37,7 @@ def _accesses(code: types.CodeType) -> Iterator[tuple[int, str, bool]]:
     for instruction in dis.get_instructions(code):
         name, argument = instruction.opname, instruction.argval
         block += instruction.is_jump_target or instruction.opcode in _JUMPS
-        if name in ("LOAD_ATTR", "STORE_ATTR") and has_self:
+        if name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and has_self:
             yield block, argument, name == "STORE_ATTR"
         # An augmented assignment copies `self` on the stack before it reads the attribute.
         if name not in ("EXTENDED_ARG", "COPY", "DUP_TOP"):
@@ -119,12 +120,46 @@ def guards_of(kind: type, names: Collection[str]) -> set[str]:
 @per_class
 def _guard_pairs(kind: type) -> frozenset[tuple[str, str]]:
     pairs: set[tuple[str, str]] = set()
-    for base in itertools.filterfalse(rules.is_framework_class, kind.__mro__):
-        for code in _methods(base):
-            tested: set[str] = set()
-            for _, group in itertools.groupby(_accesses(code), key=lambda access: access[0]):
-                accesses = list(group)
-                assigned = {name for _, name, assigns in accesses if assigns}
-                pairs.update(itertools.product(assigned, assigned & tested))
-                tested.update(name for _, name, assigns in accesses if not assigns)
+    methods = [code for base in _users_bases(kind) for code in _methods(base)]
+    assigned_in = {
+        code.co_name: [name for _, name, assigns in _accesses(code) if assigns] for code in methods
+    }
+    for code in methods:
+        tested: set[str] = set()
+        # For each attribute that has been read, what has been assigned since.
+        since: dict[str, set[str]] = {}
+        for _, group in itertools.groupby(_accesses(code), key=lambda access: access[0]):
+            accesses = [(name, assigns) for _, name, assigns in group]
+            assigned = {name for name, assigns in accesses if assigns}
+            assigned.update(each for name, _ in accesses for each in assigned_in.get(name, ()))
+            pairs.update(itertools.product(assigned, assigned & tested))
+            for flag, guarded in since.items():
+                # A flag may be set after a `with` or a `try`, and so in a later block.
+                if flag in assigned and rules.is_flag(flag):
+                    pairs.update((name, flag) for name in guarded)
+                guarded |= assigned
+            read = {name for name, assigns in accesses if not assigns}
+            since |= {name: set() for name in read - tested}
+            tested |= read
     return frozenset(pairs)
+
+
+def _users_bases(kind: type) -> Iterator[type]:
+    return itertools.filterfalse(rules.is_framework_class, kind.__mro__)
+
+
+@per_class
+def set_from_clocks(kind: type) -> frozenset[str]:
+    """Return the attributes that some statement assigns after it has read a clock."""
+    found: set[str] = set()
+    for code in (code for base in _users_bases(kind) for code in _methods(base)):
+        readings, has_reading = set(_CLOCK_FUNCTIONS), False
+        for instruction in dis.get_instructions(code) if readings & set(code.co_names) else ():
+            name, argument = instruction.opname, instruction.argval
+            names = set(argument if isinstance(argument, tuple) and "FAST" in name else [name])
+            names.update([argument] if isinstance(argument, str) and "CONST" not in name else [])
+            if name.startswith("STORE_") and has_reading:
+                (found if name == "STORE_ATTR" else readings).update(names - {name})
+            ends_statement = name.startswith(("STORE_", "POP_"))
+            has_reading = not ends_statement and (has_reading or bool(names & readings))
+    return frozenset(found)

@@ -26,13 +26,11 @@ from reprieve.pytorch.attributes.originals import (
     Original,
     Replaced,
     Scope,
-    holds_only_values,
     is_covered,
-    memory_of,
     storage_of,
 )
 from reprieve.pytorch.state import objects, records
-from reprieve.pytorch.state.encode import ON_CPU, Identity, is_dense, is_saveable
+from reprieve.pytorch.state.encode import ON_CPU, Identity, is_dense, is_saveable, memory_of
 
 REFERENCE = "reference"  # The path of an original, or of a new value that came earlier.
 REFERENCE_OR = "reference or"  # Such a path, and the value to use if there is no original.
@@ -45,6 +43,10 @@ CLOCK = "clock"  # The name of a clock. A resume reads it, if the attribute has 
 PLACE = "place"  # A path, which a resume uses only if it lacks the attribute.
 WITHHELD = "withheld"  # A secret in a dict. A resume keeps its own.
 DELETED = "deleted"
+DATA = "data"  # A long container, with none of these kinds inside.
+
+_PLAIN_VALUES = {int, float, str, bool, type(None)}
+_A_SECRET = "a secret, which is never written"
 
 
 class CannotSave(Exception):
@@ -61,6 +63,10 @@ class ChangeEncoder:
         self._graph, self._covered = graph, covered
         self._new_paths: dict[int, str] = {}
         self._owner: Original | None = None
+        self._secrets = rules.Secrets()
+        self._references: set[str] = set()
+        self._instances: dict[str, str] = {}  # The class of the new object at each such path.
+        self._is_in_module = False
         self.problems: dict[str, str] = {}
 
     def attributes(self, owner: Original, names: list[str]) -> dict[str, Any]:
@@ -91,9 +97,23 @@ class ChangeEncoder:
             self._note(original.path, failure)
             return MISSING
 
+    def finish(self) -> None:
+        """Note each new object whose place a resume would need for the first object too."""
+        for path in self._instances.keys() & self._references:
+            self.problems[path] = f"a new {self._instances[path]}, and the first is still in use"
+
     def _note(self, path: str, failure: CannotSave) -> None:
-        if failure.what is not None and not rules.is_cache(path):
+        if failure.what is not None and not self._is_rebuilt(path):
             self.problems[path] = failure.what
+
+    def _is_rebuilt(self, path: str) -> bool:
+        """Whether what cannot be saved at `path` is taken to come back by other means."""
+        owner = self._owner
+        if owner is None or owner.scope is Scope.DECLARED:
+            return True
+        # A buffer that the script has put into the state may call its items a cache.
+        is_buffer = owner.scope is Scope.IN_STATE and isinstance(owner.value, CONTAINERS)
+        return rules.is_cache(path) and not (is_buffer and not isinstance(owner.value, dict))
 
     def _array_contents(self, original: Any) -> Any:
         value = original.value
@@ -102,8 +122,9 @@ class ChangeEncoder:
         data = self._encode_array(value)
         if not isinstance(value, torch.Tensor):
             return data
+        flags = {"on": value.device.type, "requires_grad": value.requires_grad and value.is_leaf}
         has_moved = storage_of(value) is not original.storage
-        return ObjectState(ON_CPU, {"data": data, "moved": has_moved, "on": value.device.type})
+        return ObjectState(ON_CPU, {"data": data, "moved": has_moved, **flags})
 
     def _encode_attributes(
         self,
@@ -127,10 +148,8 @@ class ChangeEncoder:
                     saved[name] = encoded
         if rebuilt:
             # The object makes these again on demand, unless it is told that it already has.
-            guards = assignments.guards_of(type(owner), rebuilt)
-            for name, value in values.items():
-                if name in guards or rules.says_ready(name, value) or rules.is_cache(name):
-                    saved.pop(name, None)
+            for name in assignments.guards_of(type(owner), rebuilt):
+                saved.pop(name, None)
         return saved
 
     def _encode_attribute(
@@ -145,9 +164,10 @@ class ChangeEncoder:
             return None if value is None else ObjectState(DELETED, None)
         if rules.identifies_process(name, value):
             return MISSING
-        if rules.is_secret(name, value):
+        if self._secrets.is_one(name, value):
             raise CannotSave(None)
-        if clock := rules.clock_of(name, value):
+        is_from_clock = name in assignments.set_from_clocks(type(owner))
+        if clock := rules.clock_of(name, value, is_from_clock=is_from_clock):
             return ObjectState(CLOCK, clock)
         if rules.is_place(name, value):
             return ObjectState(PLACE, value)
@@ -180,6 +200,8 @@ class ChangeEncoder:
         if rules.is_value_type(kind):
             if kind not in (int, float, str) and not is_saveable(value):
                 raise CannotSave(f"a {kind.__name__}")
+            if kind is str and self._secrets.is_in(value):
+                raise CannotSave(_A_SECRET)
             return value
         if issubclass(kind, torch.nn.Module):
             value = objects.unwrap(value)
@@ -187,6 +209,7 @@ class ChangeEncoder:
             if original.is_from_set_up and records.is_record_type(kind) and not _has_objects(value):
                 spare = self._encode_record(value, path, depth)
                 return ObjectState(REFERENCE_OR, {"path": original.path, "value": spare})
+            self._references.add(original.path)
             return ObjectState(REFERENCE, original.path)
         if id(value) in self._new_paths:
             return ObjectState(REFERENCE, self._new_paths[id(value)])
@@ -257,6 +280,9 @@ class ChangeEncoder:
         """Without `kind`, a subclass of a container becomes the container that it derives from."""
         if isinstance(value, bytearray):
             return bytearray(value)
+        is_long = len(value) > objects.MAX_FOLLOWED_ITEMS
+        if is_long and is_encodable_container(value) and self._is_plain_data(value):
+            return ObjectState(DATA, value)
         if isinstance(value, dict):
             if any(isinstance(key, torch.device) for key in _flat_keys(value)):
                 raise CannotSave(None)  # It is a cache of something for each device.
@@ -266,12 +292,10 @@ class ChangeEncoder:
             empty = value.copy()
             empty.clear()
             return objects.with_items(empty, entries)
-        items = list(value)
-        if not _holds_only_plain_values(value):
-            items = [
-                self._encode(item, f"{path}/{index}", None, depth + 1)
-                for index, item in enumerate(items)
-            ]
+        items = [
+            self._encode(item, f"{path}/{index}", None, depth + 1)
+            for index, item in enumerate(value)
+        ]
         if isinstance(value, collections.deque):
             return collections.deque(items, value.maxlen)
         try:
@@ -281,10 +305,34 @@ class ChangeEncoder:
         except TypeError:
             raise CannotSave("a set of objects") from None
 
+    def _is_plain_data(self, container: Any) -> bool:
+        """Whether a long container can be saved as it is. This goes level by level, for speed."""
+        level, originals = [container], self._graph.by_id
+        for _ in range(MAX_DEPTH // 4):
+            inner: list[Any] = []
+            for each in level:
+                if isinstance(each, dict):
+                    inner += each
+                    inner += each.values()
+                else:
+                    inner += each if hasattr(each, "__len__") else records.fields_of(each).values()
+            kinds = set(map(type, inner))
+            if str in kinds and self._secrets.is_in("\0".join(filter(_is_text, inner))):
+                return False
+            if not (others := kinds - _PLAIN_VALUES):
+                return True
+            level = [each for each in inner if type(each) in others]
+            if not originals.keys().isdisjoint(map(id, level)):
+                return False
+            if not all(_is_data_kind(next(x for x in level if type(x) is k)) for k in others):
+                return False
+            level = [each for each in level if not objects.is_data_type(type(each))]
+        return False
+
     def _encode_items(self, entries: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Any]:
         saved = {}
         for index, (key, item) in enumerate(entries.items()):
-            if type(key) is str and rules.is_secret(key, item):
+            if type(key) is str and self._secrets.is_one(key, item):
                 saved[key] = ObjectState(WITHHELD, None)
                 continue
             saved_key = self._encode(key, f"{path}/key {index}", None, depth + 1)
@@ -310,23 +358,57 @@ class ChangeEncoder:
     def _encode_instance(self, value: Any, path: str, depth: int) -> Any:
         """Encode a new object that has taken the place of one of its own class."""
         self._new_paths[id(value)] = path + "+"
-        if objects.is_stateful(value):
-            return self._encode_stateful(value, path)
-        skipped = skipped_attributes(value)
-        table = {
-            name: item for name, item in access.attributes(value).items() if name not in skipped
-        }
-        # The object that it has replaced is taken to be built alike.
-        saved = self._encode_attributes(value, table, table, path, depth + 1)
-        return ObjectState(INSTANCE, {"type": type(value).__name__, "attributes": saved})
+        self._instances[path] = type(value).__name__
+        saved: dict[str, Any] = {"type": type(value).__name__}
+        skipped, was_in_module = skipped_attributes(value), self._is_in_module
+        if isinstance(value, torch.nn.Module):
+            skipped |= {"training", *private_api.saved_tensors(value)}
+            if not was_in_module:
+                saved["state"] = self._encode_stateful(value, path)
+        elif objects.is_stateful(value):
+            saved["state"] = self._encode_stateful(value, path)
+            if isinstance(value, torch.optim.Optimizer):
+                saved["groups"] = self._parameter_paths(value)
+            return ObjectState(INSTANCE, saved)
+        attributes = access.attributes(value).items()
+        table = {name: item for name, item in attributes if name not in skipped}
+        self._is_in_module = isinstance(value, torch.nn.Module)
+        try:
+            # The object that it has replaced is taken to be built alike.
+            saved["attributes"] = self._encode_attributes(value, table, table, path, depth + 1)
+        finally:
+            self._is_in_module = was_in_module
+        return ObjectState(INSTANCE, saved)
+
+    def _parameter_paths(self, optimizer: torch.optim.Optimizer) -> list[list[str | None]]:
+        originals = self._graph.by_id
+        return [
+            [getattr(originals.get(id(each)), "path", None) for each in group["params"]]
+            for group in optimizer.param_groups
+        ]
+
+
+def _is_text(value: object) -> bool:
+    return type(value) is str
+
+
+def _is_data_kind(example: Any) -> bool:
+    """Whether values of this one's type need no more than a checkpoint's own encoding."""
+    kind = type(example)
+    if kind is torch.Tensor or objects.is_plain_array(example):
+        return is_dense(example) or objects.is_plain_array(example)
+    is_record = records.is_record_type(kind) and (
+        issubclass(kind, tuple) or not hasattr(kind, "__len__")
+    )
+    return (
+        is_record
+        or kind in (list, dict, tuple)
+        or (rules.is_value_type(kind) and is_saveable(example))
+    )
 
 
 def _has_objects(record: object) -> bool:
     return objects.kind_of(record) is not None
-
-
-def _holds_only_plain_values(container: Any) -> bool:
-    return holds_only_values(container) and set(map(type, container)) <= {int, float, str, bool}
 
 
 def _flat_keys(mapping: Mapping[Any, Any]) -> list[Any]:

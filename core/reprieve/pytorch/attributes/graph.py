@@ -6,6 +6,7 @@ import collections
 import inspect
 import itertools
 import multiprocessing.process
+import queue
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -122,6 +123,9 @@ class Graph:
         self._excluded: Collection[int] = ()
         self._data_originals: collections.Counter[str] = collections.Counter()
         self._queue: collections.deque[tuple[Any, _Place]] = collections.deque()
+        # Their parameters come last, since a place in an optimizer may change and one in a module
+        # does not.
+        self._optimizers: collections.deque[tuple[Any, _Place]] = collections.deque()
 
     def add_roots(self, roots: Collection[Root]) -> list[Original]:
         """Walk from these roots, and return the new originals."""
@@ -205,8 +209,11 @@ class Graph:
 
     def _walk(self) -> list[Original]:
         # The walk goes level by level, so that each original gets the shortest of its paths.
-        while self._queue:
-            self._visit(*self._queue.popleft())
+        while self._queue or self._optimizers:
+            if self._queue:
+                self._visit(*self._queue.popleft())
+            else:
+                self._queue_parameters(*self._optimizers.popleft())
         added, self._added = self._added, []
         return added
 
@@ -226,6 +233,8 @@ class Graph:
             self._queue_items(value, place)
         elif not is_root and self._is_closed(value, place):
             self._add(Original, value, place)
+            if isinstance(value, types.MethodType) and not isinstance(value.__self__, type):
+                self._queue.append((value.__self__, place.child("__self__")))
         elif issubclass(kind, torch.Tensor) or objects.is_plain_array(value):
             self._add(ContentOriginal, value, place)
         elif issubclass(kind, CONTAINERS):
@@ -254,8 +263,10 @@ class Graph:
     def _is_closed(self, value: object, place: _Place) -> bool:
         """Whether `value` can be referred to, but is not to be looked into."""
         kind = type(value)
-        if place.scope is Scope.IN_STATE and issubclass(kind, multiprocessing.process.BaseProcess):
-            self._note_unseen(value, place, "is another process")
+        if place.scope is Scope.IN_STATE and _is_handle_with_state(value):
+            self._note_unseen(
+                value, place, f"is a {kind.__name__}, whose contents are out of reach"
+            )
         elif private_api.is_loader_iterator(value) and place.scope is not Scope.DATA:
             self._note_unseen(value, place, "is an iterator over a loader that run.loader lacks")
         # A loader replays its sampler and its stream, so only the loader can restore those.
@@ -296,9 +307,10 @@ class Graph:
                 self._queue.append((key, place.child(f"key {index}")))
 
     def _add_stateful(self, value: Any, place: _Place) -> None:
+        place = attrs.evolve(place, scope=Scope.DECLARED)
         self._add(ContentOriginal, value, place)
         if isinstance(value, torch.optim.Optimizer):
-            self._queue_parameters(value, place)
+            self._optimizers.append((value, place))
         if objects.is_generator(value) or not access.has_attributes(type(value)):
             return
         # Its other attributes are still looked at. An attribute that its `state_dict` has too is
@@ -317,7 +329,13 @@ class Graph:
             if name not in skipped and not rules.is_value_type(type(item)):
                 self._queue.append((item, place.child(name)))
         if isinstance(value, torch.optim.Optimizer):
-            self._queue_parameters(value, place)
+            self._optimizers.append((value, place))
+        if isinstance(value, torch.nn.Module):
+            hooks = private_api.hooks_of(value)
+            own = [
+                hook for hook in hooks if access.own_classes(type(getattr(hook, "__self__", hook)))
+            ]
+            self._queue_items(own, place.child("hooks"))
         if isinstance(value, type):
             return
         for base in access.own_classes(type(value)):
@@ -340,7 +358,8 @@ class Graph:
             self._note_unseen(value, place, f"is a {kind.__name__}, which is not written in Python")
 
     def _note_unseen(self, value: object, place: _Place, what: str) -> None:
-        self.unseen.append(Unseen(place.root, place.path, what, value))
+        if place.scope is not Scope.DECLARED:
+            self.unseen.append(Unseen(place.root, place.path, what, value))
 
 
 def _saves_itself(value: object, place: _Place) -> bool:
@@ -349,6 +368,12 @@ def _saves_itself(value: object, place: _Place) -> bool:
     if place.scope is Scope.DATA or issubclass(kind, torch.nn.Module):
         return False
     return all(callable(getattr(kind, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _is_handle_with_state(value: Any) -> bool:
+    if type(value).__name__ == "memmap":
+        return bool(value.flags.writeable)
+    return isinstance(value, (multiprocessing.process.BaseProcess, queue.Queue, queue.SimpleQueue))
 
 
 def _is_immutable_inside(container: Any) -> bool:

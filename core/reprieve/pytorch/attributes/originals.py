@@ -25,7 +25,7 @@ import xxhash
 from reprieve.errors import ReprieveError
 from reprieve.pytorch.attributes import access, rules
 from reprieve.pytorch.state import dtensor, objects
-from reprieve.pytorch.state.encode import Encoder, Identity, identity, is_plain, storable
+from reprieve.pytorch.state.encode import Encoder, Identity, is_plain, memory_of, storable
 from reprieve.pytorch.state.fingerprint import fingerprint, hash_contents
 
 CONTAINERS = (list, dict, set, bytearray, collections.deque)
@@ -39,7 +39,9 @@ class Scope(enum.Enum):
     """Where an original was found, which decides how much of it is looked at."""
 
     IN_STATE = enum.auto()  # It is inside a plain object that the script has put into `state`.
-    REACHED = enum.auto()  # It is inside a module, a callback or an object with a `state_dict`.
+    REACHED = enum.auto()  # It is inside a module, an optimizer or a callback.
+    # It is inside an object with a `state_dict`, which is trusted with whatever cannot be saved.
+    DECLARED = enum.auto()
     DATA = enum.auto()  # It is inside a dataset, of which only the small parts are looked at.
 
 
@@ -118,15 +120,23 @@ class ContentOriginal(Original):
 
     digest: str | None = None  # It is None for a tensor that was covered.
     storage: object = None  # A tensor's memory, which an assignment to `.data` replaces.
+    requires_grad: bool = False
 
     def remember(self, covered: Covered) -> None:
         self.storage = storage_of(self.value)
+        self.requires_grad = _requires_grad(self.value)
         self.digest = None if is_covered(self.value, covered) else digest_of(self.value)
 
     def changes(self, covered: Covered) -> Iterable[str | None]:
         if is_covered(self.value, covered):
             return ()
+        if _requires_grad(self.value) != self.requires_grad:
+            return (None,)
         return () if self.digest is not None and digest_of(self.value) == self.digest else (None,)
+
+
+def _requires_grad(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
 
 
 def _are_identical(first: Collection[Any], second: Collection[Any]) -> bool:
@@ -165,14 +175,8 @@ def holds_only_values(container: Any) -> bool:
     return all(map(rules.is_value_type, kinds))
 
 
-def memory_of(value: object) -> Identity | None:
-    """Return the identity of a dense tensor or of a DTensor's shard, and None for anything else."""
-    local = dtensor.local(value)
-    return identity(local) if is_plain(local) and local.numel() else None
-
-
 def is_covered(value: object, covered: Covered) -> bool:
-    return isinstance(value, torch.Tensor) and memory_of(value) in covered
+    return memory_of(value) in covered
 
 
 def storage_of(value: object) -> object:

@@ -24,6 +24,7 @@ from reprieve.pytorch.attributes.originals import CONTAINERS, MISSING, Original,
 from reprieve.pytorch.state import objects, records
 from reprieve.pytorch.state.decode import is_available
 from reprieve.pytorch.state.encode import ON_CPU, is_dense
+from reprieve.pytorch.state.optimizers import regroup
 from reprieve.pytorch.state.restoring import refill, restore_value
 
 # The path of an original, and the name of one of its attributes or None for its contents.
@@ -47,6 +48,7 @@ class Restorer:
         self._done: set[str] = set()
         self._handed_out: list[Any] = []
         self.problems: dict[str, str] = {}
+        self.long_paths: set[str] = set()  # The items of these containers are all the checkpoint's.
         self.overwritten: set[Key] = set()  # These have changed as parts of other changes.
 
     def made_ids(self) -> set[int]:
@@ -70,10 +72,17 @@ class Restorer:
             except _MISFITS as error:
                 if not rules.is_cache(where):
                     self.problems[where] = describe(error)
+        for path, name in changes:
+            is_lost = name is None and path not in self._graph.by_path and path not in self._made
+            # What set-up code has made may rightly be missing, and has a prime in its path.
+            if is_lost and "'" not in path and not rules.is_cache(path):
+                self.problems[path] = "the script no longer has it"
 
     def _fill(self, live: Any, saved: Any, path: str) -> None:
         if isinstance(live, torch.Tensor):
             _fill_tensor(live, saved.state["data"], has_moved=saved.state["moved"])
+            if live.is_leaf and not live.is_inference():
+                live.requires_grad_(saved.state["requires_grad"])
         elif objects.is_array(live):
             if (live.shape, live.dtype) != (saved.shape, saved.dtype):
                 raise ReprieveError(f"it was saved with shape {saved.shape} and {saved.dtype}")
@@ -81,9 +90,10 @@ class Restorer:
             if live.flags.writeable:
                 live[...] = saved
         elif isinstance(live, CONTAINERS):
-            if isinstance(live, dict) != isinstance(saved, dict):
-                raise ReprieveError(f"it was saved as a {type(saved).__name__}")
-            refill(live, self._items(saved, live, path))
+            items = self._items(saved, live, path)
+            if isinstance(live, dict) != isinstance(items, dict):
+                raise ReprieveError(f"it was saved as a {type(items).__name__}")
+            refill(live, items)
         else:
             is_generator = saved.kind == encode.GENERATOR
             restore_value(live, saved.state["state"].state if is_generator else saved, (path,))
@@ -136,14 +146,20 @@ class Restorer:
         return self._new_container(saved, path + "+", path, live)
 
     def _new_container(self, saved: Any, own_path: str, path: str, live: Any = MISSING) -> Any:
-        if type(self._made.get(own_path)) is not type(saved):
-            self._made[own_path] = saved.copy()
+        like = saved.state if _is_data(saved) else saved
+        if isinstance(like, (tuple, frozenset)):
+            return like
+        if type(self._made.get(own_path)) is not type(like):
+            self._made[own_path] = like.copy()
         container = self._made[own_path]
         self._done.add(own_path)
         refill(container, self._items(saved, live, path))
         return container
 
     def _items(self, saved: Any, live: Any, path: str) -> Any:
+        if _is_data(saved):
+            self.long_paths.add(path)
+            return saved.state
         if isinstance(saved, bytearray) or holds_only_values(saved):
             return saved
         if not isinstance(saved, dict):
@@ -165,6 +181,8 @@ class Restorer:
             case encode.REFERENCE_OR:
                 original = self._graph.by_path.get(state["path"])
                 return original.value if original else self._value(state["value"], path)
+            case encode.DATA:
+                return self._new_container(saved, path + "+", path)
             case encode.VIEW:
                 return self._resolve(state).detach()
             case encode.TRAINABLE:
@@ -192,17 +210,23 @@ class Restorer:
             )
         self._made[path + "+"] = live
         self._done.add(path + "+")
-        if saved.kind != encode.INSTANCE:
-            return restore_value(None if live is MISSING else live, saved, (path,))
+        if isinstance(live, torch.nn.Module):
+            self._made[path + "+"] = live = objects.unwrap(live)
         if type(live).__name__ != saved.state["type"]:
             raise ReprieveError(f"there is no {saved.state['type']} here to restore it into")
         if "items" in saved.state:
             refill(live, self._items(saved.state["items"], live, path))
             self._note_overwritten(original, [None])
             return live
-        for name, item in saved.state["attributes"].items():
+        if "groups" in saved.state:
+            tensors = {path: each.value for path, each in self._graph.by_path.items()}
+            regroup(live, saved.state["groups"], tensors)
+        if "state" in saved.state:
+            restore_value(live, saved.state["state"], (path,))
+        attributes = saved.state.get("attributes", {})
+        for name, item in attributes.items():
             self._set_attribute(live, name, item, path)
-        self._note_overwritten(original, saved.state["attributes"])
+        self._note_overwritten(original, attributes)
         return live
 
     def _note_overwritten(self, original: Original | None, names: Iterable[str | None]) -> None:
@@ -216,7 +240,7 @@ class Restorer:
             return self._made[path]
         # Set-up code made this in an earlier attempt, and has not in this one.
         saved = self._contents.get(path, MISSING)
-        if isinstance(saved, CONTAINERS):
+        if isinstance(saved, CONTAINERS) or _is_data(saved):
             return self._new_container(saved, path, path)
         if isinstance(saved, ObjectState) and saved.kind == encode.GENERATOR:
             return self._generator(saved, path)
@@ -229,6 +253,10 @@ class Restorer:
             raise ReprieveError(f"it refers to {shown_path(path)!r}, which this attempt lacks")
         self._done.add(path)
         return self._made[path]
+
+
+def _is_data(saved: object) -> bool:
+    return isinstance(saved, ObjectState) and saved.kind == encode.DATA
 
 
 def _fill_tensor(live: torch.Tensor, saved: torch.Tensor, *, has_moved: bool) -> None:

@@ -7,6 +7,7 @@ the value.
 
 from __future__ import annotations
 
+import datetime
 import enum
 import functools
 import os
@@ -44,13 +45,13 @@ _FRAMEWORKS = _module_pattern(
 _HANDLES = _module_pattern(
     r"""
     _?io _?socket ssl select\w* _thread threading multiprocessing concurrent _?asyncio subprocess
-    _?queue logging _?weakref\w* mmap sqlite3 tempfile contextlib datetime uuid re _?ctypes _?csv
+    _?queue logging _?weakref\w* mmap sqlite3 tempfile contextlib uuid re _?ctypes _?csv
     http urllib\d? zipfile tarfile gzip codecs typing cProfile
     wandb tensorboardX? mlflow comet_ml neptune\w* aim clearml dvclive swanlab trackio tqdm rich
     loguru structlog optuna ray hydra omegaconf pygame matplotlib psutil jinja2 triton
     h5py lmdb zarr pyarrow datasets fsspec boto3 botocore requests httpx huggingface_hub
     tokenizers sentencepiece tiktoken transformers.tokenization\w* reprieve\w*
-    torch._C torch.cuda torch.xpu torch.autograd torch.profiler torch._inductor torch.distributions
+    torch._C torch.cuda torch.xpu torch.autograd torch.profiler torch._inductor
     torch.amp.autocast_mode torch.utils.hooks torch.utils.tensorboard torch.utils.data.dataloader
     torchdata.stateful_dataloader.stateful_dataloader
     """
@@ -70,23 +71,31 @@ _OTHER_VALUES = (enum.Enum, PurePath, torch.dtype, torch.device, torch.Size)
 _CACHE = re.compile(r"cache|scratch|workspace|compiled|memo($|_|iz)", re.IGNORECASE)
 _READY = re.compile(r"init|ready|set_?up|built|loaded|opened|started|connected", re.IGNORECASE)
 _TIME = re.compile(
-    r"time|start|began|begin|clock|stamp|last|prev|deadline|(^|_)(t\d?|tic|ts|at|now|end)$",
-    re.IGNORECASE,
+    r"(start|last|end)_?time|time_?stamp|began|deadline|(^|_)(t0|tic|at)$", re.IGNORECASE
 )
 _PLACE = re.compile(r"(path|dir|directory|folder|file|filename)s?$", re.IGNORECASE)
-_OUTCOME = re.compile(r"best|last|latest|prev|saved", re.IGNORECASE)
-_RANK = re.compile(r"(^|_)(rank|world_size|process_index|num_processes)$", re.IGNORECASE)
+_OUTCOME = re.compile(r"best|last|latest|prev|saved|current|next|shard", re.IGNORECASE)
+_RANK = re.compile(
+    r"(^|_)(rank|world_size|process_index|num_processes|(gpu|device)_?(id|index))$", re.IGNORECASE
+)
+_ROLE = re.compile(
+    r"is_(local_)?(main|master|primary|chief|(rank|global)_?(zero|0))", re.IGNORECASE
+)
+_WORD = re.compile(r"token$|^key$", re.IGNORECASE)  # In training, these are mostly data.
+_CREDENTIAL = re.compile(r"://[^/\s:]+:[^/\s]+@|\bBearer [\w.~+/-]{16}")
+_SHORTEST_TOKEN = 20
 _DEVICE = re.compile(r"(cpu|cuda|xpu|mps)(:\d+)?")
 
 # Checkpoints store these names.
-CLOCKS: dict[str, Callable[[], float]] = {
+CLOCKS: dict[str, Callable[[], Any]] = {
+    "datetime": datetime.datetime.now,
     "time": time.time,
     "time_ns": time.time_ns,
     "monotonic": time.monotonic,
     "monotonic_ns": time.monotonic_ns,
     "perf_counter": time.perf_counter,
 }
-_CLOCKS_AT_IMPORT = {name: read() for name, read in CLOCKS.items()}
+_CLOCKS_AT_IMPORT = {name: read() for name, read in CLOCKS.items() if name != "datetime"}
 
 
 @per_class
@@ -136,20 +145,30 @@ def is_cache(name: str) -> bool:
     return _CACHE.search(name) is not None
 
 
-def says_ready(name: str, value: object) -> bool:
-    """Whether this looks like the flag that an object sets once it has opened its handles."""
-    return value is True and _READY.search(name) is not None
+def is_flag(name: str) -> bool:
+    """Whether an attribute of this name may say that an object has made its handles or caches."""
+    return _READY.search(name) is not None or is_cache(name)
 
 
-def clock_of(name: str, value: Any) -> str | None:
-    """Return the name of the clock that `value` is a reading of in this process, if any."""
+def clock_of(name: str, value: Any, *, is_from_clock: bool = False) -> str | None:
+    """Return the name of the clock that `value` is a reading of in this process, if any.
+
+    `is_from_clock` says that the code which assigns the attribute reads some clock for it.
+    """
+    if type(value) is datetime.datetime:
+        is_recent = _CLOCKS_AT_IMPORT["time"] <= value.timestamp() <= time.time()
+        return "datetime" if is_recent and value.tzinfo is None else None
     if type(value) not in (int, float):
         return None
-    for clock, read in CLOCKS.items():
+    for clock, first in _CLOCKS_AT_IMPORT.items():
         # The other clocks count from the machine's start, so an ordinary number may look like them.
-        is_plausible = (clock == "time" and type(value) is float) or _TIME.search(name)
+        is_plausible = (clock == "time" and type(value) is float) or is_from_clock
         has_its_type = type(value) is float or clock not in ("monotonic", "perf_counter")
-        if is_plausible and has_its_type and _CLOCKS_AT_IMPORT[clock] <= value <= read():
+        if (
+            (is_plausible or _TIME.search(name))
+            and has_its_type
+            and first <= value <= CLOCKS[clock]()
+        ):
             return clock
     return None
 
@@ -169,7 +188,7 @@ def identifies_process(name: str, value: object) -> bool:
         is_device = "device" in lower and _DEVICE.fullmatch(value) is not None
         return is_device or ("host" in lower and value == socket.gethostname())
     if type(value) is not int:
-        return False
+        return type(value) is bool and _ROLE.search(name) is not None
     if "pid" in lower:
         return value in (os.getpid(), os.getppid())
     # The rank of a low-rank adapter may be scheduled, so the value has to match too.
@@ -183,7 +202,23 @@ def _ranks() -> set[int]:
     return {dist.get_rank(), dist.get_world_size(), int(local_rank) if local_rank.isdigit() else 0}
 
 
+class Secrets:
+    """Tells secrets from other text. It reads the environment once, so it serves one capture."""
+
+    @functools.cached_property
+    def _known(self) -> list[str]:
+        return redact.secrets_in_environment()
+
+    def is_in(self, text: str) -> bool:
+        return any(secret in text for secret in self._known) or bool(_CREDENTIAL.search(text))
+
+    def is_one(self, name: str, value: object) -> bool:
+        """Whether the attribute or the entry of this name holds a secret."""
+        if type(value) is not str or not value:
+            return False
+        is_word = _WORD.search(name) and (len(value) < _SHORTEST_TOKEN or " " in value)
+        return (redact.is_secret_name(name) and not is_word) or self.is_in(value)
+
+
 def is_secret(name: str, value: object) -> bool:
-    if type(value) is not str or not value:
-        return False
-    return redact.is_secret_name(name) or value in redact.secrets_in_environment()
+    return Secrets().is_one(name, value)

@@ -78,6 +78,7 @@ class AttributeTracker:
         for original in self.graph.add_roots(roots):
             original.remember(covered)
             if is_late:
+                original.is_from_set_up = True
                 self._assume_changed(original)
         self._changed.update((path, None) for path in self.graph.always_saved)
         self.graph.always_saved.clear()
@@ -165,7 +166,19 @@ class AttributeTracker:
         if unused:
             self._remove(unused)
 
-    def capture(self, covered: Covered, *, warn: bool = True) -> dict[str, Any]:
+    def look(self) -> None:
+        """Warn of new attributes that cannot be saved, without waiting for a save."""
+        encoder = ChangeEncoder(self.graph, ())
+        for path, original in self.graph.by_path.items():
+            if isinstance(original, ObjectOriginal):
+                changes = (
+                    name for name in original.changes(()) if (path, name) not in self._changed
+                )
+                if names := [name for name in changes if name and self._counts(original, name)]:
+                    encoder.attributes(original, names)
+        self._warn_of_unsaved(encoder.problems)
+
+    def capture(self, covered: Covered) -> dict[str, Any]:
         """Return the changes. The tensors and the large arrays in the result are the live ones."""
         self._note_changes(covered)
         waiting = self._saved.keys() - self._restored_roots
@@ -184,8 +197,8 @@ class AttributeTracker:
                 digest := _digest_to_store(original, covered)
             ):
                 entry.setdefault("digests", {})[path] = digest
-        if warn:
-            self._warn_of_unsaved(encoder.problems)
+        encoder.finish()
+        self._warn_of_unsaved(encoder.problems)
         captured = {root: entry for root, entry in entries.items() if entry}
         return dict(sorted((captured | {root: self._saved[root] for root in waiting}).items()))
 
@@ -212,7 +225,7 @@ class AttributeTracker:
                 shown = shown_path(path)
                 remedy = (
                     "a resume would lose that. Build the object before training starts and change "
-                    "it in place, or keep it in state. If a resume does not need it, set "
+                    "it in place, or make it a dataclass. If a resume does not need it, set "
                     f"ignore=[{shown!r}]"
                 )
                 problem = f"the attribute {shown!r} has changed, and holds {what}"
@@ -228,8 +241,8 @@ class AttributeTracker:
             shown = shown_path(first.path)
             problem = f"{shown!r} {first.what}, so a change to it would not be saved{more}"
             remedy = (
-                "give its owner state_dict() and load_state_dict() and put that into state, or "
-                f"use run.loader. If a resume does not need it, set ignore=[{shown!r}]"
+                "give its owner state_dict() and load_state_dict() and put the owner into "
+                f"state, or use run.loader. If a resume does not need it, set ignore=[{shown!r}]"
             )
             inexact.warn(Finding("state", problem, remedy))
 
@@ -239,7 +252,8 @@ class AttributeTracker:
         """Restore the watched roots that are waiting. `is_final` is False before set-up code."""
         roots = (self._saved.keys() & self._roots) - self._restored_roots
         self._restored_roots |= roots
-        self._apply(roots, covered, leave=lambda key: False)
+        # What only set-up code has changed has to wait, since that code may do so again.
+        self._apply(roots, covered, leave=lambda key: not is_final)
         if is_final:
             self._report(roots)
 
@@ -249,7 +263,8 @@ class AttributeTracker:
         made = self._restorer.made_ids()
         self._restorer.problems.clear()  # What was missing may be there now.
         adopted: set[Key] = set()
-        for path, name in sorted(touched | self._changed, key=_path_of):
+        changed = {key for key in self._changed if key[0] not in self._restorer.long_paths}
+        for path, name in sorted(touched | changed, key=_path_of):
             for original in self.graph.add_children(self.graph.by_path[path], name, but=made):
                 original.is_from_set_up = True
                 original.remember(covered)
@@ -259,19 +274,11 @@ class AttributeTracker:
         for path in {path for path, _ in touched}:
             self.graph.by_path[path].remember(covered)
 
-        # A container that was restored before the set-up code now has that code's items twice.
-        was_restored = {
-            path for path, each in self.graph.by_path.items() if self._is_restored(each)
-        }
-        doubled = {key for key in touched if key[1] is None and key[0] in was_restored}
-        left = (touched - doubled) | adopted
+        left = touched | adopted
         roots = self._saved.keys() & self._roots
         self._restored_roots |= roots
         self._apply(roots, covered, leave=left.__contains__)
         self._report(roots)
-
-    def _is_restored(self, original: Original) -> bool:
-        return original.root in self._restored_roots
 
     def _apply(self, roots: Iterable[str], covered: Covered, leave: Callable[[Key], bool]) -> None:
         changes: dict[Key, Any] = {}

@@ -215,9 +215,6 @@ class _Part:
             return True
         owner = found.owners[prefix]
         unsaved = [key for key in _table(owner) if f"{prefix}/{key}" not in found.data]
-        made = [key for key in unsaved if self._built.get(f"{prefix}/{key}", []) is not None]
-        if made and rules.says_ready(name, live):
-            return True
         return name in assignments.guards_of(type(owner), unsaved)
 
     def capture_lazily(self) -> Callable[[], dict[str, Any]]:

@@ -138,6 +138,15 @@ class Progress:
         return self._has_main_loop
 
     @property
+    def is_in_named_loop(self) -> bool:
+        return bool(self._active)
+
+    @property
+    def is_past_saved_loop(self) -> bool:
+        """Whether the checkpoint's main loop has ended in this attempt, and no other is running."""
+        return self._has_run_main_loop and not self._running_main_loops
+
+    @property
     def is_catching_up(self) -> bool:
         """Whether the script is running lines that had run before the checkpoint was made."""
         has_drawn = any(tracker.has_drawn for tracker in self._trackers.values())

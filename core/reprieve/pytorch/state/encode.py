@@ -83,6 +83,14 @@ def is_array(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
 
 
+def memory_of(value: object) -> Identity | None:
+    """Return the identity of an array, a dense tensor or a DTensor's shard, and otherwise None."""
+    if not isinstance(value, torch.Tensor):
+        return ("array", id(value)) if is_array(value) else None
+    local = dtensor.local(value)
+    return identity(local) if is_plain(local) and local.numel() else None
+
+
 def is_saveable(value: object) -> bool:
     """Return whether a checkpoint can hold `value`, which it cannot if that needs pickle."""
     try:
@@ -117,6 +125,7 @@ class Encoder(Codec):
         self._replica_loads: dict[object, list[tuple[int, int]]] = {}
         # If a tensor were freed, another could get its address, and the two would look tied.
         self._kept_alive: list[torch.Tensor] = []
+        self._arrays: dict[Identity, object] = {}
 
     def encode(self, value: Any, path: tuple[str, ...]) -> Any:
         # This is a shortcut. Most values are plain tensors, and training waits while they are
@@ -150,8 +159,8 @@ class Encoder(Codec):
         return super().encode_other(value, path)
 
     def covered(self) -> set[Identity]:
-        """Return the identities of the tensors encoded so far, and of the DTensors' shards."""
-        return {*self.names, *(key[1:] for key in self._dtensor_nodes)}
+        """Return the `memory_of` each tensor and array that has been encoded so far."""
+        return {*self.names, *self._arrays, *(key[1:] for key in self._dtensor_nodes)}
 
     def describe_meshes(self) -> dict[str, tuple[int, str, str]]:
         """Return `StateMetadata.meshes` for the DTensors that have been encoded."""
@@ -263,6 +272,7 @@ class Encoder(Codec):
 
     def _encode_numpy(self, numpy: Any, value: Any, path: tuple[str, ...]) -> dict[str, Any]:
         array = numpy.asarray(value)
+        self._arrays["array", id(value)] = value
         if array.dtype.hasobject or array.dtype.names:
             raise self.refusal(path, "is a NumPy array of objects or records; use plain arrays")
         if array.nbytes <= _INLINE_BYTES:

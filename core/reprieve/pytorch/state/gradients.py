@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reprieve.pytorch import private_api
@@ -19,16 +20,17 @@ _SAMPLED = 8
 
 
 class PendingGradients:
-    """Its state is stored: each pending gradient, under the path of its parameter.
+    """Its state is stored. "pending" has each such gradient, under the path of its parameter.
 
-    Most loops leave gradients behind that an optimizer has already used. Those are not saved.
+    Most loops leave gradients behind that an optimizer has already used. Of those, "present" has
+    only the indices in their optimizer. Adam steps on zeros, but not on a missing gradient.
     """
 
     def __init__(self, script: ScriptState, counter: StepCounter) -> None:
         self._script, self._counter = script, counter
         # For each optimizer's id, the first gradient at its last step, and that one's version.
         self._used: dict[int, tuple[Callable[[], object], int]] = {}
-        self._saved: Mapping[str, torch.Tensor] = {}
+        self._saved: Mapping[str, Any] = {}
         self.close: Callable[[], None] = register_optimizer_step_post_hook(self._after_step).remove
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
@@ -43,40 +45,56 @@ class PendingGradients:
         if not gradients:
             return False
         reference, version = self._used.get(id(optimizer), (lambda: None, 0))
-        if reference() is not gradients[0]:
+        first, used = gradients[0], reference()
+        if id(used) != id(first):
             return True
-        if private_api.version_of(gradients[0]) == version:
+        if private_api.version_of(first) == version:
             return False
         # `zero_grad(set_to_none=False)` writes too. The smallest gradients are enough to show that.
         smallest = heapq.nsmallest(_SAMPLED, gradients, key=torch.numel)
         return any(gradient.is_sparse or dtensor.local(gradient).any() for gradient in smallest)
 
-    def state_dict(self) -> Mapping[str, torch.Tensor]:
+    def _optimizers(self) -> dict[str, Any]:
+        parts = self._script.parts().items()
+        unwrapped = ((path, wrappers.unwrap_optimizer(part)) for path, part in parts)
+        return {path: each for path, each in unwrapped if isinstance(each, torch.optim.Optimizer)}
+
+    def state_dict(self) -> Mapping[str, Any]:
         if self._saved or not self._counter.steps:
             return self._saved
-        parts = map(wrappers.unwrap_optimizer, self._script.parts().values())
-        optimizers = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
-        # An optimizer inside a wrapper shares its parameters, and may be the only one that steps.
+        optimizers = self._optimizers()
+        present = {path: _with_dense_gradients(each) for path, each in optimizers.items()}
+        return {"pending": self._pending(list(optimizers.values())), "present": present}
+
+    def _pending(self, optimizers: list[Any]) -> dict[str, Any]:
         waiting = [each for each in optimizers if self._is_pending(each)]
         if not waiting:
             return {}
+        # An optimizer inside a wrapper shares its parameters, and may be the only one that steps.
         used = {
             id(each) for other in optimizers if other not in waiting for each in _trained(other)
         }
         pending = {id(each) for optimizer in waiting for each in _trained(optimizer)} - used
-        paths = {
-            id(tensor): (path, tensor) for path, tensor in self._script.tensors_by_path().items()
-        }
-        return {path: tensor.grad for key, (path, tensor) in paths.items() if key in pending}  # type: ignore[misc]
+        paths = {id(each): (path, each) for path, each in self._script.tensors_by_path().items()}
+        return {path: tensor.grad for key, (path, tensor) in paths.items() if key in pending}
 
-    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved = state
 
     def restore(self) -> None:
         """Give the parameters their gradients. Code before the batch loop may clear them again."""
-        tensors = self._script.tensors_by_path() if self._saved else {}
-        for path in self._saved.keys() & tensors.keys():
-            parameter, gradient = tensors[path], self._saved[path]
+        if not self._saved:
+            return
+        for path, optimizer in self._optimizers().items():
+            spans = self._saved["present"].get(path, ())
+            parameters = _parameters(optimizer)
+            for parameter in (each for start, end in spans for each in parameters[start:end]):
+                if parameter.grad is None and not is_lazy(parameter):
+                    parameter.grad = torch.zeros_like(parameter)
+        pending = self._saved["pending"]
+        tensors = self._script.tensors_by_path() if pending else {}
+        for path in pending.keys() & tensors.keys():
+            parameter, gradient = tensors[path], pending[path]
             if gradient.shape == parameter.shape:
                 parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
 
@@ -88,3 +106,20 @@ def _trained(optimizer: Any) -> Iterator[Any]:
     """Yield the parameters that have a gradient."""
     for group in optimizer.param_groups:
         yield from (parameter for parameter in group["params"] if parameter.grad is not None)
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _with_dense_gradients(optimizer: Any) -> list[list[int]]:
+    """Return the start and the end of each run of such parameters."""
+    spans: list[list[int]] = []
+    for index, parameter in enumerate(_parameters(optimizer)):
+        if (gradient := parameter.grad) is None or gradient.is_sparse:
+            continue
+        if spans and spans[-1][1] == index:
+            spans[-1][1] += 1
+        else:
+            spans.append([index, index + 1])
+    return spans

@@ -30,6 +30,9 @@ class Position(Protocol):
     def setting_up(self) -> bool: ...
 
     @property
+    def is_past_saved_loop(self) -> bool: ...
+
+    @property
     def is_catching_up(self) -> bool:
         """Whether it is running lines that had already run when the checkpoint was made."""
 
@@ -84,6 +87,9 @@ class Holder:
     def holds(self, keys: Keys) -> bool:
         """Whether there is saved state for the object at `keys`, or for a container around it."""
         return any(hold.keys == keys[: len(hold.keys)] for hold in self._holds)
+
+    def holds_inside(self, key: str) -> bool:
+        return any(hold.keys[0] == key for hold in self._holds)
 
     def note_restored(self, keys: Keys) -> None:
         for hold in self._holds:
@@ -153,7 +159,7 @@ class Holder:
         is_behind = self._position.is_catching_up
         if found is None:
             return
-        if hold.is_made_anew and not is_behind:
+        if self._position.is_past_saved_loop or (hold.is_made_anew and not is_behind):
             self._holds = [each for each in self._holds if each is not hold]
             return
         if not (hold.misfit or self._is_watching or is_behind or self._is_settling):
@@ -190,8 +196,11 @@ class Holder:
         finally:
             self._is_busy = False
 
-    def settle(self) -> None:
-        """Restore the modules and optimizers that the script has given other parameters."""
+    def settle(self, *, has_caught_up: bool) -> None:
+        """Restore the modules and optimizers that the script has given other parameters.
+
+        Once it has caught up with the checkpoint, new parameters in a restored module are training.
+        """
         self._is_settling = True
         try:
             self.look()
@@ -201,7 +210,7 @@ class Holder:
         for hold in sorted(
             self._holds, key=lambda hold: not isinstance(hold.found, torch.nn.Module)
         ):
-            is_stale = hold.layout != _layout(hold.found) or (
+            is_stale = (not has_caught_up and hold.layout != _layout(hold.found)) or (
                 has_restored and isinstance(hold.found, torch.optim.Optimizer)
             )
             if hold.found is not None and (hold.misfit or is_stale):
@@ -217,7 +226,7 @@ class Holder:
             if hold.is_late or not isinstance(hold.found, torch.nn.Module):
                 continue
             if any(each is called for each in hold.found.modules()):
-                self.settle()
+                self.settle(has_caught_up=not self._position.is_catching_up)
                 self._refuse_misfit(hold)
                 self._holds = [each for each in self._holds if each is not hold]
                 break
@@ -233,6 +242,11 @@ class Holder:
                 f"structure of {path_of(hold.keys)!r}, and this attempt has not done so again; "
                 "make that change before the guard"
             )
+
+    def release_restored(self) -> None:
+        """The checkpoint's loop is over, so whatever the script makes next is new."""
+        self.look()
+        self._holds = [hold for hold in self._holds if hold.misfit]
 
     def at_boundary(self) -> None:
         """An epoch begins or a pass ends, which is where scripts make their new objects."""
@@ -259,7 +273,7 @@ class Holder:
     def finish(self) -> None:
         """The block has ended. Its last checkpoint must not have a module that was left out."""
         self.stop_watching()
-        self.settle()
+        self.settle(has_caught_up=True)
         for hold in self._holds:
             if not hold.is_late:
                 self._refuse_misfit(hold)

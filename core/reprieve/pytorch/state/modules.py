@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from reprieve.pytorch import private_api
 from reprieve.pytorch.attributes import rules
 from reprieve.pytorch.inexact import warn_inexact
 from reprieve.pytorch.state import wrappers
-from reprieve.pytorch.state.encode import is_dense
+from reprieve.pytorch.state.encode import is_dense, is_plain
 from reprieve.pytorch.state.handler import Change, Counterpart, Planning, StateHandler, shape_error
 from reprieve.util.log import log
+
+Layout = Mapping[str, tuple[int, object]]
 
 
 class ModuleHandler(StateHandler):
@@ -127,51 +129,92 @@ def parameters_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
                 yield prefix + name, parameter
 
 
-def layout_of(module: torch.nn.Module) -> dict[str, tuple[int, object]]:
-    """Return the id and the shape of each parameter, and zeros for each persistent buffer.
-
-    Training replaces and resizes buffers in the ordinary course of things, so only their names say
-    anything about the module's structure.
-    """
-    layout: dict[str, tuple[int, object]] = {}
-    for prefix, submodule in wrappers.submodules(module):
-        for name, tensor in private_api.saved_tensors(submodule).items():
-            if isinstance(tensor, torch.nn.Parameter):
-                layout[prefix + name] = id(tensor), None if is_lazy(tensor) else tensor.shape
-            elif tensor is not None:
-                layout[prefix + name] = 0, None
-    return layout
+def layout_of(module: torch.nn.Module) -> Layout:
+    """Return the id and the shape of each parameter."""
+    return {
+        name: (id(parameter), None if is_lazy(parameter) else parameter.shape)
+        for name, parameter in parameters_of(module)
+    }
 
 
-class LayoutWatch:
-    """Tells quickly that `layout_of` a module has not changed, which every save has to know."""
+def _buffer_forms(submodules: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, Any]:
+    """Return the shape and the dtype of each persistent buffer that has a value."""
+    return {
+        prefix + name: (buffer.shape, buffer.dtype)
+        for prefix, submodule in submodules
+        for name, buffer in private_api.own_buffers(submodule).items()
+        if is_plain(buffer) and private_api.is_persistent(submodule, name) and buffer is not None
+    }
+
+
+def reshape_buffers(module: torch.nn.Module, forms: Mapping[str, Any]) -> None:
+    """Give the buffers that training had made or resized those shapes, so that they can load."""
+    submodules = dict(wrappers.submodules(module))
+    device = next((each.device for each in module.state_dict().values() if is_plain(each)), None)
+    for path, form in forms.items():
+        stem, dot, name = path.rpartition(".")
+        if (owner := submodules.get(stem + dot)) is None:
+            continue
+        live = private_api.own_buffers(owner).get(name)
+        if form is None or live is None or live.shape != form[0]:
+            place = device if live is None else live.device
+            empty = form and torch.zeros(form[0], dtype=form[1], device=place)
+            vars(owner).pop(name, None)
+            owner.register_buffer(name, empty)
+
+
+class ModuleWatch:
+    """Tells quickly how a module differs from what was built, which every save has to know."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._submodules = [each for _, each in wrappers.submodules(module)]
+        self._module = module
+        self._look_again()
+        self._first_buffers = _buffer_forms(self._submodules)
+        self._hooks = self._users_hooks()
+
+    def _look_again(self) -> None:
+        self._submodules = list(wrappers.submodules(self._module))
         self._summary = self._summarize()
-        self.layout = layout_of(module)
-        self._hooks: set[int] = set()
-        self.new_hook()
+        self.layout = layout_of(self._module)
 
     def _summarize(self) -> list[object]:
         summary: list[object] = []
-        for each in self._submodules:
+        for _, each in self._submodules:
             summary += map(id, private_api.child_modules(each).values())
-            summary += private_api.own_buffers(each).keys()
             for name, tensor in private_api.own_parameters(each).items():
-                has_shape = tensor is not None and not is_lazy(tensor)
-                summary += (name, id(tensor), tensor.shape if has_shape else None)  # type: ignore[union-attr]
+                is_shaped = tensor is not None and not is_lazy(tensor)
+                summary += (name, id(tensor), getattr(tensor, "shape") if is_shaped else None)  # noqa: B009
         return summary
 
-    def new_hook(self) -> str | None:
-        """Return the name of a hook of the user's that has come since the last call, if any."""
-        hooks = [hook for each in self._submodules for hook in private_api.hooks_of(each)]
-        known, self._hooks = self._hooks, set(map(id, hooks))
-        for hook in (hook for hook in hooks if id(hook) not in known):
-            function = getattr(hook, "func", hook)
-            if rules.is_users_module(str(getattr(function, "__module__", "torch"))):
-                return str(getattr(function, "__name__", type(function).__name__))
-        return None
+    def earlier_layout(self) -> Layout | None:
+        """If `layout` has changed since the last call, update it and return what it was."""
+        if self._summarize() == self._summary:
+            return None
+        earlier = self.layout
+        self._look_again()
+        return None if earlier == self.layout else earlier
 
-    def may_have_changed(self) -> bool:
-        return self._summarize() != self._summary
+    def reshaped_buffers(self) -> dict[str, Any]:
+        """Return the argument for `reshape_buffers`."""
+        first, now = self._first_buffers, _buffer_forms(self._submodules)
+        return {
+            name: now.get(name)
+            for name in {**first, **now}
+            if name not in now or name not in first or first[name][0] != now[name][0]
+        }
+
+    def _users_hooks(self) -> dict[int, str]:
+        hooks = (hook for _, each in self._submodules for hook in private_api.hooks_of(each))
+        functions = ((id(hook), getattr(hook, "func", hook)) for hook in hooks)
+        return {
+            key: str(getattr(function, "__name__", type(function).__name__))
+            for key, function in functions
+            if rules.is_users_module(str(getattr(function, "__module__", "torch")))
+        }
+
+    def changed_hook(self) -> str | None:
+        """Return the name of a hook of the user's that has come or gone since the last call."""
+        before, self._hooks = self._hooks, self._users_hooks()
+        names = sorted(before.values()), sorted(self._hooks.values())
+        changed = ({**before, **self._hooks}[key] for key in before.keys() ^ self._hooks.keys())
+        return next(changed, None) if names[0] != names[1] else None

@@ -9,6 +9,7 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -66,6 +67,25 @@ class ScriptSource:
                     return False
         return True
 
+    def coming_loops(self) -> tuple[FrameType | None, list[ast.stmt]]:
+        """Return the script's innermost frame, and the outermost loops that it has yet to begin.
+
+        There are none if the rest of its function has a main loop, which announces itself.
+        """
+        frame = next(iter(self._script_frames(_stack())), None)
+        if frame is None or (tree := _parse(frame.f_code.co_filename)) is None:
+            return None, []
+        line = frame.f_lineno
+
+        def is_coming(node: ast.AST) -> bool:
+            return isinstance(node, _LOOPS) and node.body[0].lineno > line
+
+        scope = _innermost_scope(tree, line)
+        later = (node for node in ast.walk(scope) if getattr(node, "lineno", 0) >= line)
+        if any(_calls(node, "epochs") or _calls(node, "cycle") for node in later):
+            return frame, []
+        return frame, list(_outermost(scope, is_coming))
+
     def binding_of(self, key: object) -> Binding:
         """Judge the lines of the script that assign to `key` in some mapping."""
         frames = self._script_frames(self._frames_in_block())
@@ -100,6 +120,24 @@ def _parse(file: str) -> ast.AST | None:
         return ast.parse("".join(lines)) if (lines := linecache.getlines(file)) else None
     except (SyntaxError, ValueError):  # The file has been edited since the script started.
         return None
+
+
+def _innermost_scope(tree: ast.AST, line: int) -> ast.AST:
+    around = (
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, _FUNCTIONS) and node.lineno <= line <= (node.end_lineno or 0)
+    )
+    return max(around, key=lambda node: node.lineno, default=tree)
+
+
+def _outermost(node: ast.AST, is_wanted: Callable[[ast.AST], bool]) -> Iterator[Any]:
+    """Yield the wanted nodes that are in no other, and in no inner function."""
+    for child in ast.iter_child_nodes(node):
+        if is_wanted(child):
+            yield child
+        elif not isinstance(child, _FUNCTIONS):
+            yield from _outermost(child, is_wanted)
 
 
 def _find(

@@ -19,12 +19,19 @@ from reprieve.event import Finding
 from reprieve.pytorch import inexact, rng
 from reprieve.pytorch.attributes import rules
 from reprieve.pytorch.attributes.graph import Graph, Root
-from reprieve.pytorch.attributes.originals import Covered, Scope
+from reprieve.pytorch.attributes.originals import ContentOriginal, Covered, Scope
 from reprieve.pytorch.attributes.tracker import AttributeTracker
 from reprieve.pytorch.changes.record import BuildRecord
-from reprieve.pytorch.state import dtensor, modules, objects, optimizers, restoring, wrappers
+from reprieve.pytorch.state import (
+    dtensor,
+    modules,
+    objects,
+    optimizers,
+    restoring,
+    summary,
+    wrappers,
+)
 from reprieve.pytorch.state.encode import Encoder
-from reprieve.pytorch.state.fingerprint import fingerprint
 from reprieve.pytorch.state.holding import Holder, Position
 from reprieve.pytorch.state.objects import Keys, path_of
 from reprieve.pytorch.state.script_source import ScriptSource
@@ -33,6 +40,7 @@ from reprieve.pytorch.state.structure_record import StructureRecord
 
 # More new objects than this at once are the items of a buffer, and are not looked into.
 _MAX_LATE_OBJECTS = 1000
+_SCOPES = {objects.PLAIN_OBJECT: Scope.IN_STATE, "object": Scope.DECLARED}
 
 
 def check_state(state: Mapping[str, object]) -> Mapping[str, object]:
@@ -99,7 +107,7 @@ class ScriptState:
         self._waits = waits_for_framework
         self._is_watching = self._has_stepped = False
         self._is_set_up = False  # Whether some loop has begun, or a step has been taken.
-        self._bound_later: dict[str, Any] = {}  # See `end_set_up`.
+        self._rebound: dict[str, Any] = {}  # See `restore_rebound_entries`.
         self._group_settings: dict[str, list[dict[str, Any]]] = {}  # See `_restore_held`.
 
     def close(self) -> None:
@@ -134,8 +142,11 @@ class ScriptState:
 
     def tensors_by_path(self) -> dict[str, torch.Tensor]:
         """Return each tensor that has the same path in every attempt."""
-        originals = self._graph().by_path.items()
-        found = {path: each.value for path, each in originals if _is_tensor(each.value)}
+        found = {
+            path: original.value
+            for path, original in self._graph().by_path.items()
+            if isinstance(original, ContentOriginal) and isinstance(original.value, torch.Tensor)
+        }
         found |= {path_of(keys): each for keys, each in objects.tensors_in(self.entries).items()}
         for path, part in self._saved_parts().items():
             if isinstance(part, torch.nn.Module):
@@ -164,7 +175,7 @@ class ScriptState:
                 Root(
                     path=path_of(keys),
                     value=wrappers.unwrap_optimizer(value),
-                    scope=Scope.IN_STATE if is_plain else Scope.REACHED,
+                    scope=_SCOPES.get(handler.kind if handler else "", Scope.REACHED),
                     is_saved=not is_plain,
                     own_keys=own
                     if handler and handler.kind == "object" and isinstance(own, Mapping)
@@ -212,9 +223,8 @@ class ScriptState:
     def _survey(self) -> tuple[dict[str, Any], Covered]:
         """Return what `collect` does, and the tensors that are in it."""
         with rng.kept():
-            values, encoder = self.collect(), Encoder()
-            self.encode(values, encoder)
-        return values, encoder.covered()
+            values = self.collect()
+        return values, summary.covered_by(values)
 
     def internal_values(self, values: Mapping[str, Any], covered: Covered) -> dict[str, Any]:
         """Return what is saved beside the entries. `values` and `covered` are the entries'."""
@@ -302,18 +312,33 @@ class ScriptState:
             if dtensor.is_dtensor(live := originals[path].value):
                 yield live, contents[path].state["data"]
 
-    def digest(self, keys: Collection[str] | None = None) -> str:
-        """Return text that changes whenever these entries do, or else any."""
+    def digests(self, keys: Collection[str] | None, *, with_modes: bool) -> dict[str, object]:
+        """Return a `summary.digest` for each of these entries, or else for all."""
         with rng.kept():
             values = self.collect(keys)
-            encoder = Encoder()
-            return repr(self.encode(values, encoder)) + fingerprint(encoder.tensors)
+        return {key: summary.digest(each, with_modes=with_modes) for key, each in values.items()}
 
-    def regroup(self, record: StructureRecord | None, parts: Mapping[str, Any]) -> None:
-        """Give the optimizers among `parts` the parameter groups that they had at the save."""
+    def warn_of_set_up(self, keys: Iterable[str]) -> None:
+        """Name the entries that the top of the block has changed, which may be on purpose."""
+        for key in keys:
+            is_handled = key in self._rebound or self.holder.holds_inside(key)
+            if not (is_handled or self._is_ignored(key)):
+                inexact.warn_inexact(
+                    "the code before the loop has changed state[%r] after it was restored, so this "
+                    "resume is not exact. Move that code above the guard, or put it under "
+                    "`if not run.resumed:`. If the change is meant, set ignore=[%r]",
+                    key,
+                    key,
+                )
+
+    def reshape(self, record: StructureRecord | None, parts: Mapping[str, Any]) -> None:
+        """Give `parts` the buffers and the parameter groups that they had at the save."""
         paths = [path for path in (record.groups if record else ()) if path in parts]
         tensors = self.tensors_by_path() if paths else {}
         self.structure.watch_parts(parts)
+        for path, forms in record.buffers.items() if record else ():
+            if isinstance(parts.get(path), torch.nn.Module):
+                modules.reshape_buffers(parts[path], forms)
         for path in paths:
             if record and isinstance(parts[path], torch.optim.Optimizer):
                 optimizers.regroup(parts[path], record.groups[path], tensors)
@@ -331,8 +356,7 @@ class ScriptState:
         if record is not None:
             self.structure.load(record)
             self.holder.hold(plan.held, record)
-            later = (key for key, was_none in record.added.items() if was_none)
-            self._bound_later = {key: self.entries[key] for key in later if key in self.entries}
+            self._rebound = {key: self.entries[key] for key in record.added if key in self.entries}
         self._notice_objects()
         self.attributes.load(attributes, is_own=is_own)
         if not self._waits:
@@ -354,7 +378,7 @@ class ScriptState:
         live, path = objects.lookup(self.entries, keys), path_of(keys)
         self._notice_objects()
         inside = {k: v for k, v in self.structure.objects.items() if k[: len(keys)] == keys}
-        self.regroup(self.record, {path_of(k): v for k, v in inside.items()})
+        self.reshape(self.record, {path_of(k): v for k, v in inside.items()})
         if path in getattr(self.record, "late", ()):
             self._built.note_built({path_of(k): v for k, v in inside.items()}, is_late=True)
         restoring.restore_value(live, saved, keys)
@@ -376,20 +400,21 @@ class ScriptState:
         self.attributes.watch(self._roots(inside, values), covered)
         self.attributes.restore(covered, is_final=self._is_set_up)
 
-    def end_set_up(self) -> None:
-        """The script has come to a loop. Undo what its set-up code has done to restored state."""
-        self.holder.settle()
-        self.check(in_loop=False)
-        # The script has now given a first value to an entry that had none, and has a saved one.
-        for key, saved in self._bound_later.items():
+    def restore_rebound_entries(self) -> None:
+        """Training rebinds these entries, so what set-up code gave one is only its first value."""
+        for key, saved in self._rebound.items():
             live = self.entries.get(key)
             if live is not saved and isinstance(self.entries, MutableMapping):
-                self.entries[key] = self._bound_later[key] = _restored(live, saved, key)
+                self.entries[key] = self._rebound[key] = _restored(live, saved, key)
+
+    def end_set_up(self) -> None:
+        """The script has come to a loop. Undo what its set-up code has done to the attributes."""
+        self.check(in_loop=False)
         self.attributes.end_set_up(self._survey()[1])
         self._is_set_up = True
 
     def after_first_step(self) -> None:
-        self._bound_later = {}
+        self._rebound = {}
         self.check()
         self._is_set_up = self._has_stepped = True
         self.attributes.finish_restoring()
@@ -403,10 +428,6 @@ class ScriptState:
 def _restored(live: Any, saved: Any, key: str) -> Any:
     record = StructureRecord(long=[key], rebound={key: False})
     return restoring.restore_value(live, saved, (key,), record)
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor)
 
 
 def _with_value(container: Any, keys: Keys, value: ObjectState) -> Any:

@@ -17,11 +17,10 @@ from reprieve.pytorch.attributes import rules
 from reprieve.pytorch.attributes.originals import is_same
 from reprieve.pytorch.state import dtensor, modules, objects, records, wrappers
 from reprieve.pytorch.state.encode import is_array
+from reprieve.pytorch.state.modules import Layout
 from reprieve.pytorch.state.objects import MAX_FOLLOWED_ITEMS, Keys, path_of
 from reprieve.pytorch.state.script_source import Binding, ScriptSource
 from reprieve.pytorch.state.structure_record import StructureRecord
-
-Layout = Mapping[str, tuple[int, object]]
 
 
 @attrs.frozen
@@ -47,7 +46,7 @@ class Structure:
         }
         self.objects = objects.find(state, self._records)
         self._first_forms = {keys: _form_of(value) for keys, value in self.objects.items()}
-        self._layouts: dict[str, modules.LayoutWatch] = {}
+        self._layouts: dict[str, modules.ModuleWatch] = {}
         self._groups: dict[str, list[list[int]]] = {}
         self._late: dict[str, bool] = {}
         self._added: dict[str, bool] = {}
@@ -126,7 +125,7 @@ class Structure:
         """Remember the structure of the modules and optimizers among `parts` that are new."""
         for path, part in parts.items():
             if isinstance(part, torch.nn.Module) and path not in self._layouts:
-                self._layouts[path] = modules.LayoutWatch(part)
+                self._layouts[path] = modules.ModuleWatch(part)
             elif isinstance(part, torch.optim.Optimizer) and path not in self._groups:
                 self._groups[path] = _parameter_ids(part)
 
@@ -137,22 +136,24 @@ class Structure:
             if isinstance(part, torch.optim.Optimizer):
                 if self._groups[path] != _parameter_ids(part):
                     self._regrouped.add(path)
-            elif isinstance(part, torch.nn.Module) and self._layouts[path].may_have_changed():
-                before = self._layouts[path].layout
-                self._layouts[path] = modules.LayoutWatch(part)
-                if (now := self._layouts[path].layout) == before:
+            elif isinstance(part, torch.nn.Module):
+                watch = self._layouts[path]
+                if (before := watch.earlier_layout()) is None:
                     continue
+                now = watch.layout
                 name = _first_difference(before, now)
                 # FSDP swaps its parameters in every forward pass, which changes nothing.
                 if name or not any(map(dtensor.is_dtensor, part.parameters())):
                     self._rebuilt.add(path)
+                    # An optimizer may still have the parameters that have been replaced.
+                    self._regrouped.update(self._groups)
                 if name and in_loop:
                     _warn_of_new_structure(path, name, now)
 
     def check_hooks(self, *, in_loop: bool, is_ignored: Callable[[str], bool]) -> None:
         for path, watch in self._layouts.items():
-            if (name := watch.new_hook()) and in_loop and not is_ignored(name):
-                problem = f"the hook {name} was registered on {path!r} inside the loop"
+            if (name := watch.changed_hook()) and in_loop and not is_ignored(name):
+                problem = f"the hook {name} was registered on {path!r} or removed inside the loop"
                 remedy = (
                     "a resume may never come to that line. Register it before training starts, "
                     f"and switch it by an attribute. If that does not matter, set ignore=[{name!r}]"
@@ -184,6 +185,11 @@ class Structure:
             long=self._long,
             rebuilt=sorted(self._rebuilt),
             groups=groups,
+            buffers={
+                path: forms
+                for path, watch in self._layouts.items()
+                if (forms := watch.reshaped_buffers())
+            },
         )
 
     def _removed_keys(self) -> Iterator[tuple[str, list[Any]]]:
@@ -261,7 +267,7 @@ def _warn_of_new_structure(path: str, name: str, now: Layout) -> None:
         "be unable to resume from any later checkpoint"
     )
     remedy = "give the module its last structure in every attempt, before training starts"
-    if any(each.endswith("_mask") for each in now):
+    if any(each.endswith("_orig") for each in now):
         remedy += (
             ". For pruning, call torch.nn.utils.prune.identity on each such layer, after the "
             "optimizer is built"

@@ -31,8 +31,10 @@ class StructureRecord:
     rebound: Mapping[str, bool] = attrs.field(factory=dict)
     # The containers whose tensors were not followed.
     long: Sequence[str] = ()
-    # The modules that have other parameters or buffers.
+    # The modules that have other parameters.
     rebuilt: Sequence[str] = ()
+    # For each module, the shape and dtype of each buffer that has another shape, or is new or gone.
+    buffers: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
     # For an optimizer that has other parameters, the path of each, group by group.
     groups: Mapping[str, Sequence[Sequence[str | None]]] = attrs.field(factory=dict)
 

@@ -123,6 +123,12 @@ class TorchState:
         """Return the ids of the objects, containers and tensors that a resume restores in place."""
         return {*map(id, self.script.reached()), *unsaved.held(self.live_objects())}
 
+    def look(self) -> None:
+        """Warn of what a resume could not rebuild, without reading any tensor's contents."""
+        self.stager.wait()
+        self.script.check()
+        self.script.attributes.look()
+
     def live(self) -> LiveCapture:
         """Capture the state without copying any tensor."""
         # This asks each tensor for its address, which copy-on-write would take for a write.
@@ -239,7 +245,7 @@ class TorchState:
         placeholder_decoder = PlaceholderDecoder()
         placeholders = placeholder_decoder.decode_all(trees)
         record = _record_in(placeholders)
-        script.regroup(record, script.parts())
+        script.reshape(record, script.parts())
         reserved: restoring.Reservations = {}
         script.plan(placeholders, record, placeholder_decoder.origin, reserved, keys)
 

@@ -56,6 +56,9 @@ class PersistentWorkerWatch:
             return False  # `run.loader` was given this very loader, and has said what it can.
         if not readers and (loader.generator is not None or self._is_in_set_up()):
             return False
+        # A line of a library's wrapper would not tell the script's loaders apart.
+        own = (f for f in outside if "-packages" + os.sep not in f.f_code.co_filename)
+        caller = next((f for f in own if _package_of(f) not in sys.stdlib_module_names), caller)
         where = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
         self._started[where] = _Started(
             iterator=weakref.ref(iterator),

@@ -126,7 +126,10 @@ class Session:
                 self.progress,
                 arguments.state,
                 reached=lambda: (
-                    self.state.reached() | self._named_missing | dicts_behind(arguments.state)
+                    self.state.reached()
+                    | self.progress.reached()
+                    | self._named_missing
+                    | dicts_behind(arguments.state)
                 ),
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),

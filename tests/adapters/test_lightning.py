@@ -244,7 +244,7 @@ def test_only_attributes_that_have_changed_are_restored(folder, caplog):
         module.count, module.setting = 0, epochs
         trainer(ReprieveCallback(folder), max_epochs=epochs).fit(module)
     assert (module.count, module.setting) == (8, 2)
-    assert "attribute 'during' has changed, and holds what cannot be saved" in caplog.text
+    assert "warning" not in caplog.text
 
 
 def test_a_fast_dev_run_and_a_tuner_leave_the_run_alone(folder):

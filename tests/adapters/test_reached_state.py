@@ -57,6 +57,7 @@ class Module(pl.LightningModule):
 
     def on_train_start(self):
         self.record.reset()
+        self.net[2].reset_parameters()
         self._state()["losses"].clear()
         self.average = copy.deepcopy(self.net).requires_grad_(False)
 

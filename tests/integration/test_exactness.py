@@ -27,10 +27,10 @@ def alone(launch, tmp_path):
     return alone
 
 
-def finish(launch, folder, ranks=1, **options):
+def finish(launch, folder, ranks=1, warnings=0, **options):
     job = launch(train, folder, ranks=ranks, **options)
     values = job.values
-    assert "reprieve: warning" not in job.output
+    assert job.output.count("reprieve: warning") == warnings
     assert "lr_scheduler.step()" not in job.output
     return values, [trace(folder, rank) for rank in range(ranks)]
 
@@ -79,7 +79,8 @@ def test_a_crash_goes_back_to_the_last_periodic_save(launch, alone, folder):
 @pytest.mark.parametrize("loop", ["epochs", "cycle"])
 def test_a_finished_run_can_be_extended(launch, alone, folder, loop):
     launch(train, folder, loop=loop, epochs=2).expect(0)
-    assert finish(launch, folder, loop=loop) == alone(loop=loop)
+    assert finish(launch, folder, loop=loop, warnings=1) == alone(loop=loop)
+    assert "goes on to the new end" in events(folder, "finding")[0].details["remedy"]
 
 
 def test_the_job_depends_on_its_seed(launch, alone, folder):

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import enum
 import itertools
+import logging
 import os
 import random
 import threading
@@ -245,8 +246,91 @@ class Caches(nn.Module):
             return self.cached_function()
 
 
+class GrowingBuffers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.zeros(2))
+        self.register_buffer("mean", None)
+        self.bank = None
+
+    def step(self, step, model):
+        self.history = torch.cat([self.history, torch.rand(1)])
+        self.mean = torch.ones(3) if self.mean is None else self.mean * 0.9
+        if self.bank is None:
+            self.bank = torch.zeros(4, 3)
+            self.head = self.bank[1]
+        self.head += step
+        return self.history.sum() + self.mean.sum() + self.bank.sum()
+
+
+class Regrouping(Agent):
+    """It also replaces a layer that has no parameters, and freezes another."""
+
+    def __init__(self):
+        super().__init__()
+        self.optimizer = torch.optim.Adam(self.net[2].parameters(), 0.1)
+        self.scheduler = types.SimpleNamespace(step=lambda: None)
+
+    def step(self, step, model):
+        if step == 1:
+            self.optimizer.add_param_group({"params": self.net[0].parameters()})
+        if step % 2 == 0:
+            self.net[1] = nn.Dropout(step / 10)
+        self.net[2].requires_grad_(step < 2)
+        return super().step(step, model)
+
+
+class LooksLikeTheProcess(nn.Module):
+    """Each of these is state, though a name or a value suggests otherwise."""
+
+    def __init__(self):
+        super().__init__()
+        self.initialized, self.last_loss, self.last_token = False, 0.0, ""
+        self.current_file, self.entry = "0", {"key": "", "token": ""}
+
+    def step(self, step, model):
+        self.logger = logging.getLogger(str(step))
+        if not self.initialized:
+            self.offset, self.initialized = torch.rand(1), True
+        total = self.offset + (self.last_loss > 0) + len(self.last_token + self.current_file)
+        self.last_loss = UPTIME
+        self.last_token += "a"
+        self.current_file += "1"
+        self.entry = {"key": self.entry["key"] + "k", "token": "the"}
+        return total + len(self.entry["key"])
+
+
+class LongLog:
+    def __init__(self):
+        self.log = []
+
+    def step(self, step, model):
+        self.log += [{"step": step, "text": "a", "at": (1, 2.0)} for _ in range(600)]
+        return sum(entry["step"] for entry in self.log) / 1e4
+
+
+class Hooked(nn.Module):
+    class Counter:
+        count = 0
+
+        def __call__(self, module, inputs, output):
+            self.count += 1
+            return output * self.count
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Identity()
+        self.inner.register_forward_hook(self.Counter())
+        self.draw = random.Random(0).gauss
+
+    def step(self, step, model):
+        return self.inner(torch.ones(())) + self.draw(0, 1)
+
+
+UPTIME = time.monotonic()
 KINDS = [Counters, ReplayBuffer, Average, Agent, PartlySaved, Slotted, Records, Table]
-KINDS += [SharedLater, Switch, Environment, Metrics, Caches]
+KINDS += [SharedLater, Switch, Environment, Metrics, Caches, GrowingBuffers, Regrouping]
+KINDS += [LooksLikeTheProcess, LongLog, Hooked]
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
@@ -372,6 +456,57 @@ def test_a_list_that_moves_from_state_into_an_object_keeps_its_contents(tmp_path
         return replay.episodes, state["episode"]
 
     assert_exact(job, tmp_path, [1, 4, 5], [3])
+
+
+def test_code_before_the_loops_does_not_act_twice(tmp_path):
+    def job(directory, **settings):
+        model, mean, means = network(), torchmetrics.MeanMetric(), []
+        model.scale = 1.0
+        with guard(directory, {"model": model, "mean": mean, "means": means}, **settings) as run:
+            model[1].p *= 2
+            loader = run.loader(batches())
+            for _ in run.epochs(2):
+                model.scale *= torch.rand(1).item()
+                mean.reset()
+                for x in loader:
+                    mean.update(model(x).detach() * model.scale)
+                    run.step()
+                means.append(mean.compute().item())
+        return means
+
+    assert_exact(job, tmp_path, [1, 2, 4, 6])
+
+
+def test_set_up_code_ends_at_a_loop_over_a_range(tmp_path):
+    def job(directory, **settings):
+        env = gymnasium.make("Acrobot-v1")
+        state = {"env": env, "observation": np.zeros(6, "f"), "seen": []}
+        with guard(directory, state, **settings) as run:
+            first = run.steps
+            state["observation"], _ = env.reset(seed=0)
+            for step in range(first, 8):
+                state["seen"].append(state["observation"].tolist())
+                state["observation"] = env.step(step % 3)[0]
+                run.step()
+        return state["seen"]
+
+    assert_exact(job, tmp_path, [2, 4, 6])
+
+
+def test_a_secret_inside_other_text_is_not_written(folder, monkeypatch):
+    monkeypatch.setenv("MY_API_TOKEN", secret := "hunter2-hunter2")
+
+    class Client:
+        def step(self, step, model):
+            self.pair, self.header = ("me", secret), {"X-Auth": f"Key {secret}"}
+            self.url, self.many = "https://me:other-secret@example.invalid", [secret] * 2000
+            return 0
+
+    attempt(train, folder, kind=Client)
+    written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert b"hunter2" not in written
+    assert b"other-secret" not in written
+    assert "'thing/many' has changed, and holds a secret" in said(folder)[0]
 
 
 def test_an_edit_to_what_training_leaves_alone_counts(folder):

@@ -162,4 +162,4 @@ def test_a_value_that_an_empty_pass_leaves_unset_gets_a_hint(tmp_path, caplog):
     attempt(tmp_path, LOADERS["list"], body, simulate="TERM@3")
     with pytest.raises(NameError):
         attempt(tmp_path, LOADERS["list"], body)
-    assert "keep that in a dict in state" in caplog.text
+    assert "keep that in state" in caplog.text

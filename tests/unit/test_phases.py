@@ -344,6 +344,58 @@ def test_a_run_from_another_tool_starts_at_its_own_step_and_epoch(tmp_path):
     assert later == attempt(job, tmp_path / "whole")[6:]
 
 
+def test_a_stop_at_the_end_of_a_phase_leaves_the_next_one_its_new_objects(tmp_path):
+    def job(directory, **settings):
+        state = {"results": []}
+        with guard(directory, state, **settings) as run:
+            loader = run.loader(batches(2))
+            for fold in range(3):
+                model = state["model"] = network()
+                optimizer = state["optimizer"] = Adam(model.parameters(), 0.1 / (1 + fold))
+                optimizer.param_groups[0]["lr"] *= 0.5
+                for _ in run.epochs(1, name=f"fold {fold}"):
+                    for x in loader:
+                        descend(optimizer, model(x))
+                        run.step()
+                    state["results"].append(weights(model))
+        return state["results"]
+
+    assert_exact(job, tmp_path, range(1, 6), [4])
+
+
+@pytest.mark.parametrize("where", ["block", "epoch"])
+def test_an_entry_that_code_before_the_loop_changes_again_is_named(folder, where):
+    def job(directory, **settings):
+        optimizer = SGD(network().parameters(), 0.1)
+        with guard(directory, {"optimizer": optimizer}, **settings) as run:
+            loader = run.loader(range(4))
+            optimizer.param_groups[0]["lr"] /= 1 + (where == "block")
+            for _ in run.epochs(1):
+                optimizer.param_groups[0]["lr"] /= 1 + (where == "epoch")
+                for _ in loader:
+                    run.step()
+        return optimizer.param_groups[0]["lr"]
+
+    assert resumed(job, folder, [2]) == 0.025
+    assert "has changed state['optimizer'] after it was restored" in said(folder)[-1]
+    assert ("run.resumed" if where == "block" else "run.mid_epoch") in said(folder)[-1]
+
+
+def test_a_gradient_of_zeros_comes_back(tmp_path):
+    def job(directory, **settings):
+        heads = nn.ModuleList([network(), network()])
+        optimizer = Adam(heads.parameters(), 0.1)
+        with guard(directory, {"heads": heads, "optimizer": optimizer}, **settings) as run:
+            for x in run.loader(batches()).cycle(steps=6):
+                heads[run.steps % 3 == 0](x).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+                run.step()
+        return weights(heads)
+
+    assert_exact(job, tmp_path, [1, 2, 4])
+
+
 @pytest.mark.parametrize("window", [1, 3])
 def test_gradients_are_saved_only_while_they_accumulate(tmp_path, window):
     def job(directory, **settings):

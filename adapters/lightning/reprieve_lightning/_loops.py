@@ -79,7 +79,6 @@ class GuardedFit:
                 trainer._checkpoint_connector,
                 resume_start=self._open_run,
                 restore_training_state=self._restore_training_state,
-                restore_optimizers=self._restore_optimizers,
             )
         )
         enter(
@@ -196,13 +195,12 @@ class GuardedFit:
         """Lightning calls this in every fit, once it has built the optimizers and schedulers."""
         self._run.note_built()
         self._fresh_schedulers = self._state.scheduler_states()
-        original()
-
-    def _restore_optimizers(self, original: Original) -> None:
         if self._state.saved is None:
             original()
-        else:
-            self._state.restore_optimizers(self._run)
+            return
+        self._state.restore_optimizers(self._run)
+        with patched(self._trainer._checkpoint_connector, restore_optimizers=skip):
+            original()
 
     def _run_stage(self, original: Original) -> None:
         """Run the whole of the training, and close the run."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from reprieve.pytorch.framework import warn_inexact
+from reprieve.pytorch.framework import Finding, warn
 
 # These attributes of the logger connector hold what callbacks, loggers and the progress bar see.
 _CONNECTOR_FIELDS = (
@@ -83,20 +83,21 @@ def restore(trainer: Any, saved: Mapping[str, Any]) -> None:
     if saved.get("alone") and trainer.world_size > 1 and saved["results"]:
         # In a single process Lightning does not record sync_dist, so the restored entries could
         # differ from the script's next call of `self.log`, which Lightning would refuse.
-        warn_inexact(
-            "the job has grown from one process, so the values logged for this epoch cover only "
-            "the batches after the resume"
-        )
+        _warn_of_partial_epoch("the job has grown from one process")
         return
     for key, entry in saved["results"].items():
         if entry["own_group"]:
-            warn_inexact(
-                "%s is logged with a sync_dist_group, which cannot be saved, so its value for this "
-                "epoch covers only the batches after the resume",
-                key,
-            )
+            _warn_of_partial_epoch(f"{key} is logged with a sync_dist_group, which cannot be saved")
         else:
             _restore_result(trainer, key, entry)
+
+
+def _warn_of_partial_epoch(cause: str) -> None:
+    warn(
+        Finding(
+            "state", cause, "what is logged for this epoch covers only the batches after the resume"
+        )
+    )
 
 
 def _restore_result(trainer: Any, key: str, entry: Mapping[str, Any]) -> None:

@@ -25,6 +25,7 @@ from torch.utils.data import IterableDataset
 
 from reprieve.checkpoint.tree import ObjectState
 from reprieve.errors import ReprieveError, SettingError
+from reprieve.event import Finding
 from reprieve.pytorch import rng
 from reprieve.pytorch.adapter_support.run_folder import RunFolderView, dry_run_folder
 from reprieve.pytorch.adapter_support.state import (
@@ -47,7 +48,7 @@ from reprieve.pytorch.attributes.originals import Scope
 from reprieve.pytorch.data.loader import Loader, tracker_of
 from reprieve.pytorch.data.source import length_of
 from reprieve.pytorch.ddp import check_accelerator
-from reprieve.pytorch.inexact import warn_changed, warn_inexact
+from reprieve.pytorch.inexact import warn, warn_changed
 from reprieve.pytorch.session import Arguments, Framework, Session
 from reprieve.pytorch.state import restoring
 from reprieve.pytorch.state.encode import is_saveable
@@ -96,7 +97,8 @@ __all__ = [  # noqa: RUF022
     "passes_done",
     "was_moved",
     "warn_changed",
-    "warn_inexact",
+    "warn",
+    "Finding",
 ]
 
 # An evaluation that takes at most this share of the grace period is waited for, not interrupted.

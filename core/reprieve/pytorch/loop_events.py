@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from typing import Protocol
 
+from reprieve.pytorch import rng
 from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data.identity import parts_of
 from reprieve.pytorch.data.progress import Progress
@@ -41,7 +42,6 @@ class LoopEvents:
         self._has_phases = False
         self._is_look_due = False
         self._looks, self._next_look_at = 0, 0.0
-        self._first_step = self._next_step = 0
 
     def on_length(self, name: str, length: int, *, is_over: bool = False) -> None:
         self._session.built.note_length(name, length, is_over=is_over)
@@ -92,24 +92,34 @@ class LoopEvents:
 
     def end_set_up(self) -> None:
         """Undo what set-up code has done to restored state, or else name it."""
-        session, before, self._digests = self._session, self._digests, None
-        script = session.state.script
-        script.holder.settle(has_caught_up=False)
-        script.restore_rebound_entries()
-        if before:
-            now = script.digests(before, with_modes=self._has_phases)
-            changed = [key for key in before if before[key] != now.get(key)]
-            if self._has_phases and changed:
-                session.state.restore_again(None)
-                session.built.note_restored_again()
-            elif changed and self._hosted:
-                session.state.restore_again(changed)
-            elif changed:
-                script.warn_of_set_up(changed)
-        script.end_set_up()
+        session = self._session
+        session.state.script.holder.settle(has_caught_up=False)
+        session.state.script.restore_rebound_entries()
+        self._review_entries("above the guard, or put it under `if not run.resumed:`")
+        session.state.script.end_set_up()
         session.gradients.restore()
         if not self._hosted:
             session.built.compare(is_resumed=False)
+            if session.progress.mid_epoch:
+                self.remember_state()
+
+    def _review_entries(self, better_place: str) -> None:
+        """Restore the entries that have changed since `remember_state`, or else name them.
+
+        A script with one unnamed loop may mean the change. That is how it used to set a new rate.
+        """
+        session, before, self._digests = self._session, self._digests, None
+        if not before:
+            return
+        now = session.state.script.digests(before, with_modes=self._has_phases)
+        changed = [key for key in before if before[key] != now.get(key)]
+        if changed and self._has_phases:
+            session.state.restore_again(None)
+            session.built.note_restored_again()
+        elif changed and self._hosted:
+            session.state.restore_again(changed)
+        elif changed:
+            session.state.script.warn_of_set_up(changed, better_place)
 
     def on_main_loop(self, *, ends_set_up: bool) -> None:
         self.stop_waiting_for_loop()
@@ -125,8 +135,17 @@ class LoopEvents:
             self._session.state.script.check()
 
     def on_return_to_pass(self) -> None:
-        self._session.state.script.holder.settle(has_caught_up=False)
-        self._session.gradients.restore()
+        """The top of the epoch has run a second time, which is undone as for set-up code."""
+        session = self._session
+        if self._hosted:
+            return
+        session.state.script.holder.settle(has_caught_up=False)
+        self._review_entries("under `if not run.mid_epoch:`")
+        session.state.script.restore_attributes_again()
+        session.built.compare(is_resumed=False)
+        session.gradients.restore()
+        if session.progress.random_at_loop is not None:
+            rng.restore(session.progress.random_at_loop)
 
     def on_boundary(self) -> None:
         if not self._session.progress.is_catching_up:
@@ -138,22 +157,25 @@ class LoopEvents:
     def after_first_step(self) -> None:
         self.stop_waiting_for_loop()
         self._digests = None
-        self._first_step = self._counter.steps
         self._session.state.release_checkpoint()
         self._session.gradients.release()
         self._session.state.script.after_first_step()
         self._session.built.compare(is_resumed=False)
 
-    def at_slow_step(self) -> int:
-        """Look at the structure early in each epoch, and ever more rarely. Returns when next."""
+    def at_slow_step(self) -> int | None:
+        """Look at the structure in the first step of each pass. Returns a step to be called at."""
         script, steps = self._session.state.script, self._counter.steps
         script.after_step(in_epoch=self._session.progress.in_epoch)
         began = time.monotonic()
-        is_due, self._is_look_due = self._is_look_due or steps >= self._next_step, False
+        is_due, self._is_look_due = self._is_look_due, False
         if is_due and (self._looks < _FREE_LOOKS or began >= self._next_look_at):
             self._session.state.look()
             self._looks += 1
             self._next_look_at = began + (time.monotonic() - began) * _PATIENCE
-        if steps >= self._next_step:
-            self._next_step = steps + max(1, (steps - self._first_step) // 2)
-        return steps + 1 if self._session.progress.look_for_prefetchers() else self._next_step
+        return steps + 1 if self._session.progress.look_for_prefetchers() else None
+
+    def at_exit(self) -> None:
+        script = self._session.state.script
+        script.holder.finish()
+        # What the code after the loop has changed, it does again if the job is run again.
+        script.check(in_loop=not self._session.progress.has_main_loop)

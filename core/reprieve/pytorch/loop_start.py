@@ -25,21 +25,21 @@ class LoopStart:
         self._line = 0
 
     def at_entry(self) -> None:
-        frame, loops = self._source.coming_loops()
-        if frame and (loop := next(filter(_marks_steps, loops), None)):
+        frame, loops, has_main_loop = self._source.coming_loops()
+        if frame and not has_main_loop and (loop := next(filter(_marks_steps, loops), None)):
             self._trace(frame, loop)
 
     def at_read_of_steps(self) -> None:
         if not self._source.is_before_loops():
             self.is_waiting = self._traced is not None
             return
-        frame, loops = self._source.coming_loops()
+        frame, loops, has_main_loop = self._source.coming_loops()
         loop = next(filter(_marks_steps, loops), loops[0] if loops else None)
         if frame is None or loop is None:
             return
         if loop.lineno <= frame.f_lineno:
             self._start()
-        elif self._traced is None:
+        elif self._traced is None and not has_main_loop:
             self._trace(frame, loop)
 
     def _trace(self, frame: FrameType, loop: ast.stmt) -> None:

@@ -245,3 +245,8 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
 
 def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that a plain tensor is a view of, if it is one."""
+    return tensor._base if type(tensor) is torch.Tensor else None

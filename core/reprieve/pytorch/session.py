@@ -31,7 +31,6 @@ from reprieve.pytorch.io import writers
 from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.optuna_trial import OptunaTrial
 from reprieve.pytorch.script.inspector import ScriptInspector
-from reprieve.pytorch.script.restored import dicts_behind
 from reprieve.pytorch.state import unsaved
 from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.objects import unwrap
@@ -125,12 +124,7 @@ class Session:
             self._inspector = ScriptInspector(
                 self.progress,
                 arguments.state,
-                reached=lambda: (
-                    self.state.reached()
-                    | self.progress.reached()
-                    | self._named_missing
-                    | dicts_behind(arguments.state)
-                ),
+                reached=self._reached,
                 saved=self.state.live_objects,
                 is_ignored=functools.partial(is_ignored, self.settings),
             )
@@ -170,6 +164,11 @@ class Session:
         except BaseException as error:
             self.close(error)
             raise
+
+    def _reached(self) -> set[int]:
+        """Return the ids of what the script's variables may hold without getting a warning."""
+        plugins = set(map(id, self.settings.plugins))
+        return self.state.reached() | self.progress.reached() | self._named_missing | plugins
 
     def _tensor_io(self, writer: CheckpointWriter, storage: Storage) -> TensorIO:
         tensor_io = writers.tensor_io(writer, storage, shown=self._rank == 0)
@@ -296,8 +295,11 @@ class Session:
     def at_slow_step(self) -> int | None:
         self._reporter.raise_postponed()
         self._workers.check()
-        due = self.loop_events.at_slow_step()
-        return min(due, self._inspector.at_step() or due) if self._inspector else due
+        due = (
+            self.loop_events.at_slow_step(),
+            self._inspector.at_step() if self._inspector else None,
+        )
+        return min(filter(None, due), default=None)
 
     def _before_save(self) -> None:
         if hasattr(self, "_probe"):
@@ -346,7 +348,7 @@ class Session:
                 if self._inspector and not is_pruned:
                     self._inspector.at_exit(is_trial=trial is not None)
                 self.progress.finish()
-                self.state.script.holder.finish()
+                self.loop_events.at_exit()
                 if self._drill:
                     self._probe.finish()
                 else:

@@ -30,11 +30,19 @@ from reprieve.pytorch.attributes.originals import (
     storage_of,
 )
 from reprieve.pytorch.state import objects, records
-from reprieve.pytorch.state.encode import ON_CPU, Identity, is_dense, is_saveable, memory_of
+from reprieve.pytorch.state.encode import (
+    ON_CPU,
+    Identity,
+    is_dense,
+    is_plain,
+    is_saveable,
+    memory_of,
+)
 
 REFERENCE = "reference"  # The path of an original, or of a new value that came earlier.
 REFERENCE_OR = "reference or"  # Such a path, and the value to use if there is no original.
 VIEW = "view"  # The path of a tensor whose memory this one shares.
+SLICE = "slice"  # The path of a tensor, and which part of it this one is a view of.
 TRAINABLE = "trainable"  # A new tensor that takes gradients.
 BUFFER = "buffer"  # A buffer that was registered along the way, with `persistent=False`.
 GENERATOR = "generator"
@@ -64,7 +72,7 @@ class ChangeEncoder:
         self._new_paths: dict[int, str] = {}
         self._owner: Original | None = None
         self._secrets = rules.Secrets()
-        self._references: set[str] = set()
+        self._references: set[tuple[str, str]] = set()  # Each is from an owner, to an original.
         self._instances: dict[str, str] = {}  # The class of the new object at each such path.
         self._is_in_module = False
         self.problems: dict[str, str] = {}
@@ -99,8 +107,12 @@ class ChangeEncoder:
 
     def finish(self) -> None:
         """Note each new object whose place a resume would need for the first object too."""
-        for path in self._instances.keys() & self._references:
-            self.problems[path] = f"a new {self._instances[path]}, and the first is still in use"
+        for owner, path in self._references:
+            replaced = (f"{owner}/".startswith(f"{each}/") for each in self._instances)
+            if path in self._instances and not any(replaced):
+                self.problems[path] = (
+                    f"a new {self._instances[path]}, and the first is still in use"
+                )
 
     def _note(self, path: str, failure: CannotSave) -> None:
         if failure.what is not None and not self._is_rebuilt(path):
@@ -209,7 +221,7 @@ class ChangeEncoder:
             if original.is_from_set_up and records.is_record_type(kind) and not _has_objects(value):
                 spare = self._encode_record(value, path, depth)
                 return ObjectState(REFERENCE_OR, {"path": original.path, "value": spare})
-            self._references.add(original.path)
+            self._references.add((self._owner.path if self._owner else "", original.path))
             return ObjectState(REFERENCE, original.path)
         if id(value) in self._new_paths:
             return ObjectState(REFERENCE, self._new_paths[id(value)])
@@ -217,7 +229,7 @@ class ChangeEncoder:
         if depth > MAX_DEPTH // 4:
             raise CannotSave("something that is nested too deeply")
         if issubclass(kind, torch.Tensor):
-            return self._encode_tensor(value)
+            return self._encode_tensor(value, path)
         if objects.is_array(value):
             return self._encode_array(value)
         if records.is_record_type(kind) and not (kind is earlier_kind and _has_objects(value)):
@@ -239,9 +251,17 @@ class ChangeEncoder:
         fields = self._encode_items(records.fields_of(record), path, depth)
         return records.build(type(record), fields)
 
-    def _encode_tensor(self, tensor: torch.Tensor) -> Any:
-        if path := self._paths_by_memory.get(memory_of(tensor)):  # type: ignore[arg-type]
-            return ObjectState(VIEW, path)
+    def _encode_tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        if tied_path := self._paths_by_memory.get(memory_of(tensor)):  # type: ignore[arg-type]
+            return ObjectState(VIEW, tied_path)
+        whole = private_api.base_of(tensor)
+        if whole is not None and whole.is_contiguous() and whole.dtype == tensor.dtype:
+            original = self._graph.by_id.get(id(whole))
+            if whole_path := original.path if original else self._new_paths.get(id(whole)):
+                offset = tensor.storage_offset() - whole.storage_offset()
+                form = {"shape": list(tensor.shape), "stride": list(tensor.stride())}
+                return ObjectState(SLICE, {"path": whole_path, "offset": offset, **form})
+        self._new_paths[id(tensor)] = path + "+"
         data = self._encode_array(tensor)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if is_parameter or (tensor.requires_grad and tensor.is_leaf):
@@ -260,7 +280,7 @@ class ChangeEncoder:
 
     def _encode_array(self, value: Any) -> Any:
         self._check_size(value)
-        if not (is_dense(value) or objects.is_plain_array(value) or is_saveable(value)):
+        if not (is_plain(value) or objects.is_plain_array(value) or is_saveable(value)):
             raise CannotSave(f"a kind of {type(value).__name__} that no checkpoint can hold")
         return value
 

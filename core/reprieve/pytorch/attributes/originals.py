@@ -15,7 +15,7 @@ import contextlib
 import enum
 import operator
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ CONTAINERS = (list, dict, set, bytearray, collections.deque)
 MISSING = object()
 
 # The identities of the tensors that are saved anyway, because some `state_dict` has them.
-Covered = Collection[Identity]
+Covered = Container[Identity]
 
 
 class Scope(enum.Enum):
@@ -118,14 +118,16 @@ class ContainerOriginal(Original):
 class ContentOriginal(Original):
     """A tensor, an array, a generator, or an object with a `state_dict` of its own."""
 
-    digest: str | None = None  # It is None for a tensor that was covered.
+    digest: str | None = None  # It is None for a tensor that is saved whenever it is not covered.
     storage: object = None  # A tensor's memory, which an assignment to `.data` replaces.
     requires_grad: bool = False
 
     def remember(self, covered: Covered) -> None:
         self.storage = storage_of(self.value)
         self.requires_grad = _requires_grad(self.value)
-        self.digest = None if is_covered(self.value, covered) else digest_of(self.value)
+        # All ranks must save the same DTensors, and each sees a change only in its own shard.
+        is_decided = dtensor.is_dtensor(self.value) or is_covered(self.value, covered)
+        self.digest = None if is_decided else digest_of(self.value)
 
     def changes(self, covered: Covered) -> Iterable[str | None]:
         if is_covered(self.value, covered):
@@ -176,7 +178,7 @@ def holds_only_values(container: Any) -> bool:
 
 
 def is_covered(value: object, covered: Covered) -> bool:
-    return memory_of(value) in covered
+    return (memory := memory_of(value)) is not None and memory in covered
 
 
 def storage_of(value: object) -> object:

@@ -57,26 +57,35 @@ class Restorer:
 
     def apply(self, changes: Mapping[Key, Any]) -> None:
         self._done, self._copies = set(), {}
-        # Contents come first, so that an object which replaces an original wins over it.
-        for (path, name), saved in sorted(changes.items(), key=lambda item: item[0][1] is not None):
-            original = self._graph.by_path.get(path)
-            where = path if name is None else f"{path}/{name}"
-            self.problems.pop(where, None)
-            try:
-                if original is None:
-                    continue  # The script no longer makes it, or a reference makes it anew.
-                if name is None:
-                    self._fill(original.value, saved, path)
-                else:
-                    self._set_attribute(original.value, name, saved, path)
-            except _MISFITS as error:
-                if not rules.is_cache(where):
-                    self.problems[where] = describe(error)
+        # Contents and inner objects come first, so that what has replaced an original wins.
+        keys = sorted(changes, key=lambda key: (key[1] is not None, -key[0].count("/")))
+        failed = [key for key in keys if not self._try(key, changes[key])]
+        # A reference to a new value fails if it comes before that value.
+        for key in failed:
+            self._try(key, changes[key])
         for path, name in changes:
             is_lost = name is None and path not in self._graph.by_path and path not in self._made
             # What set-up code has made may rightly be missing, and has a prime in its path.
             if is_lost and "'" not in path and not rules.is_cache(path):
                 self.problems[path] = "the script no longer has it"
+
+    def _try(self, key: Key, saved: Any) -> bool:
+        path, name = key
+        where = path if name is None else f"{path}/{name}"
+        self.problems.pop(where, None)
+        # Without an original, either the script no longer makes it or a reference makes it anew.
+        if (original := self._graph.by_path.get(path)) is None:
+            return True
+        try:
+            if name is None:
+                self._fill(original.value, saved, path)
+            else:
+                self._set_attribute(original.value, name, saved, path)
+        except _MISFITS as error:
+            if not rules.is_cache(where):
+                self.problems[where] = describe(error)
+            return False
+        return True
 
     def _fill(self, live: Any, saved: Any, path: str) -> None:
         if isinstance(live, torch.Tensor):
@@ -126,6 +135,9 @@ class Restorer:
         if rules.is_value_type(type(saved)):
             return saved
         self._handed_out.append(value := self._rebuild(saved, path, live))
+        if isinstance(value, torch.Tensor):
+            self._made[path + "+"] = value
+            self._done.add(path + "+")
         return value
 
     def _rebuild(self, saved: Any, path: str, live: Any) -> Any:
@@ -185,6 +197,11 @@ class Restorer:
                 return self._new_container(saved, path + "+", path)
             case encode.VIEW:
                 return self._resolve(state).detach()
+            case encode.SLICE:
+                whole = self._resolve(state["path"])
+                whole = whole.detach() if whole.requires_grad else whole
+                offset = whole.storage_offset() + state["offset"]
+                return whole.as_strided(state["shape"], state["stride"], offset)
             case encode.TRAINABLE:
                 data = self._value(state["data"], path)
                 if state["parameter"]:

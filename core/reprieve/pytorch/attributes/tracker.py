@@ -20,7 +20,7 @@ import torch
 
 from reprieve.event import Finding
 from reprieve.pytorch import inexact, private_api
-from reprieve.pytorch.attributes import graph, rules
+from reprieve.pytorch.attributes import access, graph, rules
 from reprieve.pytorch.attributes.encode import ChangeEncoder
 from reprieve.pytorch.attributes.graph import Graph, Root, shown_path
 from reprieve.pytorch.attributes.originals import (
@@ -149,7 +149,7 @@ class AttributeTracker:
     def _note_changes(self, covered: Covered) -> None:
         found = self._differences(covered)
         self._changed |= found
-        for path, name in found:
+        for path, name in self._changed:
             _release_first_value(self.graph.by_path[path], name)
         self._drop_unused_originals()
 
@@ -280,6 +280,10 @@ class AttributeTracker:
         self._apply(roots, covered, leave=left.__contains__)
         self._report(roots)
 
+    def restore_trained(self, covered: Covered) -> None:
+        """Restore once more what training had changed. The script has run some lines twice."""
+        self._apply(self._saved.keys() & self._restored_roots, covered, leave=lambda key: True)
+
     def _apply(self, roots: Iterable[str], covered: Covered, leave: Callable[[Key], bool]) -> None:
         changes: dict[Key, Any] = {}
         set_up: set[Key] = set()
@@ -309,10 +313,12 @@ class AttributeTracker:
 
     def _report(self, roots: Collection[str]) -> None:
         problems, self._restorer.problems = self._restorer.problems, {}
-        for path, reason in problems.items():
+        if problems:
+            path, reason = next(iter(problems.items()))
             inexact.warn_inexact(
-                "the attribute %r could not be restored (%s), so this resume is not exact",
+                "the attribute %r%s could not be restored (%s), so this resume is not exact",
                 shown_path(path),
+                f" (and {len(problems) - 1} more)" if len(problems) > 1 else "",
                 reason,
             )
         if self._is_own:
@@ -376,7 +382,14 @@ def _release_first_value(original: Original, name: str | None) -> None:
         original.before = {}
     elif isinstance(original, (ObjectOriginal, ContainerOriginal)) and name is not None:
         first = original.before.get(name)
-        if first is not None and not rules.is_code(first):
+        if first is None or rules.is_code(first) or isinstance(first, Replaced):
+            return
+        table = (
+            original.value
+            if isinstance(original.value, dict)
+            else access.attributes(original.value)
+        )
+        if table.get(name) is not first:
             original.before[name] = Replaced(type(first))
 
 

@@ -103,6 +103,7 @@ class Loader(Generic[T]):
                     )
                 else:
                     has_just_ended_pass = True
+                    progress.listener.on_boundary()
         progress.listener.on_main_loop_end()
 
 

@@ -14,7 +14,7 @@ from reprieve.pytorch.drill import digests, put_back, visible
 from reprieve.pytorch.drill.put_back import Kept
 from reprieve.pytorch.script import values, wording
 from reprieve.pytorch.script.losses import Loss, RestartedLoop
-from reprieve.pytorch.script.restored import Restored, dicts_behind
+from reprieve.pytorch.script.restored import Restored
 from reprieve.pytorch.script.scope import Scope
 from reprieve.pytorch.script.survey import Survey, Surveys, script_frames
 from reprieve.pytorch.state.train_state import TorchState
@@ -31,7 +31,7 @@ class Suspects:
         self._for_first_draw: list[Kept] = []
 
     def _restored(self) -> Restored:
-        ids = self._state.reached() | dicts_behind(self._state.script.entries)
+        ids = self._state.reached()
         return Restored(ids, self._state.live_objects)
 
     def _visible(self) -> visible.Visible:

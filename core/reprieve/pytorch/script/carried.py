@@ -137,7 +137,7 @@ class Variables:
             return None  # These are for `loops.py`.
         how: _How = "rebound" if is_rebound else "in place"
         if place.is_owner_restored(path) if is_rebound else place.is_restored(path):
-            if not self._is_overwritten(carried):
+            if self._is_restored_again(path) or not self._is_overwritten(carried):
                 return None
             how = "overwritten"
         if carried.is_excused():
@@ -152,6 +152,11 @@ class Variables:
     def _is_at_step(self) -> bool:
         call = self._place.waiting_call().expression
         return self._place.is_run(getattr(call, "receiver", None))
+
+    def _is_restored_again(self, path: Path) -> bool:
+        """A resume restores attributes once more when it comes to the batch loop."""
+        trail = self._place.scope.trail(path)
+        return any(each in self._place.restored and _has_attributes(each) for each in trail)
 
     def _is_overwritten(self, carried: Carried) -> bool:
         found, is_from_start = carried.first_values
@@ -224,6 +229,8 @@ class Variables:
                 continue
             if all(excuses.is_drawn_at_random(Use(place, at, each.value)) for at, each in found):
                 is_kept = place.is_owner_restored(path)
+                if is_kept and self._is_restored_again(path):
+                    continue
                 yield self._describe(carried, "overwritten" if is_kept else "rebound")
 
     def suspects(self) -> Iterator[Suspect]:
@@ -268,3 +275,9 @@ class Variables:
 
 def _is_update(effect: Effect) -> bool:
     return isinstance(effect.value, Operation) and effect.value.name == "in place"
+
+
+def _has_attributes(value: object) -> bool:
+    """Whether `value` is a module or a plain object, of which the attributes are the state."""
+    is_plain = bool(values.attributes(value)) and not hasattr(type(value), "state_dict")
+    return values.is_named(value, "torch.Module") or is_plain

@@ -40,6 +40,7 @@ class ScriptInspector:
         self.surveys = Surveys(lambda: Restored(reached(), saved))
         self._first_step: int | None = None
         self._due = 0
+        self._is_in_pair = self._has_suspects = False
         self._named: set[object] = set()
         self._has_failed = False
         self._aliases: Aliases | None = None
@@ -56,13 +57,16 @@ class ScriptInspector:
         if step >= self._due:
             taken = step - self._first_step
             # An object that each epoch makes anew shows a change only from one step to the next.
-            self._due = (
-                step + 1 if taken % 2 == 0 else self._first_step + (taken + 1) * _LOOK_GROWTH
-            )
+            is_first_of_pair = not self._is_in_pair
+            self._due = step + 1 if is_first_of_pair else step + taken * _LOOK_GROWTH
             survey = self._look(_THOROUGH_S)
             if survey and taken:
                 self._warn(survey.losses, survey)
-        return None if self._has_failed else self._due
+            self._is_in_pair = is_first_of_pair and survey is not None and survey.is_in_loop
+            self._has_suspects = survey is not None and survey.has_suspects
+        # A script with nothing to watch is looked at again only when a step is slow anyway.
+        is_wanted = self._is_in_pair or self._has_suspects
+        return self._due if is_wanted and not self._has_failed else None
 
     def at_save(self, *, is_last: Callable[[], bool]) -> None:
         """Called on the training thread, just before the state is captured for a save.

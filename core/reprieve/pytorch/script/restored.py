@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from reprieve.pytorch.script import values
 
 # These attributes hold the model inside the wrappers of DDP, torch.compile and Fabric.
 _WRAPPED = ("module", "_orig_mod", "_forward_module", "_original_module")
-
-
-def dicts_behind(state: Mapping[str, object]) -> set[int]:
-    """Return the ids of the dicts that an adapter has chained, of which one is the script's."""
-    return set(map(id, state.maps)) if isinstance(state, ChainMap) else set()
 
 
 class Restored:

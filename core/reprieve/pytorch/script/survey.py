@@ -102,7 +102,13 @@ class Survey:
             places.append(Place(Scope(frame, entry.package), restored, caller, entered_at))
         if places:
             self.state_name = _state_name(places[0])
+        self.is_in_loop = any(place.loops for place in places)
         self._add(places, [], [])
+
+    @property
+    def has_suspects(self) -> bool:
+        """Whether some object that a resume would lose may yet be seen to change."""
+        return bool(self._watches)
 
     def _add(self, places: Sequence[Place], outer: list[Level], inner: list[Level]) -> None:
         own = [level for place in places for level in loops.levels_of(place)]

@@ -88,6 +88,13 @@ def memory_of(value: object) -> Identity | None:
     if not isinstance(value, torch.Tensor):
         return ("array", id(value)) if is_array(value) else None
     local = dtensor.local(value)
+    if local is not value:
+        try:
+            # All ranks must answer alike, and one with an empty shard cannot tell.
+            if dtensor.layout_of(value).has_empty_shard:
+                return None
+        except ValueError:
+            return None
     return identity(local) if is_plain(local) and local.numel() else None
 
 

@@ -28,8 +28,8 @@ class PendingGradients:
 
     def __init__(self, script: ScriptState, counter: StepCounter) -> None:
         self._script, self._counter = script, counter
-        # For each optimizer's id, the first gradient at its last step, and that one's version.
-        self._used: dict[int, tuple[Callable[[], object], int]] = {}
+        # For each optimizer's id, the first gradient at its last step, its version, and the step.
+        self._used: dict[int, tuple[Callable[[], object], int, int]] = {}
         self._saved: Mapping[str, Any] = {}
         self.close: Callable[[], None] = register_optimizer_step_post_hook(self._after_step).remove
 
@@ -38,13 +38,19 @@ class PendingGradients:
             not torch.compiler.is_compiling()
             and (first := next(_trained(optimizer), None)) is not None
         ):
-            self._used[id(optimizer)] = weakref.ref(first.grad), private_api.version_of(first.grad)
+            version = private_api.version_of(first.grad)
+            self._used[id(optimizer)] = weakref.ref(first.grad), version, self._counter.steps
 
     def _is_pending(self, optimizer: Any) -> bool:
         gradients = [parameter.grad for parameter in _trained(optimizer)]
         if not gradients:
             return False
-        reference, version = self._used.get(id(optimizer), (lambda: None, 0))
+        reference, version, step = self._used.get(id(optimizer), (lambda: None, 0, None))
+        if dtensor.is_dtensor(gradients[0]):
+            # All ranks have to decide alike, and each sees only its own shards.
+            return step != self._counter.steps - 1 and (
+                step is not None or self._counter.has_stepped
+            )
         first, used = gradients[0], reference()
         if id(used) != id(first):
             return True
@@ -52,7 +58,7 @@ class PendingGradients:
             return False
         # `zero_grad(set_to_none=False)` writes too. The smallest gradients are enough to show that.
         smallest = heapq.nsmallest(_SAMPLED, gradients, key=torch.numel)
-        return any(gradient.is_sparse or dtensor.local(gradient).any() for gradient in smallest)
+        return any(gradient.is_sparse or gradient.any() for gradient in smallest)
 
     def _optimizers(self) -> dict[str, Any]:
         parts = self._script.parts().items()

@@ -156,6 +156,8 @@ def reshape_buffers(module: torch.nn.Module, forms: Mapping[str, Any]) -> None:
         if (owner := submodules.get(stem + dot)) is None:
             continue
         live = private_api.own_buffers(owner).get(name)
+        if live is not None and is_lazy(live):
+            continue  # It takes its shape as it loads.
         if form is None or live is None or live.shape != form[0]:
             place = device if live is None else live.device
             empty = form and torch.zeros(form[0], dtype=form[1], device=place)

@@ -67,14 +67,14 @@ class ScriptSource:
                     return False
         return True
 
-    def coming_loops(self) -> tuple[FrameType | None, list[ast.stmt]]:
+    def coming_loops(self) -> tuple[FrameType | None, list[ast.stmt], bool]:
         """Return the script's innermost frame, and the outermost loops that it has yet to begin.
 
-        There are none if the rest of its function has a main loop, which announces itself.
+        The last item says whether the rest of its function has a main loop, which announces itself.
         """
         frame = next(iter(self._script_frames(_stack())), None)
         if frame is None or (tree := _parse(frame.f_code.co_filename)) is None:
-            return None, []
+            return None, [], False
         line = frame.f_lineno
 
         def is_coming(node: ast.AST) -> bool:
@@ -82,9 +82,8 @@ class ScriptSource:
 
         scope = _innermost_scope(tree, line)
         later = (node for node in ast.walk(scope) if getattr(node, "lineno", 0) >= line)
-        if any(_calls(node, "epochs") or _calls(node, "cycle") for node in later):
-            return frame, []
-        return frame, list(_outermost(scope, is_coming))
+        has_main_loop = any(_calls(node, "epochs") or _calls(node, "cycle") for node in later)
+        return frame, list(_outermost(scope, is_coming)), has_main_loop
 
     def binding_of(self, key: object) -> Binding:
         """Judge the lines of the script that assign to `key` in some mapping."""

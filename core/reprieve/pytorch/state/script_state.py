@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import attrs
 import torch
 
 from reprieve.checkpoint.tree import ObjectState, is_encodable_container
@@ -133,6 +134,11 @@ class ScriptState:
                 )
         return parts
 
+    def _structured_parts(self) -> dict[str, Any]:
+        """A module in an attribute is left out, since all of its attributes are followed."""
+        saved, parts = self._saved_parts(), self.parts().items()
+        return {k: each for k, each in parts if k in saved or not isinstance(each, torch.nn.Module)}
+
     def _graph(self) -> Graph:
         if self._is_watching:
             return self.attributes.graph
@@ -157,6 +163,7 @@ class ScriptState:
         """Return the objects, containers and tensors that a resume restores."""
         return [
             self.entries,
+            *getattr(self.entries, "maps", ()),  # An adapter chains its own to the script's.
             *objects.containers_in(self.entries),
             *objects.tensors_in(self.entries).values(),
             *self._saved_parts().values(),
@@ -226,6 +233,10 @@ class ScriptState:
             values = self.collect()
         return values, summary.covered_by(values)
 
+    def _covered(self) -> Covered:
+        """Most attributes are no tensors, and then no `state_dict` needs to be called."""
+        return _Lazy(functools.cache(lambda: self._survey()[1]))
+
     def internal_values(self, values: Mapping[str, Any], covered: Covered) -> dict[str, Any]:
         """Return what is saved beside the entries. `values` and `covered` are the entries'."""
         if not (self._is_watching or self._waits):
@@ -252,7 +263,7 @@ class ScriptState:
             if is_encodable_container(value) and not isinstance(value, tuple)
         ]
         self.attributes.watch([*self._roots(found, values), *containers, *more], covered)
-        self.structure.watch_parts(self.parts())
+        self.structure.watch_parts(self._structured_parts())
 
     def watch_data(self, path: str, part: object) -> None:
         """Follow the small attributes of a loader's dataset or collator, unless that is done."""
@@ -272,7 +283,7 @@ class ScriptState:
         # A hook that the first step brings comes again in every attempt.
         is_late = in_loop and self._has_stepped
         self.structure.check_hooks(in_loop=is_late, is_ignored=self._is_ignored)
-        self.structure.check_parts(self.parts(), in_loop=in_loop)
+        self.structure.check_parts(self._structured_parts(), in_loop=in_loop)
 
     def _notice_objects(self, *, in_loop: bool = False, has_run: bool = False) -> None:
         come, gone = self.structure.find_new_objects(in_loop=in_loop)
@@ -318,16 +329,16 @@ class ScriptState:
             values = self.collect(keys)
         return {key: summary.digest(each, with_modes=with_modes) for key, each in values.items()}
 
-    def warn_of_set_up(self, keys: Iterable[str]) -> None:
-        """Name the entries that the top of the block has changed, which may be on purpose."""
+    def warn_of_set_up(self, keys: Iterable[str], better_place: str) -> None:
+        """Name the entries that code before the loop has changed, which may be on purpose."""
         for key in keys:
             is_handled = key in self._rebound or self.holder.holds_inside(key)
             if not (is_handled or self._is_ignored(key)):
                 inexact.warn_inexact(
                     "the code before the loop has changed state[%r] after it was restored, so this "
-                    "resume is not exact. Move that code above the guard, or put it under "
-                    "`if not run.resumed:`. If the change is meant, set ignore=[%r]",
+                    "resume is not exact. Move that code %s. If it is meant, set ignore=[%r]",
                     key,
+                    better_place,
                     key,
                 )
 
@@ -335,7 +346,7 @@ class ScriptState:
         """Give `parts` the buffers and the parameter groups that they had at the save."""
         paths = [path for path in (record.groups if record else ()) if path in parts]
         tensors = self.tensors_by_path() if paths else {}
-        self.structure.watch_parts(parts)
+        self.structure.watch_parts(self._structured_parts())
         for path, forms in record.buffers.items() if record else ():
             if isinstance(parts.get(path), torch.nn.Module):
                 modules.reshape_buffers(parts[path], forms)
@@ -410,8 +421,11 @@ class ScriptState:
     def end_set_up(self) -> None:
         """The script has come to a loop. Undo what its set-up code has done to the attributes."""
         self.check(in_loop=False)
-        self.attributes.end_set_up(self._survey()[1])
+        self.attributes.end_set_up(self._covered())
         self._is_set_up = True
+
+    def restore_attributes_again(self) -> None:
+        self.attributes.restore_trained(self._covered())
 
     def after_first_step(self) -> None:
         self._rebound = {}
@@ -423,6 +437,14 @@ class ScriptState:
     def after_step(self, *, in_epoch: bool) -> None:
         self.holder.after_step(in_epoch=in_epoch)
         self._group_settings = {}
+
+
+@attrs.frozen
+class _Lazy:
+    make: Callable[[], Covered]
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.make()
 
 
 def _restored(live: Any, saved: Any, key: str) -> Any:

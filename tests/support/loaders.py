@@ -218,7 +218,7 @@ def attempt(directory, make, body, **settings):
     torch.manual_seed(0)
     seen = []
     try:
-        with guard(directory, {}, **settings) as run:
+        with guard(directory, {}, **{"ignore": "seen", **settings}) as run:
             body(run, make, seen)
     except Preempted:
         pass

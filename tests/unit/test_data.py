@@ -170,11 +170,16 @@ def test_a_stream_keeps_its_worker_count_to_the_end_of_the_pass(tmp_path, caplog
     assert "was saved with 2 workers" in caplog.text
 
 
+class Reversed(SamplerWithGenerator):
+    def __iter__(self):
+        return reversed(range(10))
+
+
 @pytest.mark.parametrize(
     "changed",
     [
-        lambda: DataLoader(Items(), 3, sampler=SamplerWithGenerator(4)),
-        lambda: DataLoader(Items(), 2),
+        lambda: DataLoader(Items(), 3, sampler=Reversed()),
+        lambda: DataLoader(Items(), 3),
     ],
 )
 def test_an_order_that_is_not_repeated_is_reported_as_inexact(tmp_path, caplog, changed):

@@ -222,7 +222,10 @@ class Driver:
         self._router.await_recorded()
         preempted = self._shutdown.leave(stop)
         self.signals.call_earlier_handlers(but=self.attempt.scheduler.handlers)
-        raise preempted
+        try:
+            raise preempted
+        finally:
+            del preempted  # It would form a cycle with its traceback, which holds the loaders.
 
     def _deliver_notices(self) -> None:
         self.signals.pass_on()

@@ -118,6 +118,9 @@ def start(
             heartbeat.update()
 
             step_hooks = StepHooks(attempt, heartbeat, any_rank_has_on_end=joined.has_on_end)
+            # The error's traceback holds the script's loaders. If they were left to the garbage
+            # collector, each of their live workers would stall it for seconds.
+            stack.callback(setattr, shutdown, "error", None)
             stack.callback(lambda: step_hooks.end(shutdown.error))
             schedule = SaveSchedule(attempt, checkpointer)
             stack.enter_context(Sources(attempt, inbox, signals, schedule))

@@ -80,6 +80,8 @@ class _Hasher:
     def _add(self, value: Any, depth: int, objects: int) -> None:
         if type(value) in _NUMBERS:
             self._note(value)
+        elif type(value) is torch.Tensor:  # The tests in between are slow, and this is common.
+            self._add_tensor(value)
         elif isinstance(value, (str, os.PathLike)):
             self._hash.update(_without_folder(os.fspath(value)).encode(errors="replace") + b"\0")
         elif isinstance(value, (bytes, bytearray)):

@@ -160,7 +160,14 @@ class MapStyleSource:
 
     def _in_process(self, batch_keys: Iterator[Any], pass_seed: int, start: int) -> Generator[Any]:
         order, build, note_delivered = self._order, self._dataset.build, self._delivered.add
+        if isinstance(order, LibraryOrder):
+            for index, keys in enumerate(batch_keys, start):
+                self._last_keys = keys
+                note_delivered(keys)
+                yield call_seeded(None, build, batch_seed(pass_seed, index), keys)
+            return
 
+        # A custom sampler's draw is seeded too, and one saving of the random state serves both.
         def draw_and_build(index: int) -> Any:
             order.is_random_state_kept = True
             try:

@@ -92,7 +92,8 @@ class Stretch:
         return cls(ends=state["ends"], size=state["size"], kept=state["kept"])
 
 
-@attrs.frozen
+# Each batch makes one of these, and a frozen class takes longer to build.
+@attrs.define
 class Header:
     """Goes before each batch from a reader. It is no tuple or dict, so that pinning skips it."""
 
@@ -101,7 +102,7 @@ class Header:
     has_batch: bool = False
 
 
-@attrs.frozen
+@attrs.define
 class Remark(Header):
     """A header with news about the attributes of the stream, which may be a worker's copy."""
 
@@ -109,7 +110,7 @@ class Remark(Header):
     final: Snapshot | None = None  # As a persistent worker has them at the end of its pass.
 
 
-@attrs.frozen
+@attrs.define
 class Mismatch(Header):
     """The last placeholder of a replay that has not given the samples of the earlier attempt."""
 
@@ -309,15 +310,8 @@ class StreamReader(IterableDataset[Any]):
             self._just_loaded_state = True
 
     def _read_samples(self, count: int) -> list[Any]:
-        samples: list[Any] = []
-        append, iterator = samples.append, self._iterator
         # islice would call iter() again, and some iterators start over when that happens.
-        try:
-            for _ in range(count):
-                append(next(iterator))
-        except StopIteration:
-            pass
-        return samples
+        return list(map(next, itertools.repeat(self._iterator, count)))
 
     def _check(self, index: int, samples: list[Any]) -> None:
         """Add samples to the digest, before collation or training can change them in place."""

@@ -370,6 +370,22 @@ def test_what_only_a_worker_changes_is_named_once(tmp_path, caplog, kind, collat
     assert caplog.text.count(f"changes its own copy of {path!r}") == 1
 
 
+class Locking(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+    def __getstate__(self):
+        return vars(self) | {"lock": None}
+
+
+def test_a_spawned_worker_gets_only_what_the_dataset_pickles(tmp_path):
+    def make():
+        return items(Locking, multiprocessing_context="spawn", **ONE_WORKER)
+
+    assert sorted(np.ravel(train(tmp_path, make, [2], epochs=1))) == list(range(SIZE))
+
+
 # Prefetchers
 
 

@@ -133,6 +133,10 @@ class _Part:
         self._latest = found
         self._built_glances: dict[str, object] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker gets a pickle, from which the root may leave its handles out.
+        return vars(self) | {"_latest": _Survey(), "_held": {}, "_made": {}, "_built_glances": None}
+
     def survey(self) -> _Survey:
         found, seen = _Survey(), {id(self.root)}
         is_bulk = values.is_bulk(self.root)
@@ -185,7 +189,10 @@ class _Part:
         return values.copy_of(found.data.get(path, MISSING))
 
     def capture(self) -> dict[str, Any]:
-        found = self._latest = self.survey()
+        found = self.survey()
+        if not self._latest.owners:  # This is the first look in a spawned worker.
+            self._held = dict(found.data)
+        self._latest = found
         snapshot = {}
         for path in sorted({*found.data, *self._built, *self._changed}):
             live = found.data.get(path, MISSING)

@@ -52,10 +52,10 @@ from reprieve.pytorch.inexact import warn, warn_changed
 from reprieve.pytorch.session import Arguments, Framework, Session
 from reprieve.pytorch.state import restoring
 from reprieve.pytorch.state.encode import is_saveable
+from reprieve.pytorch.state.entries import check_state
 from reprieve.pytorch.state.objects import is_stateful
 from reprieve.pytorch.state.optimizers import describe as describe_optimizer
 from reprieve.pytorch.state.roundtrip import has_state
-from reprieve.pytorch.state.script_state import check_state
 from reprieve.util.log import log
 from reprieve.util.patching import patched, skip
 

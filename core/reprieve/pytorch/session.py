@@ -32,9 +32,10 @@ from reprieve.pytorch.loop_events import LoopEvents
 from reprieve.pytorch.optuna_trial import OptunaTrial
 from reprieve.pytorch.script.inspector import ScriptInspector
 from reprieve.pytorch.state import unsaved
+from reprieve.pytorch.state.entries import check_state
 from reprieve.pytorch.state.gradients import PendingGradients
 from reprieve.pytorch.state.objects import unwrap
-from reprieve.pytorch.state.script_state import ScriptState, check_state
+from reprieve.pytorch.state.script_state import ScriptState
 from reprieve.pytorch.state.train_state import TorchState
 from reprieve.runtime import startup
 from reprieve.runtime.attempt import Attempt

@@ -14,7 +14,7 @@ from reprieve.errors import SettingError
 from reprieve.pytorch import private_api
 from reprieve.pytorch.state import dtensor, modules, objects, summary, wrappers
 from reprieve.pytorch.state.encode import ON_CPU
-from reprieve.pytorch.state.script_state import check_state
+from reprieve.pytorch.state.entries import check_state
 
 
 class FrameworkState(objects.StateWithLiveTensors):

@@ -7,6 +7,9 @@ from typing import Any
 
 import attrs
 
+from reprieve.event import Finding
+from reprieve.pytorch import inexact
+
 
 @attrs.define(kw_only=True)
 class EpochLoop:
@@ -45,3 +48,20 @@ class EpochLoop:
             ended_limit=state["left"],
             is_over=state.get("over", False),
         )
+
+
+def warn_of_shared_count(name: str | None) -> None:
+    which = "without a name" if name is None else f"named {name!r}"
+    problem = (
+        f"this is the second loop over run.epochs {which}. Such loops share one count, so it goes "
+        "on from the epoch at which the first ended"
+    )
+    remedy = 'give each loop a name of its own, as in run.epochs(2, name="fine-tune")'
+    inexact.warn(Finding("loop", problem, remedy))
+
+
+def warn_of_unknown_loop(name: str, saved_name: str) -> None:
+    was = f"the loop {saved_name!r}" if saved_name else "a loop without a name"
+    problem = f"the checkpoint is from {was}, and knows no loop {name!r} before that"
+    outcome = "the new loop is skipped" if saved_name else "the named loop goes on with its count"
+    inexact.warn(Finding("changed", problem, outcome))

@@ -15,16 +15,16 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from reprieve.errors import SettingError
-from reprieve.event import Finding
-from reprieve.pytorch import inexact, rng
+from reprieve.pytorch import rng
 from reprieve.pytorch.data.attribute_state import Following
-from reprieve.pytorch.data.epoch_loop import EpochLoop
+from reprieve.pytorch.data.epoch_loop import EpochLoop, warn_of_shared_count, warn_of_unknown_loop
 from reprieve.pytorch.data.loader import Loader
+from reprieve.pytorch.data.loop_listener import LoopListener
 from reprieve.pytorch.data.passes import DrawObserver, PassTracker, RunContext
 from reprieve.runtime.counter import SafePoint, StepCounter
 from reprieve.settings import Settings
@@ -33,32 +33,6 @@ from reprieve.util import units
 T = TypeVar("T")
 
 _FOLLOWED_ATTRIBUTE = re.compile(r"/(attributes|unsaved)(/|$)")
-
-
-class LoopListener(Protocol):
-    """Is told where the script is. The calls about main loops are not made under a framework."""
-
-    def on_length(self, name: str, length: int, *, is_over: bool = False) -> None:
-        """A loop has said how long the run is. `name` is that of the number, for a message."""
-
-    def on_last_step(self, step: int) -> None: ...
-
-    def on_loader(self, name: str, loader: object) -> None: ...
-
-    def is_in_state(self, value: object) -> bool: ...
-
-    def on_skipped_loop(self) -> None:
-        """The script has come to a main loop that was over before the checkpoint."""
-
-    def on_main_loop(self, *, ends_set_up: bool) -> None: ...
-
-    def on_main_loop_end(self) -> None: ...
-
-    def on_return_to_pass(self) -> None:
-        """The script has come to the batch loop in which the checkpoint was made."""
-
-    def on_boundary(self) -> None:
-        """An epoch has begun, or a pass over a loader has ended."""
 
 
 class Progress:
@@ -344,11 +318,11 @@ class Progress:
             loop.epoch = self._first_epoch
         loop.entries += 1
         if loop.entries == 2:
-            _warn_of_shared_count(name)
+            warn_of_shared_count(name)
         # Unnamed loops follow one another on the one count, as in epochs(5) and then epochs(8).
         is_past = loop.epoch + loop.in_epoch > n and loop.limit > n
         if is_new and self.setting_up:
-            _warn_of_unknown_loop(key, self._saved_loop)
+            warn_of_unknown_loop(key, self._saved_loop)
             self._take_over(loop, key)
         self._enter_main_loop(is_over=loop.is_over or is_past, is_saved_one=key == self._saved_loop)
         if loop.entries == 1:
@@ -507,20 +481,3 @@ class Progress:
         self._has_main_loop = state["looped"]
         self.setting_up = state["in_loop"]
         self._saved_loaders = dict(state["loaders"])
-
-
-def _warn_of_shared_count(name: str | None) -> None:
-    which = "without a name" if name is None else f"named {name!r}"
-    problem = (
-        f"this is the second loop over run.epochs {which}. Such loops share one count, so it goes "
-        "on from the epoch at which the first ended"
-    )
-    remedy = 'give each loop a name of its own, as in run.epochs(2, name="fine-tune")'
-    inexact.warn(Finding("loop", problem, remedy))
-
-
-def _warn_of_unknown_loop(name: str, saved_name: str) -> None:
-    was = f"the loop {saved_name!r}" if saved_name else "a loop without a name"
-    problem = f"the checkpoint is from {was}, and knows no loop {name!r} before that"
-    outcome = "the new loop is skipped" if saved_name else "the named loop goes on with its count"
-    inexact.warn(Finding("changed", problem, outcome))

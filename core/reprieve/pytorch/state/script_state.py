@@ -14,8 +14,8 @@ from typing import Any
 import attrs
 import torch
 
-from reprieve.checkpoint.tree import ObjectState, is_encodable_container
-from reprieve.errors import ReprieveError, SettingError
+from reprieve.checkpoint.tree import is_encodable_container
+from reprieve.errors import ReprieveError
 from reprieve.event import Finding
 from reprieve.pytorch import inexact, rng
 from reprieve.pytorch.attributes import rules
@@ -33,6 +33,7 @@ from reprieve.pytorch.state import (
     wrappers,
 )
 from reprieve.pytorch.state.encode import Encoder
+from reprieve.pytorch.state.entries import is_valid_key, with_value
 from reprieve.pytorch.state.holding import Holder, Position
 from reprieve.pytorch.state.objects import Keys, path_of
 from reprieve.pytorch.state.script_source import ScriptSource
@@ -42,42 +43,6 @@ from reprieve.pytorch.state.structure_record import StructureRecord
 # More new objects than this at once are the items of a buffer, and are not looked into.
 _MAX_LATE_OBJECTS = 1000
 _SCOPES = {objects.PLAIN_OBJECT: Scope.IN_STATE, "object": Scope.DECLARED}
-
-
-def check_state(state: Mapping[str, object]) -> Mapping[str, object]:
-    """Return a script's state, or raise if one of its entries could not be restored."""
-    if not isinstance(state, Mapping):
-        raise SettingError(
-            f"state is a {type(state).__name__}; give a dict, such as "
-            "{'model': model, 'optimizer': optimizer}"
-        )
-    for key, value in state.items():
-        if not _is_valid_key(key):
-            raise SettingError(
-                f"state has the key {key!r}; use a string that does not start with a dot"
-            )
-        kind = type(value)
-        is_code = rules.is_code(value) or rules.is_handle_type(kind)
-        if is_code and not objects.handler_of(value):
-            remedy = "leave it out, since each attempt makes its own"
-            if isinstance(value, torch.utils.data.DataLoader):
-                remedy = "leave it out, and wrap it in run.loader"
-            elif kind.__module__.startswith("omegaconf"):
-                remedy = "give it to the guard as config="
-            raise SettingError(
-                f"state[{key!r}] is a {kind.__name__}, which cannot be saved; {remedy}"
-            )
-        if (
-            value is not None
-            and rules.is_value_type(kind)
-            and not isinstance(state, MutableMapping)
-        ):
-            raise SettingError(f"state[{key!r}] cannot be restored in place; give state as a dict")
-    return state
-
-
-def _is_valid_key(key: object) -> bool:
-    return isinstance(key, str) and bool(key) and not key.startswith(".")
 
 
 class ScriptState:
@@ -201,13 +166,13 @@ class ScriptState:
             if is_empty or (keys is not None and key not in keys):
                 continue
             try:
-                if not _is_valid_key(key):
+                if not is_valid_key(key):
                     raise ReprieveError(f"state has the key {key!r}, which is no plain string")
                 values[key] = objects.capture(value, (key,), self.structure.in_place)
             except ReprieveError as error:
                 self._tolerate(key, error)
         for place, saved in self.holder.waiting().items():
-            values = _with_value(values, place, saved)
+            values = with_value(values, place, saved)
         return values
 
     def encode(self, values: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
@@ -450,13 +415,3 @@ class _Lazy:
 def _restored(live: Any, saved: Any, key: str) -> Any:
     record = StructureRecord(long=[key], rebound={key: False})
     return restoring.restore_value(live, saved, (key,), record)
-
-
-def _with_value(container: Any, keys: Keys, value: ObjectState) -> Any:
-    """Return a copy of `container` that has `value` at `keys`."""
-    key, rest = keys[0], keys[1:]
-    items = dict(container) if isinstance(container, dict) else dict(enumerate(container))
-    if rest and not isinstance(items.get(key), (dict, *objects.SEQUENCES)):
-        return container  # The script has removed what it was in.
-    items[key] = _with_value(items[key], rest, value) if rest else value
-    return objects.with_items(container, items)

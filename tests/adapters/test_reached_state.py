@@ -271,6 +271,21 @@ def test_an_optimizer_keeps_the_dtype_of_its_state(same_as_alone, framework):
     same_as_alone(with_fp32_state, framework=framework)(*stops(3))
 
 
+def test_a_variable_that_a_hook_assigns_is_named(folder):
+    steps = 0
+
+    class Counter(pl.Callback):
+        def on_train_batch_end(self, *_):
+            nonlocal steps
+            steps += 1
+
+    data, state = Rows(), {"helper": Helper(), "losses": []}
+    fit(folder, Module(data, state), data, Counter(), state=state, epochs=1)
+    [warning] = said(folder)
+    assert "a resume resets `steps`, which" in warning
+    assert "Counter.on_train_batch_end assigns" in warning
+
+
 def test_a_key_of_the_frameworks_own_is_refused(folder):
     with pytest.raises(ReprieveError, match=r"the key 'trainer'.*another key"):
         fit(folder, Module(Rows(), {}), Rows(), state={"trainer": {}})

@@ -35,8 +35,11 @@ from reprieve.pytorch.attributes.originals import (
     Scope,
     is_covered,
 )
+from reprieve.pytorch.attributes.outer_variables import OuterVariables
 from reprieve.pytorch.attributes.restore import Key, Restorer
 from reprieve.pytorch.state import modules, objects
+
+_CALLED_BY_LIBRARIES = (Scope.REACHED, Scope.DATA)
 
 
 class AttributeTracker:
@@ -51,6 +54,7 @@ class AttributeTracker:
     ) -> None:
         self._is_ignored = is_ignored
         self.graph = Graph(is_ignored, follows_samplers=follows_samplers)
+        self._outer = OuterVariables(is_ignored)
         self._roots: set[str] = set()
         self._changed: set[Key] = set()
         self._set_up: set[Key] = set()
@@ -77,6 +81,9 @@ class AttributeTracker:
         self._roots.update(root.path for root in roots)
         for original in self.graph.add_roots(roots):
             original.remember(covered)
+            # The script itself calls the methods of a plain object, and those are read elsewhere.
+            if isinstance(original, ObjectOriginal) and original.scope in _CALLED_BY_LIBRARIES:
+                self._outer.watch(type(original.value))
             if is_late:
                 original.is_from_set_up = True
                 self._assume_changed(original)
@@ -177,6 +184,7 @@ class AttributeTracker:
                 if names := [name for name in changes if name and self._counts(original, name)]:
                     encoder.attributes(original, names)
         self._warn_of_unsaved(encoder.problems)
+        self._outer.warn_of_changes()
 
     def capture(self, covered: Covered) -> dict[str, Any]:
         """Return the changes. The tensors and the large arrays in the result are the live ones."""
@@ -199,6 +207,7 @@ class AttributeTracker:
                 entry.setdefault("digests", {})[path] = digest
         encoder.finish()
         self._warn_of_unsaved(encoder.problems)
+        self._outer.warn_of_changes()
         captured = {root: entry for root, entry in entries.items() if entry}
         return dict(sorted((captured | {root: self._saved[root] for root in waiting}).items()))
 
@@ -259,6 +268,7 @@ class AttributeTracker:
 
     def end_set_up(self, covered: Covered) -> None:
         """Take what set-up code has made as built, and restore what it has undone."""
+        self._outer.remember()
         touched = self._differences(covered)
         made = self._restorer.made_ids()
         self._restorer.problems.clear()  # What was missing may be there now.

@@ -88,7 +88,7 @@ class LoopEvents:
 
     def remember_state(self, keys: Collection[str] | None = None) -> None:
         """Code is to come that may change restored state, as it did before the checkpoint."""
-        self._digests = self._session.state.script.digests(keys, with_modes=self._has_phases)
+        self._digests = self._session.state.script.digests(keys, is_strict=self._has_phases)
 
     def end_set_up(self) -> None:
         """Undo what set-up code has done to restored state, or else name it."""
@@ -111,8 +111,12 @@ class LoopEvents:
         session, before, self._digests = self._session, self._digests, None
         if not before:
             return
-        now = session.state.script.digests(before, with_modes=self._has_phases)
+        now = session.state.script.digests(before, is_strict=self._has_phases)
         changed = [key for key in before if before[key] != now.get(key)]
+        if changed:
+            # What changes by itself, such as the time, has not been changed by the script.
+            again = session.state.script.digests(changed, is_strict=self._has_phases)
+            changed = [key for key in changed if again.get(key) == now.get(key)]
         if changed and self._has_phases:
             session.state.restore_again(None)
             session.built.note_restored_again()

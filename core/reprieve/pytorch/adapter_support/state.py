@@ -92,7 +92,7 @@ def restore_gradients(module: torch.nn.Module, gradients: Mapping[str, torch.Ten
 
 def digest_of_weights(parameters: Iterable[torch.Tensor]) -> object:
     """Return something that changes if a start-up hook initialises the parameters anew."""
-    return summary.digest(collections.OrderedDict(enumerate(parameters)), with_modes=False)
+    return summary.digest(collections.OrderedDict(enumerate(parameters)), is_strict=True)
 
 
 def capture_modes(module: torch.nn.Module) -> dict[str, list[str]]:

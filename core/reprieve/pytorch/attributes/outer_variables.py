@@ -24,7 +24,7 @@ _STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_DEREF"]}
 @attrs.frozen
 class _Variable:
     name: str
-    method: types.FunctionType
+    method: Any  # It is a function, which a type checker would take for a bound method.
 
     def read(self) -> Any:
         free = self.method.__code__.co_freevars

@@ -288,11 +288,11 @@ class ScriptState:
             if dtensor.is_dtensor(live := originals[path].value):
                 yield live, contents[path].state["data"]
 
-    def digests(self, keys: Collection[str] | None, *, with_modes: bool) -> dict[str, object]:
+    def digests(self, keys: Collection[str] | None, *, is_strict: bool) -> dict[str, object]:
         """Return a `summary.digest` for each of these entries, or else for all."""
         with rng.kept():
             values = self.collect(keys)
-        return {key: summary.digest(each, with_modes=with_modes) for key, each in values.items()}
+        return {key: summary.digest(each, is_strict=is_strict) for key, each in values.items()}
 
     def warn_of_set_up(self, keys: Iterable[str], better_place: str) -> None:
         """Name the entries that code before the loop has changed, which may be on purpose."""

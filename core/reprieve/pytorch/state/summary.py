@@ -47,18 +47,19 @@ def covered_by(value: Any) -> set[Identity]:
     return found
 
 
-def digest(value: Any, *, with_modes: bool) -> object:
+def digest(value: Any, *, is_strict: bool) -> object:
     """Return something that changes if code between a restore and the loop changes `value`.
 
-    It must not slow a start, so it has only the version and a few elements of each tensor, and the
-    ends of a long container. That misses only a write through `.data` to another part of a tensor.
+    It must not slow a start, so it has only a few elements of each tensor, and the ends of a long
+    container. With `is_strict` it also changes for what may be harmless: a module's mode, and any
+    write in place that autograd sees.
     """
     parts: list[object] = []
     samples: dict[object, list[torch.Tensor]] = collections.defaultdict(list)
-    for leaf in _leaves(value, 0, with_modes=with_modes):
+    for leaf in _leaves(value, 0, is_strict=is_strict):
         if is_plain(local := dtensor.local(leaf)):
             # A scheduler's or a generator's `state_dict` has new tensors each time, of version 0.
-            parts.append((local.shape, private_api.version_of(local)))
+            parts.append((local.shape, is_strict and private_api.version_of(local)))
             sample = _sample(storable(local.detach()))
             samples[sample.device, sample.dtype].append(sample)
         elif is_array(leaf):
@@ -74,8 +75,8 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1)[:_SAMPLED_ELEMENTS]
 
 
-def _leaves(value: Any, depth: int, *, with_modes: bool) -> Iterator[Any]:
-    if isinstance(value, ObjectState) and value.kind == "module" and not with_modes:
+def _leaves(value: Any, depth: int, *, is_strict: bool) -> Iterator[Any]:
+    if isinstance(value, ObjectState) and value.kind == "module" and not is_strict:
         value = value.state["state"]
     if (items := _items(value)) is None:
         yield value
@@ -84,4 +85,4 @@ def _leaves(value: Any, depth: int, *, with_modes: bool) -> Iterator[Any]:
         if len(items) > MAX_FOLLOWED_ITEMS and not isinstance(value, collections.OrderedDict):
             items = [*itertools.islice(items, 8), *collections.deque(items, 8)]
         for item in items:
-            yield from _leaves(item, depth + 1, with_modes=with_modes)
+            yield from _leaves(item, depth + 1, is_strict=is_strict)

@@ -36,7 +36,12 @@ def facts() -> dict[str, Any]:
         found["the version of cuDNN"] = cudnn.version()
         found["torch.backends.cudnn.benchmark"] = cudnn.benchmark
         found["torch.backends.cudnn.deterministic"] = cudnn.deterministic
-        found["the precision of float32 products"] = torch.backends.cuda.matmul.fp32_precision
+        # From torch 2.9 on, the older switch raises if the script has set the newer one.
+        matmul = torch.backends.cuda.matmul
+        is_tf32 = (
+            matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
+        )
+        found["the use of TF32"] = is_tf32
     else:
         found["the device"] = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
     return found | {f"the variable {name}": os.environ.get(name, "unset") for name in _VARIABLES}

@@ -108,10 +108,8 @@ def skipped_attributes(value: object) -> frozenset[str]:
 class Graph:
     """The originals of one attempt. `is_ignored` says whether the user has excluded a path."""
 
-    def __init__(
-        self, is_ignored: Callable[[str], bool], *, follows_samplers: bool = False
-    ) -> None:
-        self._is_ignored, self._follows_samplers = is_ignored, follows_samplers
+    def __init__(self, is_ignored: Callable[[str], bool]) -> None:
+        self._is_ignored = is_ignored
         self.by_path: dict[str, Original] = {}
         self.by_id: dict[int, Original] = {}
         # The modules, optimizers and schedulers that nothing else saves.
@@ -272,7 +270,7 @@ class Graph:
         # A loader replays its sampler and its stream, so only the loader can restore those.
         is_replayed = issubclass(kind, (Sampler, IterableDataset)) and place.scope is Scope.DATA
         return (
-            (is_replayed and not self._follows_samplers)
+            is_replayed
             or rules.is_code(value)
             or rules.is_handle_type(kind)
             or issubclass(kind, torch.jit.ScriptModule)

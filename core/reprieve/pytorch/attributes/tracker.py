@@ -49,11 +49,9 @@ class AttributeTracker:
     the keys among those that only set-up code has changed, and the digests of untouched tensors.
     """
 
-    def __init__(
-        self, is_ignored: Callable[[str], bool], *, follows_samplers: bool = False
-    ) -> None:
+    def __init__(self, is_ignored: Callable[[str], bool]) -> None:
         self._is_ignored = is_ignored
-        self.graph = Graph(is_ignored, follows_samplers=follows_samplers)
+        self.graph = Graph(is_ignored)
         self._outer = OuterVariables(is_ignored)
         self._roots: set[str] = set()
         self._changed: set[Key] = set()

@@ -116,7 +116,8 @@ def main(directory, options):
         cause_next_fault(directory, faults, batch)
 
     train = training.count if name == "count" else importlib.import_module(name).train
-    result = train(directory, each=each, **options)
+    # The count of batches is meant to start again in each attempt.
+    result = train(directory, each=each, ignore="batches", **options)
     Path(f"{directory}.result-{training.rank()}").write_text(str(result))
 
 

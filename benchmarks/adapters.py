@@ -45,7 +45,7 @@ def microseconds_per_step(loop, way, folder, ranks):
 
 def without_seeding():
     target = "reprieve.pytorch.data.map_style.call_seeded"
-    return mock.patch(target, lambda seed, work, keys: work(keys))
+    return mock.patch(target, lambda seed, work, *arguments: work(*arguments))
 
 
 def measure(name, loop, rank, ranks, port, scratch):

@@ -11,13 +11,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from checkpoints import Clock, fresh
+from checkpoints import fresh
 from gpt2 import DEVICE, build, change
 from reprieve.pytorch.changes.record import BuildRecord
 from reprieve.pytorch.data.identity import DataIdentity
@@ -84,11 +85,18 @@ def start(folder, is_on):
             sys.exit()  # A last checkpoint would only take time.
 
 
+def await_save():
+    """A save prunes after its commit, and the next save's hold would include the wait for that."""
+    for thread in threading.enumerate():
+        if thread.name == "reprieve-save":
+            thread.join()
+
+
 def hold(folder):
     state, loader = job()
-    clock, held = Clock(), {True: [], False: []}
+    held = {True: [], False: []}
     turns = [True, *random.Random(0).sample([True, False] * SAVES, 2 * SAVES)]
-    with guard(folder, state, plugins=[clock], keep=1) as run:
+    with guard(folder, state, keep=1) as run:
         for _ in run.loader(loader).cycle(steps=len(turns) + 3):
             change(state["optimizer"])
             if run.steps < 3:
@@ -99,7 +107,7 @@ def hold(folder):
                 began = time.perf_counter()
                 run.step(save=True)
                 held[is_on].append(time.perf_counter() - began)
-            clock.await_commits(run.steps - 3)
+            await_save()
     return statistics.median(held[False]), statistics.median(held[True][1:])
 
 

@@ -19,7 +19,7 @@ import loops
 from step import free_port
 
 STEPS = 200
-ROUNDS = 41
+ROUNDS = 11
 
 
 class Model(nn.Module):

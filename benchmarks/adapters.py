@@ -19,7 +19,7 @@ import loops
 from step import free_port
 
 STEPS = 200
-ROUNDS = 11
+ROUNDS = 21
 
 
 class Model(nn.Module):

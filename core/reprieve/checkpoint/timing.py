@@ -39,6 +39,8 @@ _LEAST_INTERVAL_IN_SAVES = 10
 # A failure is taken to lose this much more if the last step has not been published.
 _LOST_WITHOUT_PUBLICATION_S = 10.0
 _MOST_FOR_PUBLICATIONS = 0.01
+# About this share of all kills come during the optimizer's step, where only a snapshot helps.
+_DECLINED_SHARE = 0.1
 
 
 def best_interval(cost: float, between_failures: float) -> float:
@@ -179,7 +181,7 @@ class Timings:
         Snapshots keep within `share` of the time, unless failures are so frequent that more
         snapshots lose less time.
         """
-        failures = self.past.failures
+        failures = max(self.past.failures, _DECLINED_SHARE * self.past.recoveries)
         best = best_interval(cost, self._runtime_s / failures) if failures else math.inf
         return min(cost / share, max(best, cost * _LEAST_INTERVAL_IN_SAVES))
 

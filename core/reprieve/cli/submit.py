@@ -9,17 +9,16 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import click
 
-from reprieve.cli.common import Read, WithCommand, examples, explained, line, plugin_options
+from reprieve.cli.common import Read, WithCommand, examples, explained, line, note, plugin_options
+from reprieve.cli.submit_kubernetes import checked_manifest
 from reprieve.cluster import sbatch
-from reprieve.cluster.kubernetes import can_be_ignored
-from reprieve.cluster.submit import counts, kubernetes, slurm
+from reprieve.cluster.submit import counts, slurm
 from reprieve.cluster.submit.request import (
     Request,
-    exit_code_in,
     find_run,
     launcher_of,
     lead_for,
@@ -27,7 +26,6 @@ from reprieve.cluster.submit.request import (
 )
 from reprieve.diagnostics.doctor import script as script_checks
 from reprieve.plugins import registry
-from reprieve.settings import DEFAULT_EXIT_CODE
 from reprieve.util import units
 from reprieve.util.location import location
 
@@ -227,7 +225,8 @@ def submit(
         _check_spares(request, passed, scheduler.lower())
 
     if scheduler.lower() == "kubernetes":
-        click.echo(_manifest(request, passed, image, dict(volumes), jobset=jobset), nl=False)
+        text = checked_manifest(request, passed, image, dict(volumes), jobset=jobset)
+        click.echo(text, nl=False)
         return
     if image or volumes or jobset:
         raise click.UsageError("--image, --volume and --jobset need --scheduler kubernetes")
@@ -240,10 +239,6 @@ def submit(
         click.echo(script, nl=False)
     else:
         raise SystemExit(_run_sbatch(script, slurm.options(request, passed, warn=warn)))
-
-
-def _note(text: str) -> None:
-    click.echo(f"reprieve: {line(text)}", err=True)
 
 
 def _check_counts(nodes: str | None, gpus: str | None, passed: Sequence[sbatch.Option]) -> None:
@@ -282,7 +277,7 @@ def _check_command(command: Sequence[str], nodes: str | None) -> None:
     has_slurm_variable = any("$SLURM_" in word or "${SLURM_" in word for word in command)
     # A command with -c probably starts a shell of its own, which does expand variables.
     if has_slurm_variable and "-c" not in command:
-        _note("warning: no shell reads the arguments, so $SLURM_ stays as it is; use reprieve.Job")
+        note("warning: no shell reads the arguments, so $SLURM_ stays as it is; use reprieve.Job")
 
 
 def _check_spares(request: Request, passed: Sequence[sbatch.Option], scheduler: str) -> None:
@@ -319,7 +314,7 @@ def _check_wandb_key(
         from reprieve.plugins.wandb import api_key
 
         for finding in api_key.check_export(export):
-            _note(f"warning: {finding}")
+            note(f"warning: {finding}")
 
 
 def _warning_in(passed: Sequence[sbatch.Option]) -> sbatch.Warning | None:
@@ -343,13 +338,13 @@ def _batch_script(request: Request, passed: Sequence[sbatch.Option], *, warn: bo
     # sbatch itself reports a directive that it cannot read.
     skipped_checks = {"script"}
     if not warn:
-        _note("the limit is too short for a warning signal, so the guard will watch the clock")
+        note("the limit is too short for a warning signal, so the guard will watch the clock")
         skipped_checks.add("signal")
     with explained():
         script = slurm.script(request, passed, warn=warn)
     for finding in script_checks.check(script):
         if finding.check not in skipped_checks:
-            _note(f"warning: {finding}")
+            note(f"warning: {finding}")
     return script
 
 
@@ -360,82 +355,3 @@ def _run_sbatch(script: bytes, options: Sequence[sbatch.Option]) -> int:
     # The options are repeated on the command line, since SBATCH_ variables win over directives.
     arguments = [_argument(name, value) for name, value in options]
     return subprocess.run(["sbatch", *arguments], input=script, check=False).returncode
-
-
-def _manifest(
-    request: Request,
-    passed: Sequence[sbatch.Option],
-    image: str | None,
-    volumes: Mapping[str, str],
-    *,
-    jobset: bool,
-) -> str:
-    """Check the request against what Kubernetes allows, and return the manifest."""
-    resources = _pod_resources(passed)
-    has_several_ranks = request.launcher or request.gpus not in (None, "1")
-    if has_several_ranks and not request.under_reprieve_run():
-        raise click.UsageError(
-            "a pod's ranks need `reprieve run`, which passes on their exit status; start the "
-            "command with python or torchrun, and put what comes before in --setup"
-        )
-    if not image or len(image.split()) != 1:
-        raise click.UsageError("give the container's image, as in --image example.com/train:1")
-    for flag, value in (("--nodes", request.nodes), ("--gpus-per-node", request.gpus)):
-        if value is not None and not re.fullmatch(r"[1-9]\d{0,4}", value, re.ASCII):
-            raise click.BadParameter(f"{value!r}: give a number from 1 to 99999", param_hint=flag)
-    longest = kubernetes.longest_name(jobset=jobset)
-    if len(request.name) > longest or not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", request.name):
-        raise click.BadParameter(
-            f"{request.name!r}: use up to {longest} small letters, digits and dashes, and a letter "
-            "first",
-            param_hint="--job-name",
-        )
-    exit_code = _pod_exit_code(request)
-    if not volumes:
-        _note("there is no --volume, so the run's folder has to be in an object store")
-    return kubernetes.manifest(
-        request,
-        image=image.strip(),
-        volumes=volumes,
-        resources=resources,
-        exit_code=exit_code,
-        jobset=jobset,
-    )
-
-
-def _pod_resources(passed: Sequence[sbatch.Option]) -> dict[str, str]:
-    """Turn sbatch's --mem and --cpus-per-task into a pod's requests, and refuse other options."""
-    resources = {}
-    for name, value in passed:
-        if name not in ("mem", "cpus-per-task"):
-            raise click.UsageError(line(f"--{name} is not an option for Kubernetes"))
-        match = re.fullmatch(r"([1-9]\d{0,8})([KMGT]?)B?", (value or "").strip().upper())
-        if match is None or (name == "cpus-per-task" and match[2]):
-            raise click.UsageError(f"give --{name} as sbatch takes it, such as --mem 32G -c 8")
-        amount, unit = match.groups()
-        if name == "mem":
-            # sbatch's units are binary, and its default is the mebibyte.
-            resources["memory"] = f"{amount}{unit or 'M'}i"
-        else:
-            resources["cpu"] = amount
-    return resources
-
-
-def _pod_exit_code(request: Request) -> int:
-    """Return the status with which the pods are to stop, and which the Job is to ignore."""
-    with explained():
-        # In a pod, the command has the last word, and before that the set-up code.
-        exit_code = request.exit_code_in_command()
-        if exit_code is None:
-            exit_code = request.exit_code_in_setup()
-        if exit_code is None:
-            exit_code = exit_code_in(os.environ)
-    if exit_code is None:
-        return DEFAULT_EXIT_CODE
-    if not can_be_ignored(exit_code):
-        _note(
-            f"warning: with REPRIEVE_EXIT_CODE={exit_code} a Job could not tell a stop from "
-            f"another ending, so the manifest uses {DEFAULT_EXIT_CODE}; leave that variable unset"
-        )
-        return DEFAULT_EXIT_CODE
-    return exit_code

@@ -5,8 +5,8 @@
     slurm.py, lsf.py, pbs.py, kubernetes.py, submitit.py
                         One built-in scheduler each.
     commands.py         Runs a scheduler's commands, and reads its variables and its times.
-    sbatch.py, hostlist.py
-                        Slurm's formats: batch scripts, durations and node lists.
+    sbatch.py, hostlist.py, slurm_record.py
+                        Slurm's formats: batch scripts, durations, node lists and a job's record.
     requeue.py          Decides whether a job gets another attempt, whatever the scheduler.
     clouds/             Notices from the metadata services of AWS, GCP and Azure.
     parent_launcher.py  The launcher above this process, and its kill timer.

@@ -1,8 +1,7 @@
 """Slurm: the job's identity, its time limit, the cause of a stop, and the requeue.
 
 A signal does not say whether it is the warning before the limit, a preemption or `scancel`, so this
-module asks `scontrol`. The output of `scontrol` differs between versions and sites. A field that is
-missing or cannot be read counts as unknown, and never stands in the way of a requeue.
+module asks `scontrol`. `slurm_record.py` reads its answers.
 
 The files that the comments cite are those of SchedMD/slurm.
 """
@@ -11,13 +10,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
-
-import attrs
+from collections.abc import Mapping, Sequence
 
 from reprieve.cluster import parent_launcher, sbatch, stop_status
 from reprieve.cluster.commands import first_host, int_variable, port_for, run, variable
@@ -25,6 +21,7 @@ from reprieve.cluster.hostlist import expand_hosts
 from reprieve.cluster.parent_launcher import KillTimer
 from reprieve.cluster.sbatch import Place
 from reprieve.cluster.scheduler import CANCELLATION, PREEMPTION, TIMEOUT, BaseScheduler
+from reprieve.cluster.slurm_record import JobRecord
 from reprieve.cluster.worker_status import LauncherInfo
 from reprieve.errors import ReprieveError
 from reprieve.event import Finding
@@ -40,9 +37,6 @@ _NEAR_LIMIT_S = 900.0
 _NEAR_LIMIT_SHARE = 0.2
 # slurmd waits this long before SIGKILL even if KillWait is shorter (slurmd/req.c).
 _LEAST_KILL_WAIT_S = 5
-# This begins the record of one component of a heterogeneous job (scontrol/info_job.c).
-_COMPONENT_START = re.compile(r"^JobId=\d+ HetJobId=\d+ HetJobOffset=(\d+) ", re.MULTILINE)
-_ENDING_FIELDS = ("JobState", "Reason", "RunTime", "TimeLimit")
 
 
 def find(environ: Mapping[str, str]) -> Slurm | None:
@@ -94,107 +88,6 @@ def _component_hosts(environ: Mapping[str, str]) -> list[tuple[str, ...]]:
     while hostlist := variable(environ, f"SLURM_JOB_NODELIST_HET_GROUP_{len(components)}"):
         components.append(expand_hosts(hostlist))
     return components
-
-
-@attrs.frozen
-class _JobRecord:
-    """The output of `scontrol show job`. No property raises, whatever that output is."""
-
-    fields: Mapping[str, str] = attrs.field(factory=dict)
-
-    @classmethod
-    def parse(cls, output: str) -> _JobRecord:
-        # Some values are the user's text, and may look like fields. The job's name comes before
-        # JobState, so it is skipped. The others come later, so the first of each name is kept.
-        if start := re.search(r"^\s+JobState=", output, re.MULTILINE):
-            output = output[start.start() :]
-        fields: dict[str, str] = {}
-        for name, value in re.findall(r"(?<!\S)(\w+)=(\S*)", output):
-            fields.setdefault(name, value)
-        return cls(fields)
-
-    @classmethod
-    def parse_components(cls, output: str, used: Collection[int]) -> _JobRecord:
-        """Return the leader's record, with the state and times of the component that ends first.
-
-        The leader's id shows every component of a heterogeneous job, and each reaches a time limit
-        of its own (job_mgr.c, `job_time_limit`). Only the leader and those in `used` count.
-        """
-        _, *parts = _COMPONENT_START.split(output)
-        texts = dict(zip(map(int, parts[::2]), parts[1::2], strict=True))
-        if 0 not in texts:
-            return cls.parse(output)
-        records = [cls.parse(texts[offset]) for offset in sorted({0, *used}.intersection(texts))]
-        first = min(records, key=lambda record: record._ending_order)
-        ending = {name: value for name, value in first.fields.items() if name in _ENDING_FIELDS}
-        return cls({**records[0].fields, **ending})
-
-    @property
-    def _ending_order(self) -> tuple[bool, bool, float]:
-        left = math.inf if self.time_left is None else self.time_left
-        return not self.has_timed_out, not self.is_ending, left
-
-    @property
-    def state(self) -> str | None:
-        return self.fields.get("JobState")
-
-    @property
-    def is_ending(self) -> bool:
-        # COMPLETING hides why a job is ending (slurm_protocol_defs.c, `job_state_string`).
-        return self.state in ("COMPLETING", "CANCELLED", "PREEMPTED")
-
-    @property
-    def is_batch_job(self) -> bool:
-        # The flag is a count, which grows when a launch fails, and when a job exits during the
-        # grace time of a preemption (job_mgr.c, `_job_requeue_op` and `_job_complete`).
-        return self.fields.get("BatchFlag", "0") != "0"
-
-    @property
-    def is_preempted(self) -> bool:
-        # A cluster without preemption does not print the field (scontrol/info_job.c).
-        return self.fields.get("PreemptTime", "None") != "None"
-
-    @property
-    def has_timed_out(self) -> bool:
-        return self.fields.get("Reason") == "TimeLimit" and self.state != "RUNNING"
-
-    @property
-    def restarts(self) -> int | None:
-        try:
-            return int(self.fields["Restarts"])
-        except (KeyError, ValueError):
-            return None
-
-    @property
-    def time_limit(self) -> float | None:
-        return self._duration("TimeLimit")
-
-    @property
-    def time_left(self) -> float | None:
-        # EndTime is of no use, because it is printed without its time zone. RunTime leaves out
-        # suspensions, as the limit does, and may be short by up to a second (scontrol/info_job.c).
-        if self.time_limit is None:
-            return None
-        return self.time_limit - (self._duration("RunTime") or 0) - 1
-
-    @property
-    def requeue_obstacle(self) -> tuple[str, str] | None:
-        """Why Slurm would refuse a requeue, and the remedy (job_mgr.c, `_job_requeue_op`)."""
-        if self.fields.get("BatchFlag") == "0":
-            return "it is interactive", "use sbatch for a job that is to come back"
-        if self.fields.get("Requeue") == "0":
-            return "requeueing is turned off for it", "submit it with --requeue"
-        return None
-
-    def hosts(self, name: str) -> tuple[str, ...]:
-        hostlist = self.fields.get(name, "(null)")
-        return () if hostlist == "(null)" else expand_hosts(hostlist)
-
-    def _duration(self, name: str) -> float | None:
-        try:
-            return sbatch.duration(self.fields.get(name, ""))
-        except ValueError:
-            return None
 
 
 class Slurm(BaseScheduler):
@@ -332,7 +225,7 @@ class Slurm(BaseScheduler):
             return TIMEOUT
         return None
 
-    def _is_warning_due(self, record: _JobRecord) -> bool:
+    def _is_warning_due(self, record: JobRecord) -> bool:
         """Whether the job is so near its limit that a signal is taken for Slurm's warning."""
         left, limit = record.time_left, record.time_limit
         if left is None or limit is None:
@@ -382,23 +275,23 @@ class Slurm(BaseScheduler):
         run("scontrol", "update", f"JobId={self._id}", f"ExcNodeList={','.join(excluded)}")
         return True
 
-    def _is_requeued(self, record: _JobRecord) -> bool:
+    def _is_requeued(self, record: JobRecord) -> bool:
         """Whether the job is known to have been requeued since this attempt began."""
         return record.restarts is not None and record.restarts > self.job.restart_count
 
-    def _show_job(self) -> _JobRecord:
+    def _show_job(self) -> JobRecord:
         output = run("scontrol", "show", "job", self._id)
         if not self._components:
-            return _JobRecord.parse(output)
+            return JobRecord.parse(output)
         hosts = set(self.job.hosts)
         used = [index for index, nodes in enumerate(self._components) if hosts.intersection(nodes)]
-        return _JobRecord.parse_components(output, used)
+        return JobRecord.parse_components(output, used)
 
-    def _show_job_or_nothing(self) -> _JobRecord:
+    def _show_job_or_nothing(self) -> JobRecord:
         try:
             return self._show_job()
         except ReprieveError:
-            return _JobRecord()
+            return JobRecord()
 
     def _try_show(self, *subject: str) -> str:
         """Return the output of `scontrol show`, or no text if scontrol does not work."""

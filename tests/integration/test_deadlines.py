@@ -157,6 +157,8 @@ def test_snapshots_pass_their_share_only_where_failures_cost_more(clock):
     assert interval() == interval("preempted") == interval("failed", hours=100) == 200
     assert interval("failed", None) == math.sqrt(2 * 2 * 3600)
     assert interval("failed", hours=0) == 20
+    handed_over = Timings(PastTimings(runtime_s=600, recoveries=10), clock)
+    assert handed_over.snapshot_interval(2, 0.01) == math.sqrt(2 * 2 * 600)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Large state: its files, each rank's share, reading in place, and reuse of unchanged files."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -115,6 +116,37 @@ def test_damage_found_after_reading_into_live_tensors_leaves_no_trace(
     expected = launch(wide, tmp_path / "alone", 1, ranks=2).values
     assert launch(wide, folder, 1, ranks=2).values == expected
     assert "does not match its checksum" in events(folder, "damaged")[0].details["reason"]
+
+
+def resume_with_a_new_optimizer(folder, steps):
+    """Returns the number of tensors like the weight, and the collector's state, in the load."""
+    model, seen = nn.Linear(599, 601), []
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def look(*_):
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        alike = [each for each in tensors if each.shape == (601, 599) and each.is_contiguous()]
+        seen.append((len({each.data_ptr() for each in [*alike, model.weight]}), gc.isenabled()))
+
+    optimizer.register_load_state_dict_pre_hook(look)
+    gc.set_threshold(0)  # Only an explicit collection frees a cycle now.
+    with guard(folder, {"model": model, "optimizer": optimizer}) as run:
+        while run.steps < steps:
+            model(torch.ones(599)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.step(save=True)
+    return list(seen[0]) if seen else None
+
+
+def test_a_fallback_frees_the_tensors_of_the_damaged_checkpoint(launch, folder):
+    launch(resume_with_a_new_optimizer, folder, 2).expect(0)
+    # The last two checkpoints may share a file, which two flips would mend.
+    newest = [large_files(each)[-1] for each in folder.glob("step-00000002*")]
+    for path in {each.stat().st_ino: each for each in newest}.values():
+        flip(path)
+    assert launch(resume_with_a_new_optimizer, folder, 1).value == [3, True]
+    assert events(folder, "damaged")
 
 
 def test_weights_that_were_apart_and_are_tied_now_are_no_damage(folder):

@@ -1,6 +1,7 @@
 """State that is sharded over the ranks: DTensors, and that of ZeRO."""
 
 import json
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from harness import rank
+from reprieve.checkpoint import manifest
 from reprieve_torch import guard
 from sharding import ADAPTERS, plain
 from training import world_size
@@ -63,6 +65,19 @@ def test_zero_is_not_gathered_and_its_model_is_still_shared(launch, folder):
     assert all(moments)
     assert sum(map(len, moments)) == 8
     assert sum("model/state/up.weight" in tensors for tensors in ranks) == 1
+
+
+def reads_manifests(directory, how):
+    """Return whether this rank has read a whole manifest."""
+    with mock.patch.object(manifest, "decode", wraps=manifest.decode) as decode:
+        plain(directory, how, 1)
+    return decode.called
+
+
+@pytest.mark.parametrize("how", ["FSDP2", "HSDP", "ZeRO"])
+def test_only_rank_0_reads_the_manifest(launch, folder, how):
+    launch(plain, folder, how, 1, ranks=4, simulate="TERM@2").expect(75)
+    assert launch(reads_manifests, folder, how, ranks=4).values == [True, False, False, False]
 
 
 def with_bare_dtensors(directory, placements, value):

@@ -1,6 +1,8 @@
-"""Short slices of the campaign of faults and of the search for leaks, in `benchmarks/`."""
+"""Short slices of `benchmarks/`: the campaign of faults, the search for leaks, and many ranks."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -57,3 +59,10 @@ def test_nothing_piles_up(launch, folder, work, count):
     assert last["descriptors"] <= first["descriptors"]
     assert last["threads"] <= first["threads"]
     assert last["objects"] - first["objects"] < count
+
+
+def test_many_simulated_ranks_read_one_manifest_between_them():
+    command = [sys.executable, ROOT / "benchmarks/ranks.py", "16"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    _, save, resume = (line.split("|") for line in table.splitlines()[2:])
+    assert float(save[9]) <= float(resume[7]) * 1.01 < 3 * float(save[9])

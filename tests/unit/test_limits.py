@@ -136,3 +136,18 @@ def test_a_manifest_that_was_copied_as_text_still_loads(folder, start):
 def test_a_garbled_journal_is_not_called_missing(tmp_path, name):
     (tmp_path / "journal.jsonl").write_bytes(b"\0\xff garbled\n")
     assert "is damaged" in command(name, tmp_path, status=2)
+
+
+@pytest.mark.parametrize("bad", [0, 57, 299])
+def test_among_many_small_parameters_the_one_that_is_not_finite_is_found(folder, bad):
+    model = torch.nn.ParameterList(torch.ones(1000) for _ in range(300))
+    model[56].requires_grad_(False).fill_(torch.inf)
+    with guard(folder, {"model": model}, save_every=None) as run:
+        run.step(save=True)
+        finish_saving()
+        model[bad].data[-1] = torch.nan
+        run.step(save=True)
+        finish_saving()
+        model[bad].data[-1] = 1
+    assert [each.details["finite"] for each in events(folder, "save")[:2]] == [True, False]
+    assert f"state/{bad}'" in events(folder, "divergence")[0].details["reason"]

@@ -26,6 +26,8 @@ PACKED = {
     "floats": FLOATS,
     "small integers": list(range(-5, MANY)),
     "large integers": [2**63 - 1, *range(MANY)],
+    "bytes": [n % 256 - 128 for n in range(MANY)],
+    "booleans": [n % 3 == 0 for n in range(MANY)],
     "deque": collections.deque(FLOATS, maxlen=5000),
     "by name": {"$": 1.0} | {str(index): value for index, value in enumerate(FLOATS)},
     "by number": dict(enumerate(FLOATS)),
@@ -95,6 +97,14 @@ def test_thinning_keeps_every_other_line_and_the_latest_whole(repeats, chunk_byt
         later = [*kinds[index + 1 :], "end"]
         if kind == "end" or later[: later.index("end")].count(kind) < routine_lines.KEPT:
             assert lines[index] in kept
+
+
+def test_a_torn_line_costs_only_itself_in_a_long_journal(tmp_path):
+    lines = [json.dumps({"kind": "k", "time": 1, "attempt": 1, "step": n}) for n in range(3000)]
+    torn = {5: lines[5][:9], 1023: '{"a": [1', 2000: "1, 2", 2999: "\0"}
+    (tmp_path / "journal.jsonl").write_text("\n".join((dict(enumerate(lines)) | torn).values()))
+    steps = [event.step for event in History.read(Disk(tmp_path)).events]
+    assert steps == [n for n in range(3000) if n not in torn]
 
 
 def test_a_brief_history_gives_the_same_answers(tmp_path):

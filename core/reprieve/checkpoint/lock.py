@@ -112,7 +112,7 @@ class FolderLock:
         self._generation = Generation.current()
         if self._generation is not None:
             self._claim["generation"] = str(self._generation)
-        self.has_missed_claim = False  # Whether a heartbeat has found the claim gone.
+        self.has_missed_claim = False  # Whether the last heartbeat found the claim gone.
         self._released = threading.Event()
         self._heartbeat: threading.Thread | None = None
 
@@ -205,8 +205,8 @@ class FolderLock:
         while not self._released.wait(BEAT_S):
             try:
                 self._check(claim := self._file.read())
+                self.has_missed_claim = not claim
                 if not claim:
-                    self.has_missed_claim = True
                     continue
                 progress = self._progress()
                 self._file.beat(

@@ -16,13 +16,13 @@ KIND = "numbers"
 FEWEST = 1000
 
 # For each type of number, the types of `array` that are tried, from the narrowest.
-_ARRAY_TYPES = {float: "d", int: "iq"}
-_DTYPES = {"d": "float64", "i": "int32", "q": "int64"}
+_ARRAY_TYPES = {float: "d", int: "biq", bool: "B"}
+_DTYPES = {"d": "float64", "b": "int8", "i": "int32", "q": "int64", "B": "bool"}
 _ARRAY_TYPE_OF = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def pack(values: Collection[Any]) -> dict[str, str] | None:
-    """Return a node for many floats or many integers, and None for anything else."""
+    """Return a node for many floats, many integers or many booleans, and None for anything else."""
     if len(values) < FEWEST or (kind := type(next(iter(values)))) not in _ARRAY_TYPES:
         return None
     items = values if type(values) is list else list(values)
@@ -38,4 +38,6 @@ def pack(values: Collection[Any]) -> dict[str, str] | None:
 
 def unpack(node: dict[str, Any]) -> list[Any]:
     data = binascii.a2b_base64(node["base64"])
+    if node["dtype"] == "bool":
+        return list(map(bool, data))
     return array.array(_ARRAY_TYPE_OF[node["dtype"]], data).tolist()

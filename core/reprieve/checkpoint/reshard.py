@@ -78,7 +78,7 @@ def refused(manifest: Manifest, paths: list[str]) -> str | None:
     unlisted = set()
     for variant in manifest.state.get(".structure", ()):
         for part in ("late", "added"):
-            unlisted.update(variant["tree"].get(part, ()))
+            unlisted.update(tree.Codec().decode(variant["tree"].get(part, [])))
     listed = (
         path for path in paths if not any(f"{path}/".startswith(f"{each}/") for each in unlisted)
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -52,6 +52,10 @@ class Piece:
 _Shard = tuple[Box, list[int]]
 
 
+def _as_shards(layout: list[list[Any]]) -> list[_Shard]:
+    return [(tuple((start, end) for start, end in box), ranks) for box, ranks in layout]
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class RankView:
     manifest: Manifest
@@ -63,6 +67,9 @@ class RankView:
     # The paths of the values that differed between the ranks. It is None unless the world size has
     # changed.
     differing: frozenset[str] | None = None
+    # These two are for a `manifest` that is only an excerpt. The size is that of all ranks' files.
+    size: int | None = None
+    all_layouts: Callable[[], Mapping[str, Any]] | None = None
     _shard_cache: dict[tuple[str, Box], list[_Shard]] = attrs.field(factory=dict)
 
     @classmethod
@@ -94,10 +101,9 @@ class RankView:
         if (layout, box) not in self._shard_cache:
             if layout not in self.manifest.layouts:
                 raise Damaged(f"{FILE} has no layout {layout[:80]!r}")
-            shards = [
-                (tuple((start, end) for start, end in shard), ranks)
-                for shard, ranks in self.manifest.layouts[layout]
-            ]
+            shards = _as_shards(self.manifest.layouts[layout])
+            if self.all_layouts is not None and all(shard != box for shard, _ in shards):
+                shards = _as_shards(self.all_layouts()[layout])
             self._shard_cache[layout, box] = [
                 (shard, ranks) for shard, ranks in shards if _overlap(shard, box)
             ]

@@ -11,7 +11,7 @@ import base64
 import collections
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -77,7 +77,7 @@ class Codec:
         if kind in _MAPPINGS.values():
             return self._encode_columns(value, path) or self._encode_mapping(value, path)
         if kind is list:
-            return packed.pack(value) or self._encode_items(value, path)
+            return self.encode_long(value, path) or self._encode_items(value, path)
         if kind in _SEQUENCES.values():
             items = self._encode_items(value, path)
             if kind is not tuple:
@@ -87,7 +87,7 @@ class Codec:
         if kind is Scattered:
             return self._encode_mapping(value, path) | {"$": "scattered"}
         if kind is collections.deque:
-            inside = packed.pack(value) or self._encode_items(value, path)
+            inside = self.encode_long(value, path) or self._encode_items(value, path)
             return {"$": "deque", "items": inside, "maxlen": value.maxlen}
         if kind is complex:
             return {"$": "complex", "items": self._encode_items((value.real, value.imag), path)}
@@ -100,6 +100,10 @@ class Codec:
         if kind is ObjectState:
             return {"$": "object", "kind": value.kind, "state": self.encode(value.state, path)}
         return self.encode_other(value, path)
+
+    def encode_long(self, values: Collection[Any], path: tuple[str, ...]) -> dict[str, Any] | None:
+        """Return one node for all items of a list, or None if each is to have its own."""
+        return packed.pack(values)
 
     def _encode_items(self, values: Any, path: tuple[str, ...]) -> list[Any]:
         # Training waits for this, and most items need neither a call nor a path.

@@ -136,3 +136,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a line for each row, with the columns aligned. All rows must be equally long."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def note(text: str) -> None:
+    click.echo(f"reprieve: {line(text)}", err=True)

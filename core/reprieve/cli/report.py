@@ -21,6 +21,7 @@ from reprieve.diagnostics.report.landmarks import Best
 from reprieve.diagnostics.report.stored import Stored
 from reprieve.diagnostics.report.summary import summarize
 from reprieve.errors import ReprieveError, describe
+from reprieve.util.garbage import gc_paused
 
 # These fields of an `AttemptBreakdown` and a `RunSummary` are not part of the JSON.
 _INTERNAL_FIELDS = ("record", "assumptions", "origin", "ended", "kept_step", "folder_problem")
@@ -53,7 +54,7 @@ def report(directory: str, output: Path | None, as_json: bool) -> None:
         raise click.BadParameter(
             f"{output} must be a local file that ends in .html", param_hint="--output"
         )
-    with explained():
+    with explained(), gc_paused():
         folder = open_run(directory)
         storage = folder.storage
         history = History.read_live(storage)

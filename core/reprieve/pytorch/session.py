@@ -166,6 +166,7 @@ class Session:
         except BaseException:
             self._cleanup.close()
             raise
+        script.end_start()
         self._cleanup.callback(self.driver.close)
         self._cleanup.callback(self.progress.close)
         open_sessions.append(self)

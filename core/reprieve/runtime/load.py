@@ -1,26 +1,29 @@
 """A load, as all ranks make it together.
 
-Rank 0 picks a checkpoint, all ranks read it, and only then does any rank restore its state. If one
-rank finds damage, all fall back to the next older checkpoint.
+Rank 0 picks a checkpoint, and gives each rank its excerpt of the manifest. All ranks read their
+tensors, and only then does any rank restore its state. If one rank finds damage, all fall back to
+the next older checkpoint.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from reprieve.checkpoint import manifest, reshard
+from reprieve.checkpoint import excerpt, manifest, reshard
+from reprieve.checkpoint.excerpt import Excerpt
 from reprieve.checkpoint.folder import Checkpoint, RunFolder
 from reprieve.checkpoint.interfaces import StateProvider, TensorIO
 from reprieve.checkpoint.manifest import Damaged
-from reprieve.checkpoint.shards import RankView
 from reprieve.errors import ReprieveError
 from reprieve.runtime.rank_sync import RankSync
+from reprieve.util.garbage import gc_paused
 from reprieve.util.log import log
 
 
@@ -31,7 +34,7 @@ class Loaded:
     finished: bool
     world_size: int
     seconds: float
-    listing: Checkpoint  # Its manifest lists the files, but the state has been dropped from it.
+    listing: Checkpoint  # Its manifest has no state, and may list only this rank's files.
     # These two are set if a rewind or a fork goes on from this very checkpoint.
     skip: tuple[int, dict[str, int]] | None = None  # As in `marks.Branch`.
     begins_fork: bool = False
@@ -60,18 +63,29 @@ class LoadProtocol:
         """Restore the newest good checkpoint. Returns None if the run has never had one."""
         began = time.monotonic()
         faults: dict[str, str] = {}
-        picked: dict[str, Checkpoint] = {}
+        picked: dict[str, Excerpt] = {}
 
-        def pick() -> str | None:
-            return self.folder.storage.retry(lambda: self._pick(faults, picked))
+        @gc_paused()
+        def pick(_: list[Any]) -> list[list[Any]]:
+            name = self.folder.storage.retry(lambda: self._pick(faults, picked))
+            parts: list[list[Any]] = [[]] * self.ranks.world_size
+            # On another world size, every rank needs the whole manifest.
+            if name and 1 < len(parts) == picked[name].checkpoint.manifest.world_size:
+                parts[1:] = excerpt.split(picked[name].checkpoint.manifest)[1:]
+            return [[name, *each] if name else [] for each in parts]
 
-        while name := self.ranks.broadcast(pick):
+        while given := self.ranks.gather_scatter(lambda: None, pick):
+            name, *parts = given
+            if faults:
+                # An error's traceback keeps the tensors of a failed load, in a reference cycle.
+                gc.collect()
             try:
-                self._on_all_ranks(functools.partial(self._open, name, picked))
-                self._restore(found := picked[name], faults)
+                self._on_all_ranks(functools.partial(self._open, name, parts, picked))
+                self._restore(picked[name], faults)
             except Damaged as fault:
                 faults[name] = str(fault)
                 continue
+            found = picked[name].checkpoint
             contents = attrs.evolve(found.manifest, state={}, shared={}, layouts={})
             branch = self.ranks.broadcast(functools.partial(self._branch_at, found))
             return Loaded(
@@ -98,13 +112,14 @@ class LoadProtocol:
             "begins_fork": fork is not None and fork.identity == identity,
         }
 
-    def _pick(self, faults: dict[str, str], picked: dict[str, Checkpoint]) -> str | None:
+    def _pick(self, faults: dict[str, str], picked: dict[str, Excerpt]) -> str | None:
         for name in self.folder.checkpoints():
             if name in faults:
                 continue
             try:
-                picked[name] = self.folder.complete(name)
-                manifest.check_trees(picked[name].manifest)
+                found = self.folder.complete(name)
+                manifest.check_trees(found.manifest)
+                picked[name] = Excerpt.of_whole(found)
                 return name
             except Damaged as fault:
                 faults[name] = str(fault)
@@ -118,10 +133,10 @@ class LoadProtocol:
             )
         return None
 
-    def _open(self, name: str, picked: dict[str, Checkpoint]) -> None:
+    @gc_paused()
+    def _open(self, name: str, parts: list[Any], picked: dict[str, Excerpt]) -> None:
         if name not in picked:
-            self.folder.storage.await_visible(f"{name}/{manifest.FILE}")
-            picked[name] = self.folder.storage.retry(lambda: self.folder.read(name))
+            picked[name] = Excerpt.join(self.folder, name, self.ranks.rank, parts)
 
     def _on_all_ranks(
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
@@ -129,10 +144,14 @@ class LoadProtocol:
         """Run `work`. If one rank finds damage, all raise it. An I/O error fails the start."""
         return self.ranks.gather_decide(work, decide, passing=Damaged)
 
-    def _restore(self, found: Checkpoint, faults: dict[str, str]) -> None:
-        fetch = functools.partial(reader_for(found, self.readers).read, found)
+    def _restore(self, known: Excerpt, faults: dict[str, str]) -> None:
+        found = known.checkpoint
+        reader = reader_for(found, self.readers)
         contents, rank, world_size = found.manifest, self.ranks.rank, self.ranks.world_size
         restorations: list[Callable[[], None]] = []
+
+        def fetch(wanted: Mapping[int, Mapping[str, Any]]) -> None:
+            reader.read(known.with_files_of(wanted), wanted)
 
         def compare(reports: list[Any]) -> list[str]:
             paths = reshard.differences(contents, self.state, reports)
@@ -149,7 +168,7 @@ class LoadProtocol:
                 restorations[0]()
 
         if contents.world_size == world_size:
-            view = RankView.of(contents, rank)
+            view = known.view(rank)
         else:
             differing = self._on_all_ranks(
                 lambda: reshard.digests(contents, self.state, fetch, rank, world_size), compare

@@ -8,13 +8,14 @@ its training thread is doing.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import itertools
 import json
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from reprieve.errors import ReprieveError, describe
@@ -66,11 +67,12 @@ class RankSync:
         self._given_up: str | None = None
         self._hurried = False
         self._listener: threading.Thread | None = None
+        self._scattered: list[str] = []  # The keys that rank 0 has written for the last exchange.
 
     def channel(self, name: str, *, outlasts_failure: bool = False) -> RankSync:
         """Return the same ranks with a separate sequence of exchanges, for another thread."""
         channel = copy.copy(self)
-        channel._channel, channel.turn = name, 0
+        channel._channel, channel.turn, channel._scattered = name, 0, []
         if outlasts_failure:
             channel._attempt_failure = lambda: None
         return channel
@@ -172,10 +174,7 @@ class RankSync:
         except Exception as error:
             kind = "passed" if isinstance(error, passing or ()) else "error"
             failure, report = error, json.dumps({kind: describe(error)})
-        chunks = [report[start : start + _CHUNK] for start in range(0, len(report), _CHUNK)]
-        for index, chunk in enumerate(chunks):
-            self._store.put(f"{key}/{self.rank}/{index}", chunk)
-        self._store.put(f"{key}/{self.rank}", str(len(chunks)))
+        self._put(f"{key}/{self.rank}", report)
         self._store.add(f"{key}/count", 1)
 
         answer = self._await(key, if_slow)
@@ -198,6 +197,32 @@ class RankSync:
             raise ReprieveError(outcome["error"]) from failure
         value: T = outcome["value"]
         return value
+
+    def gather_scatter(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Sequence[Any]]]
+    ) -> list[Any]:
+        """Do as `gather_decide` does, but `decide` returns a list of values for each rank.
+
+        A rank reads only its own. An object that is in several lists is stored once.
+        """
+        key = f"{self.prefix}/{self._channel}/{self.turn + 1}/for"
+
+        def hand_out(results: list[Any]) -> None:
+            lists = decide(results)
+            uses = collections.Counter(id(value) for values in lists for value in values)
+            common: dict[int, str] = {}
+            for rank, values in enumerate(lists):
+                for value in values:
+                    if uses[id(value)] > 1 and id(value) not in common:
+                        common[id(value)] = f"{key}/several/{len(common)}"
+                        self._scattered += self._put(common[id(value)], json.dumps(value))
+                entries = [common.get(id(value), [value]) for value in values]
+                self._scattered += self._put(f"{key}/{rank}", json.dumps(entries))
+
+        self.gather_decide(work, hand_out)
+        [entries], _ = self._get([f"{key}/{self.rank}"])
+        common_values = iter(self._get([each for each in entries if isinstance(each, str)])[0])
+        return [next(common_values) if isinstance(each, str) else each[0] for each in entries]
 
     def broadcast(self, decide: Callable[[], T]) -> T:
         """Wait for all ranks, then give each of them what `decide` returns on rank 0."""
@@ -235,17 +260,32 @@ class RankSync:
                 self.post({"kind": "liveness check", "key": replies}, once=replies)
         raise AssertionError("unreachable")
 
+    def _put(self, key: str, text: str) -> list[str]:
+        """Store JSON of any length, and return the keys that it takes."""
+        first, *others = (text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK))
+        for index, chunk in enumerate(others):
+            self._store.put(f"{key}/{index}", chunk)
+        self._store.put(key, f"{len(others)} {first}")
+        return [key, *(f"{key}/{index}" for index in range(len(others)))]
+
+    def _get(self, keys: list[str]) -> tuple[list[Any], list[str]]:
+        """Return the values that `_put` has stored under `keys`, and all keys that they take."""
+        values, used = [], list(keys)
+        for key, head in zip(keys, self._store.fetch(keys) if keys else (), strict=True):
+            count, _, text = head.partition(" ")
+            if further := [f"{key}/{index}" for index in range(int(count))]:
+                text += "".join(self._store.fetch(further))
+                used += further
+            values.append(json.loads(text))
+        return values, used
+
     def _collect(self, key: str) -> list[Any]:
-        heads = [f"{key}/{rank}" for rank in range(self.world_size)]
-        reports = []
-        for head, count in zip(heads, self._store.fetch(heads), strict=True):
-            keys = [f"{head}/{index}" for index in range(int(count))]
-            reports.append(json.loads("".join(self._store.fetch(keys))))
-            for used in (head, *keys):
-                self._store.delete(used)
+        reports, used = self._get([f"{key}/{rank}" for rank in range(self.world_size)])
         # All ranks have come to this exchange, so all have read the answer of the previous one.
-        for name in ("count", "answer"):
-            self._store.delete(f"{self.prefix}/{self._channel}/{self.turn - 1}/{name}")
+        previous = f"{self.prefix}/{self._channel}/{self.turn - 1}"
+        for each in (*used, *self._scattered, f"{previous}/count", f"{previous}/answer"):
+            self._store.delete(each)
+        self._scattered = []
         for rank, report in enumerate(reports):
             if "error" in report:
                 alike = all(other == report for other in reports)

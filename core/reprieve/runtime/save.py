@@ -124,13 +124,14 @@ class SaveProtocol:
             trees = {key: tree for key, tree in metadata.trees.items() if key not in same}
             return {
                 "files": files,
-                "trees": trees,
+                "trees": trees if ranks.rank else {},  # Rank 0 has its own at hand.
                 "same": sorted(same),
                 "boxes": metadata.boxes,
                 "non_finite": min(map(tensor_name, plans[0].non_finite), default=None),
             }
 
         def commit(reports: list[dict[str, Any]]) -> dict[str, Any]:
+            reports[0]["trees"] = unwrap(capture).metadata.trees
             files = [report["files"] for report in reports]
             non_finite = next(filter(None, (report["non_finite"] for report in reports)), None)
             contents = self._manifest(

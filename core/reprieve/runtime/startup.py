@@ -307,7 +307,7 @@ def _join(
     stack.callback(_close_within, setup, ranks.close, waits=2)
     ranks.meet()
     ranks.listen(inbox.on_message)
-    group = ranks.gather_decide(choose_plugins, _describe_group)
+    group, is_first_on_node = ranks.gather_scatter(choose_plugins, _describe_group)
 
     access = FolderAccess(setup)
     if ranks.rank == 0:
@@ -324,8 +324,8 @@ def _join(
         ),
         lock=access.lock if ranks.rank == 0 else None,
         timings=Timings(PastTimings(**opened.timings)),
-        nodes=len(group["first_on_node"]),
-        is_first_on_node=ranks.rank in group["first_on_node"],
+        nodes=group["nodes"],
+        is_first_on_node=is_first_on_node,
         stops_with_zero=group["started_others"] and not loop.started_other_ranks,
     )
     return _Joined(
@@ -337,16 +337,18 @@ def _join(
     )
 
 
-def _describe_group(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+def _describe_group(ranks: list[dict[str, Any]]) -> list[tuple[dict[str, Any], bool]]:
+    """Return for each rank what holds for all, and whether it is the first on its node."""
     first_on_node: dict[str, int] = {}
     for number, rank in enumerate(ranks):
         first_on_node.setdefault(rank["node"], number)
-    return {
-        "first_on_node": list(first_on_node.values()),
+    group = {
+        "nodes": len(first_on_node),
         "started_others": any(rank["started_others"] for rank in ranks),
         "has_on_end": any(rank["has_on_end"] for rank in ranks),
         "snapshots": all(rank["snapshots"] for rank in ranks),
     }
+    return [(group, first_on_node[rank["node"]] == number) for number, rank in enumerate(ranks)]
 
 
 def _close_within(setup: Setup, close: Callable[[float], object], *, waits: int = 1) -> None:

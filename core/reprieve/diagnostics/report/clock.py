@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
 from reprieve.checkpoint.event_details import as_number
 from reprieve.checkpoint.history import AttemptRecord, is_plausible_time
+from reprieve.event import Event
 
 # Threads and nodes write their events a little out of order, by up to this much.
 _JITTER_S = 2.0
@@ -30,8 +32,7 @@ class SteadyAttempt:
     heartbeat_at: float | None  # The last heartbeat, on the steady clock, if it can be placed.
 
 
-@attrs.frozen
-class _Reading:
+class _Reading(NamedTuple):
     """The time of one event on the steady clock, and whether its written time is believed."""
 
     steady: float
@@ -49,7 +50,13 @@ def repair(attempts: Sequence[AttemptRecord]) -> list[SteadyAttempt]:
 
 def _repair_attempt(attempt: AttemptRecord, readings: Sequence[_Reading]) -> SteadyAttempt:
     events = [
-        attrs.evolve(event, time=reading.steady, step=int(as_number(event.step) or 0))
+        Event(
+            kind=event.kind,
+            time=reading.steady,
+            attempt=event.attempt,
+            step=int(as_number(event.step) or 0),
+            details=event.details,
+        )
         for event, reading in zip(attempt.events, readings, strict=True)
     ]
     heartbeat_at = None

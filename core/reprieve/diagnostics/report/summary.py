@@ -289,12 +289,15 @@ def _stacks(event: Event) -> list[Stack]:
 
 
 def _saves(attempt: AttemptBreakdown) -> Iterator[Save]:
+    reasons: dict[str, str | None] = {}  # Masking is slow, and most saves have the same reason.
     for save in attempt.record.saves:
+        if (raw := repr(save.details.get("reason"))) not in reasons:
+            reasons[raw] = text_in(save, "reason")
         yield Save(
             attempt=save.attempt,
             step=save.step,
             at=save.time - attempt.origin,
-            reason=text_in(save, "reason"),
+            reason=reasons[raw],
             seconds=number_in(save, "seconds"),
             held=number_in(save, "held"),
             bytes=integer_in(save, "bytes"),

@@ -16,13 +16,14 @@ import xxhash
 from reprieve.checkpoint import packed, tree
 from reprieve.checkpoint.checksums import checksum
 from reprieve.pytorch.io import buffers
-from reprieve.pytorch.state import objects
+from reprieve.pytorch.state import collation, objects
 from reprieve.pytorch.state.encode import Encoder
 
 # A tensor is converted to float64 this many elements at a time, which bounds the extra memory.
 _CHUNK_ELEMENTS = 1 << 22
 # Nodes of these kinds are compared by a hash of their encoded form.
-_HASHED_KINDS = ("numpy", "float", "int", "deque", packed.KIND, tree.COLUMNS)
+_COLLATED_KINDS = (collation.MIXED, collation.ROWS, collation.STACK)
+_HASHED_KINDS = ("numpy", "float", "int", "deque", packed.KIND, tree.COLUMNS, *_COLLATED_KINDS)
 
 
 def of_tensor(tensor: torch.Tensor) -> list[Any]:
@@ -45,6 +46,22 @@ def of_trees(trees: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> d
         if name.partition("/")[0] in trees
     }
     digests: dict[str, Any] = {}
+
+    def with_stacks_hashed(node: Any) -> Any:
+        """Which items of a stack are tied may change in a resume, so every place is hashed."""
+        if isinstance(node, list):
+            return list(map(with_stacks_hashed, node))
+        if not isinstance(node, dict):
+            return node
+        if node.get("$") != collation.STACK:
+            return {key: with_stacks_hashed(item) for key, item in node.items()}
+        for own in tree.tensor_nodes(list(node.values())):
+            if own["name"].startswith(node["data"]["name"]):
+                tensor_digests.pop(own["name"], None)
+        data = tensors[node["data"]["name"]].cpu()
+        places = data[tensors[node["index"]["name"]]] if "index" in node else data
+        return node.get("numpy"), of_tensor(places)[0]
+
     for key, root in trees.items():
         for path, node in tree.leaves(root, key):
             kind = node.get("$") if isinstance(node, dict) else None
@@ -55,7 +72,7 @@ def of_trees(trees: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> d
                 # resume. So each place gets a digest.
                 digests[path] = tensor_digests[node["name"]]
             elif kind in _HASHED_KINDS:
-                digests[path] = [_hash_repr(node)]
+                digests[path] = [_hash_repr(with_stacks_hashed(node))]
     return digests | tensor_digests
 
 

@@ -17,6 +17,9 @@ from reprieve.util import linux
 # The most that is copied at once between a file and a tensor that is strided or on a device.
 BOUNCE_BYTES = 8 << 20
 
+# Smaller tensors are written and read together. One by one, the threads would spend most of their
+# time handing the GIL to each other.
+_SMALL_BYTES = 1 << 16
 _HUGE_PAGE_BYTES = 2 << 20
 _MADV_WIPEONFORK = 18
 _CUDA_HOST_REGISTER_PORTABLE = 1
@@ -25,6 +28,25 @@ _CUDA_HOST_REGISTER_PORTABLE = 1
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether the tensor lies in host memory exactly as it does in a file."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def is_small_and_flat(tensor: torch.Tensor) -> bool:
+    return 0 < tensor.nbytes < _SMALL_BYTES and is_flat(tensor)
+
+
+def joined(tensors: Sequence[torch.Tensor]) -> memoryview:
+    """Return a copy of the bytes of flat tensors."""
+    return memoryview(bytearray().join(map(bytes_to_read, tensors)))
+
+
+def into_all(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    """Yield one view for the bytes of flat tensors, and fill them once the caller has filled it."""
+    views = list(map(_bytes_to_write, tensors))
+    whole, start = memoryview(bytearray(sum(map(len, views)))), 0
+    yield whole
+    for view in views:
+        view[:] = whole[start : start + len(view)]
+        start += len(view)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

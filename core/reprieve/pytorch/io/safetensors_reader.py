@@ -154,8 +154,20 @@ def _views_to_fill(plan: _FilePlan) -> Iterator[memoryview]:
         return (scratch[: size - start] for start in range(0, size, CHUNK_BYTES))
 
     yield from discard(len(plan.header))
+    small: list[torch.Tensor] = []
+    small_bytes = 0
     for key, stored in plan.tensors.items():
         item = plan.items.get(key)
+        destination = item.destination if item else None
+        if destination is not None and buffers.is_small_and_flat(destination):
+            small.append(destination)
+            small_bytes += stored.nbytes
+            if small_bytes >= CHUNK_BYTES:
+                yield from buffers.into_all(small)
+                small, small_bytes = [], 0
+            continue
+        yield from buffers.into_all(small)
+        small, small_bytes = [], 0
         if item is None:
             yield from discard(stored.nbytes)
         elif item.destination is not None:
@@ -164,3 +176,4 @@ def _views_to_fill(plan: _FilePlan) -> Iterator[memoryview]:
             tensor = buffers.empty(stored.shape, stored.dtype, "cpu")
             yield from bounce.into(tensor)
             item.receive(tensor)
+    yield from buffers.into_all(small)

@@ -40,8 +40,8 @@ class File:
 
     header: bytes
     tensors: list[torch.Tensor]
-    # This is shown each chunk of each tensor, while the chunk is in the processor's cache.
-    inspect: Callable[[torch.Tensor, memoryview], None] | None = None
+    # This is shown each chunk with the tensors that it is of, while it is in the processor's cache.
+    inspect: Callable[[list[torch.Tensor], memoryview], None] | None = None
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor]) -> File:
@@ -55,12 +55,12 @@ class File:
         """Yield the file's bytes. Each chunk is valid only until the next one is asked for."""
         yield from buffers.slices(memoryview(self.header), CHUNK_BYTES)
         bounce = buffers.BounceBuffer()
-        for tensor in self.tensors:
-            for view in bounce.out_of(tensor):
+        for run in _runs(self.tensors):
+            for view in bounce.out_of(run[0]) if len(run) == 1 else [buffers.joined(run)]:
                 for chunk in buffers.slices(view, CHUNK_BYTES):
                     yield chunk
                     if self.inspect is not None:
-                        self.inspect(tensor, chunk)
+                        self.inspect(run, chunk)
 
     def checksum(self) -> str:
         return checksums.checksum(self.chunks())
@@ -90,6 +90,21 @@ class File:
                 if file.readinto(view[: len(chunk)]) != len(chunk) or not buffer.startswith(chunk):
                     return False
             return not file.readinto(view[:1])
+
+
+def _runs(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Yield each tensor in a list. Small neighbours of one dtype share a list, up to a chunk."""
+    run: list[torch.Tensor] = []
+    room = 0
+    for tensor in tensors:
+        is_small = buffers.is_small_and_flat(tensor)
+        if run and not (is_small and tensor.nbytes <= room and tensor.dtype == run[0].dtype):
+            yield run
+            run = []
+        room = (room if run else CHUNK_BYTES) - tensor.nbytes if is_small else 0
+        run.append(tensor)
+    if run:
+        yield run
 
 
 def named_files(stem: str, groups: Sequence[Tensors]) -> dict[str, File]:
@@ -124,10 +139,11 @@ def write(plan: WritePlan) -> Files:
 
     trainable = {id(plan.tensors[name]): name for name in plan.trainable}
 
-    def inspect(tensor: torch.Tensor, chunk: memoryview) -> None:
-        name = None if plan.non_finite else trainable.get(id(tensor))
-        if name is not None and not finite.is_finite_chunk(chunk, tensor.dtype):
-            plan.non_finite.add(name)
+    def inspect(tensors: list[torch.Tensor], chunk: memoryview) -> None:
+        suspects = [] if plan.non_finite else [each for each in tensors if id(each) in trainable]
+        if suspects and not finite.is_finite_chunk(chunk, tensors[0].dtype):
+            found = (each for each in suspects if len(tensors) == 1 or not finite.is_finite(each))
+            plan.non_finite.update(trainable[id(each)] for each in found)
 
     def write_one(name: str) -> dict[str, Any]:
         file = attrs.evolve(files[name], inspect=inspect)

@@ -20,7 +20,7 @@ from reprieve.pytorch.load.entries import Entry
 from reprieve.pytorch.load.filling import Filler
 from reprieve.pytorch.load.source import Source
 from reprieve.pytorch.state.deepspeed import engines
-from reprieve.pytorch.state.train_state import gc_paused
+from reprieve.util.garbage import gc_paused
 
 __all__ = ["Checkpoint", "load"]
 

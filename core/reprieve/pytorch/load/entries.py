@@ -65,8 +65,10 @@ def items_of(node: Any) -> dict[Any, Any]:
         return node
     if node["$"] == tree.COLUMNS:
         codec, (keys, numbers) = tree.Codec(), node["items"]
+        if not isinstance(keys, list):
+            return {}
         encoded = (codec.encode(each, ()) for each in codec.decode(numbers))
-        node = {"$": "dict", "items": zip(codec.decode(keys), encoded, strict=True)}
+        node = {"$": "dict", "items": zip(keys, encoded, strict=True)}
     pairs = node["items"] if node["$"] in ("dict", "OrderedDict") else ()
     return {key: item for key, item in pairs if isinstance(key, str)}
 

@@ -26,8 +26,9 @@ from reprieve.pytorch.recovery.kept_step import WHOLE_SAMPLE_BYTES, Copies, Kept
 from reprieve.pytorch.recovery.layout import MOST_COPIED_BYTES, Layout
 from reprieve.pytorch.state import dtensor
 from reprieve.pytorch.state.encode import is_dense
-from reprieve.pytorch.state.train_state import TorchState, gc_paused
+from reprieve.pytorch.state.train_state import TorchState
 from reprieve.util import threads
+from reprieve.util.garbage import gc_paused
 
 # Copying this much takes no longer than showing that it need not be copied.
 _ALWAYS_COPIED_BYTES = 1 << 18

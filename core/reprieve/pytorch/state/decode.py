@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from reprieve.checkpoint.tree import Codec, ObjectState
 from reprieve.errors import ReprieveError, describe
 from reprieve.pytorch import private_api
 from reprieve.pytorch.gpu import devices
+from reprieve.pytorch.state import collation, uncollation
 from reprieve.pytorch.state.encode import ENGINE, ON_CPU, dtype_of, torch_constant
 from reprieve.pytorch.state.records import ClassFinder
 
@@ -119,6 +121,12 @@ class Decoder(Codec):
                 )
             case "numpy":
                 return self._decode_numpy(node)
+            case collation.MIXED:
+                return uncollation.mixed(node, self.decode)
+            case collation.ROWS:
+                return uncollation.rows(node, self.decode, self.classes)
+            case collation.STACK:
+                return self._unstack(node)
             case "member":
                 return self.classes.member(node["class"], node["name"])
             case "record" | "named tuple" as kind:
@@ -145,21 +153,30 @@ class Decoder(Codec):
     def _move(self, tensor: torch.Tensor, node: dict[str, Any]) -> torch.Tensor:
         return tensor.to(devices.device_of(node, self._main_gpu))
 
+    def _unstack(self, node: dict[str, Any]) -> list[Any]:
+        dtype = _numpy_dtype(node["numpy"]) if "numpy" in node else None
+        return uncollation.unstacked(node, self.decode, dtype)
+
     def _decode_numpy(self, node: dict[str, Any]) -> Any:
-        try:
-            import numpy
-        except ImportError:
-            raise ReprieveError("it holds NumPy values; install numpy") from None
-        dtype = numpy.dtype(node["dtype"])
-        if dtype.hasobject:
-            raise ReprieveError("it holds a NumPy array of objects, which is never loaded")
-        array = self._array_for(numpy, node, dtype)
+        dtype = _numpy_dtype(node)
+        array = self._array_for(sys.modules["numpy"], node, dtype)
         return array[()] if node["scalar"] else array
 
     def _array_for(self, numpy: Any, node: dict[str, Any], dtype: Any) -> Any:
         data = self.decode(node["data"])
         buffer = data.numpy() if isinstance(data, torch.Tensor) else bytearray(memoryview(data))
         return numpy.ndarray(node["shape"], dtype, buffer)
+
+
+def _numpy_dtype(node: Mapping[str, Any]) -> Any:
+    try:
+        import numpy
+    except ImportError:
+        raise ReprieveError("it holds NumPy values; install numpy") from None
+    dtype = numpy.dtype(node["dtype"])
+    if dtype.hasobject:
+        raise ReprieveError("it holds a NumPy array of objects, which is never loaded")
+    return dtype
 
 
 class PlaceholderDecoder(Decoder):
@@ -190,6 +207,12 @@ class PlaceholderDecoder(Decoder):
         # With deterministic algorithms on, `empty_strided` would write once for each element.
         element = torch.empty((), dtype=dtype_of(node), device="cpu")
         return element.as_strided_(shape, [0] * len(shape))
+
+    def _unstack(self, node: dict[str, Any]) -> list[Any]:
+        """One placeholder stands for all items."""
+        data = self.decode(node["data"])
+        item = self._decode_numpy(node["numpy"]) if "numpy" in node else data[0]
+        return [item] * uncollation.check_count(node.get("index", node["data"])["shape"][0])
 
     def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Give each placeholder the memory of its plain tensor, which saves decoding again."""

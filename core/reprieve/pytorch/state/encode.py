@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from reprieve.checkpoint import packed
 from reprieve.checkpoint.shards import Box, stored_name
 from reprieve.checkpoint.tree import MAX_DEPTH, Codec
 from reprieve.errors import ReprieveError
@@ -23,7 +24,7 @@ from reprieve.pytorch import private_api
 from reprieve.pytorch.gpu import devices
 from reprieve.pytorch.io import buffers
 from reprieve.pytorch.io.safetensors_header import DTYPES
-from reprieve.pytorch.state import dtensor, records
+from reprieve.pytorch.state import collation, dtensor, records
 from reprieve.pytorch.state.flat_shard import FlatShard
 
 # The stored kind of an `ObjectState` whose tensors are loaded on the CPU, wherever they were saved.
@@ -39,8 +40,6 @@ _COMPRESSED_PARTS = {
 }
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A NumPy value of up to this size is kept in the manifest. A larger one is written as a tensor.
-_INLINE_BYTES = 64
 
 Identity = tuple[object, ...]
 
@@ -142,6 +141,7 @@ class Encoder(Codec):
         # If a tensor were freed, another could get its address, and the two would look tied.
         self._kept_alive: list[torch.Tensor] = []
         self._arrays: dict[Identity, object] = {}
+        self._stacks: list[collation.Stack] = []
 
     def encode(self, value: Any, path: tuple[str, ...]) -> Any:
         # This is a shortcut. Most values are plain tensors, and training waits while they are
@@ -149,6 +149,33 @@ class Encoder(Codec):
         if type(value) is torch.Tensor and is_plain(value) and len(path) <= MAX_DEPTH:
             return self._encode_plain(value, path)
         return super().encode(value, path)
+
+    def encode_long(self, values: Collection[Any], path: tuple[str, ...]) -> dict[str, Any] | None:
+        # A collated list takes more levels of JSON, and its depth is not checked item by item.
+        if len(values) < packed.FEWEST or len(path) > MAX_DEPTH // 2:
+            return super().encode_long(values, path)
+        if numbers := packed.pack(values):
+            return numbers
+        encode_values = functools.partial(self._encode_items, path=path)
+        if (collated := collation.collate(values, encode_values, self._stacks)) is None:
+            return None
+        node, stacks = collated
+        for number, stack in enumerate(stacks):
+            self._add_stack(stack, (*path, f"stack {number}"))
+        return node
+
+    def _add_stack(self, stack: collation.Stack, path: tuple[str, ...]) -> None:
+        """An item that is elsewhere in the state too gets a node as well, and so stays tied."""
+        earlier: set[object] = {key[0] for key in self.names}
+        if "numpy" in stack.node:
+            earlier = set(map(collation.key_of_array, self._arrays.values()))
+        stack.node["data"] = self._encode_plain(stack.data, path)
+        if stack.index is not None:
+            stack.node["index"] = self._encode_plain(stack.index, (*path, "index"))
+        self._stacks.append(stack)
+        if not stack.items.keys().isdisjoint(earlier):
+            for item in (item for key, item in stack.items.items() if key in earlier):
+                self.encode(item, (*path, "tied"))
 
     def encode_other(self, value: Any, path: tuple[str, ...]) -> Any:
         if isinstance(value, torch.Tensor):
@@ -239,6 +266,8 @@ class Encoder(Codec):
         node = self._tensor_node(name, tensor, tensor)
         if self._buffer_addresses and tensor.data_ptr() in self._buffer_addresses:
             node["buffer"] = True
+        for stack in self._stacks:
+            stack.tie(tensor.data_ptr(), tensor, node)
         return node
 
     def _encode_dtensor(self, tensor: Any, path: tuple[str, ...]) -> dict[str, Any]:
@@ -328,19 +357,22 @@ class Encoder(Codec):
         self._arrays["array", id(value)] = value
         if array.dtype.hasobject or array.dtype.names:
             raise self.refusal(path, "is a NumPy array of objects or records; use plain arrays")
-        if array.nbytes <= _INLINE_BYTES:
+        if array.nbytes <= collation.INLINE_BYTES:
             data = array.tobytes()
         else:
             # The tensor shares the array's memory, provided that is contiguous and writable.
             flat = numpy.require(array, requirements="CW").reshape(-1)
             data = torch.from_numpy(flat.view(numpy.uint8))
-        return {
+        node = {
             "$": "numpy",
             "dtype": array.dtype.str,
             "shape": list(array.shape),
             "scalar": isinstance(value, numpy.generic),
             "data": self.encode(data, path),
         }
+        for stack in self._stacks:
+            stack.tie(collation.key_of_array(value), value, node)
+        return node
 
 
 def _quantization_parameters(tensor: Any) -> list[Any]:

@@ -186,7 +186,7 @@ class LoadPlanner:
         """
         tensors: dict[str, torch.Tensor] = {}
         reads: dict[int, dict[str, ReadItem]] = {}
-        bytes_left = view.manifest.size
+        bytes_left = view.size or view.manifest.size
         for node in tree.tensor_nodes(list(view.trees.values())):
             name = node["name"]
             if name in tensors or name in self.skipped:
@@ -305,9 +305,18 @@ def _box_read_items(
     local = storable(local.detach())
     if local_box is None or not local.numel():
         return []
+    pieces = view.pieces(node, local_box)
+    if local_box == whole and len(pieces) == 1 and not pieces[0].box:
+        # This is a shortcut for the commonest case, a tensor that is stored and loaded whole.
+        receive = functools.partial(_copy_part, local, ())
+        shape, dtype = tuple(local.shape), local.dtype
+        item = ReadItem(
+            shape=shape, dtype=dtype, receive=receive, destination=local, is_live=is_live
+        )
+        return [(pieces[0], item)]
     items = []
     covered_elements = 0
-    for piece in view.pieces(node, local_box):
+    for piece in pieces:
         piece_box = piece.box + whole[len(piece.box) :]
         if len(piece_box) != len(local_box):
             raise Damaged(f"{FILE} has a part of {node['name'][:80]!r} with too many dimensions")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import collections
 import functools
+import itertools
+import operator
 import random
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -18,7 +20,7 @@ from reprieve.errors import describe
 from reprieve.event import Finding
 from reprieve.pytorch import inexact
 from reprieve.pytorch.attributes import access, rules
-from reprieve.pytorch.state import records, roundtrip
+from reprieve.pytorch.state import collation, records, roundtrip
 from reprieve.pytorch.state.deepspeed import engines
 from reprieve.pytorch.state.deepspeed.handler import handler_of as deepspeed_handler_of
 from reprieve.pytorch.state.encode import is_array
@@ -214,10 +216,47 @@ def items_of(value: Any) -> Collection[tuple[Any, Any]]:
     )
     if not (is_sequence or (isinstance(value, dict) and is_encodable_container(value))):
         return ()
-    # A history of a million numbers is passed over at the speed of C.
+    # A history of a million numbers, or a replay buffer, is passed over at the speed of C.
+    if len(value) > MAX_FOLLOWED_ITEMS and _containers_among_data(value) is not None:
+        return ()
     if all(map(is_data_type, set(map(type, value if is_sequence else value.values())))):
         return ()
     return list(enumerate(value) if is_sequence else value.items())
+
+
+def is_long_data(value: Any) -> bool:
+    """Whether `value` is a long list or deque with no object in it."""
+    is_long = type(value) in SEQUENCES and len(value) > MAX_FOLLOWED_ITEMS
+    return is_long and _containers_among_data(value) is not None
+
+
+def _containers_among_data(container: Any) -> list[list[Any]] | None:
+    """Return the containers inside `container`, in groups, if there is only data in them all."""
+    found: list[list[Any]] = []
+    level: list[Collection[Any]] = [
+        container.values() if isinstance(container, dict) else container
+    ]
+    for _ in range(collation.MOST_LEVELS + 1):
+        groups = []
+        for items in level:
+            kinds = set(map(type, items))
+            for kind in itertools.filterfalse(is_data_type, kinds):
+                if not collation.is_row_type(kind):
+                    return None
+                is_alike = map(operator.is_, map(type, items), itertools.repeat(kind))
+                rows = list(itertools.compress(items, is_alike) if len(kinds) > 1 else items)
+                if kind is dict and _has_tensor(itertools.chain.from_iterable(rows)):
+                    return None
+                groups.append(rows)
+        if not groups:
+            return found
+        found += groups
+        level = []
+        for rows in groups:
+            if (values := collation.flattened(rows)) is None:
+                return None
+            level.append(values)
+    return None
 
 
 def find(state: Mapping[Any, Any], in_place: Collection[int] = ()) -> dict[Keys, object]:
@@ -242,7 +281,11 @@ def containers_in(value: Any, depth: int = 0) -> Iterator[Any]:
     for _, item in items if depth < MAX_DEPTH else ():
         if is_encodable_container(item) or records.is_record_type(type(item)):
             yield item
-            yield from containers_in(item, depth + 1)
+            is_long = isinstance(item, (dict, *SEQUENCES)) and len(item) > MAX_FOLLOWED_ITEMS
+            if is_long and (groups := _containers_among_data(item)) is not None:
+                yield from itertools.chain.from_iterable(groups)
+            else:
+                yield from containers_in(item, depth + 1)
 
 
 def tensors_in(value: Any, keys: Keys = ()) -> dict[Keys, Any]:
@@ -296,8 +339,11 @@ def capture(value: Any, path: tuple[str, ...], in_place: Collection[int] = ()) -
 
 def has_tensors_as_keys(value: object) -> bool:
     """A tensor is found in a dict or a set by its identity, which no checkpoint can hold."""
-    kinds = set(map(type, value)) if isinstance(value, (dict, set, frozenset)) else ()
-    return any(issubclass(kind, torch.Tensor) for kind in kinds)
+    return isinstance(value, (dict, set, frozenset)) and _has_tensor(value)
+
+
+def _has_tensor(values: Iterable[object]) -> bool:
+    return any(issubclass(kind, torch.Tensor) for kind in set(map(type, values)))
 
 
 def with_items(container: Any, items: Mapping[Any, Any]) -> Any:

@@ -41,6 +41,7 @@ from reprieve.pytorch.state.objects import Keys, path_of
 from reprieve.pytorch.state.script_source import ScriptSource
 from reprieve.pytorch.state.structure import Structure
 from reprieve.pytorch.state.structure_record import StructureRecord
+from reprieve.util.garbage import gc_paused
 
 # More new objects than this at once are the items of a buffer, and are not looked into.
 _MAX_LATE_OBJECTS = 1000
@@ -77,6 +78,14 @@ class ScriptState:
         self._is_set_up = False  # Whether some loop has begun, or a step has been taken.
         self._rebound: dict[str, Any] = {}  # See `restore_rebound_entries`.
         self._group_settings: dict[str, list[dict[str, Any]]] = {}  # See `_restore_held`.
+        # A guard's start asks for the graph several times, and none of the script's code runs
+        # in between. So one walk serves until the start ends, or a checkpoint is restored.
+        self._is_starting = True
+        self._graph_at_start: Graph | None = None
+
+    def end_start(self) -> None:
+        """The script's own code is about to run, and may change what can be reached."""
+        self._is_starting, self._graph_at_start = False, None
 
     def close(self) -> None:
         self.holder.stop_watching()
@@ -110,8 +119,13 @@ class ScriptState:
     def _graph(self) -> Graph:
         if self._is_watching:
             return self.attributes.graph
+        if self._graph_at_start is not None:
+            return self._graph_at_start
         graph = Graph(self._is_ignored)
-        graph.add_roots(self._roots(self.structure.objects, {}))
+        with gc_paused():
+            graph.add_roots(self._roots(self.structure.objects, {}))
+        if self._is_starting:
+            self._graph_at_start = graph
         return graph
 
     def tensors_by_path(self) -> dict[str, torch.Tensor]:
@@ -266,6 +280,7 @@ class ScriptState:
         keys: Collection[str] | None,
     ) -> restoring.RestorePlan:
         """Plan to restore the entries with these keys, or else all."""
+        self.end_start()
         plan = restoring.RestorePlan(restoring.Rules(record=record, origin_of=origin_of), reserved)
         entries = {key: value for key, value in saved.items() if not key.startswith(".")}
         if keys is not None:
@@ -281,6 +296,7 @@ class ScriptState:
             if dtensor.is_dtensor(live := originals[path].value):
                 yield live, contents[path].state["data"]
 
+    @gc_paused()
     def digests(self, keys: Collection[str] | None, *, is_strict: bool) -> dict[str, object]:
         """Return a `summary.digest` for each of these entries, or else for all."""
         with rng.kept():

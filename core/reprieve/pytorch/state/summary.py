@@ -16,7 +16,7 @@ from reprieve.pytorch.state import dtensor, records
 from reprieve.pytorch.state.encode import ENGINE, Identity, is_array, is_plain, memory_of, storable
 from reprieve.pytorch.state.fingerprint import hash_contents
 from reprieve.pytorch.state.flat_shard import FlatShard
-from reprieve.pytorch.state.objects import MAX_FOLLOWED_ITEMS, SEQUENCES
+from reprieve.pytorch.state.objects import MAX_FOLLOWED_ITEMS, SEQUENCES, is_long_data
 
 _SAMPLED_ELEMENTS = 64
 
@@ -35,13 +35,18 @@ def _items(value: Any) -> Any:
 
 
 def covered_by(value: Any) -> set[Identity]:
-    """Return the identities of the tensors and arrays in a captured value."""
+    """Return the identities of the tensors and arrays in a captured value.
+
+    Those in a long list are left out. If one is an attribute too, it may then be saved twice.
+    """
     found, level = set(), [value]
     for _ in range(2 * MAX_DEPTH):
         inner: list[Any] = []
         for each in level:
             if (memory := memory_of(each)) is not None:
                 found.add(memory)
+            elif is_long_data(each):
+                continue
             elif (items := _items(each)) and not all(
                 map(rules.is_value_type, set(map(type, items)))
             ):

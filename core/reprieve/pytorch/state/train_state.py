@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -31,6 +29,7 @@ from reprieve.pytorch.state.script_state import ScriptState
 from reprieve.pytorch.state.staging import LiveCapture, Stager
 from reprieve.pytorch.state.structure_record import StructureRecord
 from reprieve.settings import Settings
+from reprieve.util.garbage import gc_paused
 
 # `freeze` copies the tensors that have at most this many elements.
 _FREEZE_COPY_ELEMENTS = 1 << 14
@@ -44,22 +43,6 @@ _MALFORMED_STATE_ERRORS = (
     TypeError,
     ValueError,
 )
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Turn the garbage collector off for the length of the block.
-
-    Encoding or decoding the state makes so many objects that it would start a full collection,
-    which can take longer than the work itself.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @attrs.frozen(kw_only=True)

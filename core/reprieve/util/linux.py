@@ -71,12 +71,14 @@ def available_memory() -> float:
         groups = Path("/proc/self/cgroup").read_text()
     # Version 1 of cgroups names the controller, and version 2 does not.
     for controller, own in re.findall(r"^\d+:(|memory):/(.*)$", groups, re.MULTILINE):
-        limit_file, used_field = ("limit_in_bytes", "total_rss") if controller else ("max", "anon")
+        limit_file = "limit_in_bytes" if controller else "max"
+        # The page cache gives way, but shared memory, which is counted as a part of it, does not.
+        fields = ("total_rss", "total_shmem") if controller else ("anon", "shmem")
         for group in (Path(own), *Path(own).parents):
             folder = Path("/sys/fs/cgroup", controller, group)
             if limit := _number_in(f"{folder}/memory.{limit_file}"):
-                used = _number_in(f"{folder}/memory.stat", rf"^{used_field} (\d+)") or 0
-                memory = min(memory, limit - used)
+                used = (_number_in(f"{folder}/memory.stat", rf"^{each} (\d+)") for each in fields)
+                memory = min(memory, limit - sum(filter(None, used)))
     return memory
 
 

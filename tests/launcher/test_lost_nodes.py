@@ -129,6 +129,22 @@ def test_a_job_that_ends_with_a_lost_node_leaves_the_snapshot_for_its_retry(
     assert events(folder, "start")[1].step > 0
 
 
+@pytest.mark.parametrize("nodes", [2, *slow(3)])
+def test_nodes_that_wait_in_vain_for_a_new_node_0_keep_their_state_or_say_why_not(
+    elastic, folder, nodes
+):
+    words = [f"--nnodes={nodes}", node_loss.__file__, folder, "FSDP2" if nodes > 2 else "DDP"]
+    launchers = [elastic(number + 2, *words) for number in range(nodes)]
+    wait_for_copies(launchers, words[-1])
+    lose(launchers.pop(0), folder)
+    wait_for(lambda: all("the nodes meet again" in each.output for each in launchers))
+    for launcher in launchers:
+        launcher.signal(signal.SIGTERM)
+    output = "".join(launcher.expect(75).output for launcher in launchers)
+    assert ("the newest snapshot cannot be kept" in output) == (nodes > 2)
+    assert len(checkpoints(folder)) == (nodes == 2)
+
+
 def with_full_shared_memory(directory, *words):
     shared_memory.free_shared_memory = lambda: 100  # This holds for the launcher alone.
     reprieve_run(directory, *words)

@@ -113,6 +113,7 @@ class Launcher:
                 )
                 return left, None, False
             except Exception as error:
+                self._rounds.after_failed_meeting()
                 return self._after_failed_meeting(outcome, error), None, self._leads_despite(error)
             outcome = self._rounds.run(sync)
             while not outcome.is_final and not outcome.nodes_changed:

@@ -141,6 +141,9 @@ class RoundRunner:
             requeue.tell_batch_script(os.environ, again=None)
         return outcome
 
+    def after_failed_meeting(self) -> None:
+        self._keeper.settle_alone()
+
     @property
     def _can_regroup(self) -> bool:
         return self._rendezvous.is_elastic or bool(self._peers and self._peers.roster.spares)

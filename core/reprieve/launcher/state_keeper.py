@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from reprieve.checkpoint import shared_memory
 from reprieve.cluster.worker_status import Phase, RunInfo
 from reprieve.job import Job
 from reprieve.launcher.copies.copier import Copier, Copies
@@ -112,9 +113,21 @@ class StateKeeper:
             self._is_unsettled = False
         elif not sync.broken:
             self._commit(sync, gather_decide, self._tracker.run)
-        elif outcome.is_final and sync.nodes == 2 and self._is_unsettled:
-            # The nodes will not meet again, but of two nodes, either has all files.
+        elif outcome.is_final:
+            self.settle_alone()
+
+    def settle_alone(self) -> None:
+        """The nodes will not meet again. Of two nodes, either has all files."""
+        if self._round is None or not self._is_unsettled or self._loop.second_ctrl_c:
+            return
+        sync, _ = self._round
+        if sync.nodes <= 2:
             self._commit(sync, None, self._tracker.run)
+        elif shared_memory.contents(self._node.snapshot_slots):
+            log.warning(
+                "the newest snapshot cannot be kept, since the nodes that have its parts cannot "
+                "meet; the next attempt starts from the last checkpoint. A spare node avoids this"
+            )
 
     def _publication_slots(self) -> list[int]:
         return [slot for each in self._node.handover_files for slot in each.publication_slots]

@@ -1,25 +1,31 @@
 """How time and memory grow with plain Python state, and with the journal.
 
-Usage: growth.py [numbers] [journal]
+Usage: growth.py [numbers] [replay] [journal]
 Each row is measured in a process of its own, so that the peaks of memory are its own.
 """
 
+import collections
 import contextlib
 import json
 import multiprocessing
 import pickle
 import random
+import signal
 import sys
 import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import torch
 from click.testing import CliRunner
 
+import reprieve
+from gpt2 import fsync
 from reprieve.cli import main
 from reprieve_torch import guard
-from scale import measured
+from scale import cell, measured
 
 EVENTS_IN_AN_ATTEMPT = 1000
 
@@ -66,6 +72,45 @@ def numbers(folder, kind, count):
     ]
 
 
+Transition = collections.namedtuple("Transition", "before action reward after done")
+
+
+class Memory:
+    def __init__(self):
+        self.transitions = collections.deque()
+
+
+def replay(folder, kind, place, count):
+    """Each observation has 8 floats, and is in two transitions."""
+    results, memory = {}, Memory()
+    live = memory.transitions
+    state = {"memory": memory if place == "an attribute" else live}
+    make = torch.randn if kind == "tensors" else lambda size: np.random.rand(size).astype("f")
+    with contextlib.suppress(reprieve.Preempted), guard(folder, state, save_every=None) as run:
+        run.step()
+        after = make(8)
+        for index in range(count):
+            before, after = after, make(8)
+            live.append(Transition(before, index % 4, random.random(), after, index % 200 == 0))
+        with measured(results, "save"):
+            signal.raise_signal(signal.SIGTERM)
+            run.step()
+    with measured(results, "theirs"):
+        torch.save(live, f"{folder}.pt")
+        fsync(f"{folder}.pt")
+    last = live[-1]
+    live.clear()
+    time_a_start(results, "resume", folder, state)
+    assert (len(live), live[-1].after.tolist()) == (count, last.after.tolist())
+    [manifest] = Path(folder).glob("step-*/manifest.json")
+    return [
+        f"{count:,} of {kind}, in {place}",
+        *(cell(results["save"]), cell(results["theirs"])),
+        f"{results['save'][0] / results['theirs'][0]:.2f}",
+        *(cell(results["resume"]), f"{manifest.stat().st_size / 1e6:.2g} MB"),
+    ]
+
+
 def write_journal(folder, count):
     """Each attempt has the events of a real one, with saves and metrics in between."""
     with unfinished(folder, {}) as run:
@@ -97,10 +142,6 @@ def journal(folder, count):
     return [f"{count:,}", *map(cell, results.values())]
 
 
-def cell(result):
-    return f"{result[0]:.2g} s, {result[1] / 1e6:,.0f} MB"
-
-
 def table(headings, work, cases):
     print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
     for case in cases:
@@ -111,10 +152,14 @@ def table(headings, work, cases):
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["numbers", "journal"]
+    chosen = sys.argv[1:] or ["numbers", "replay", "journal"]
     if "numbers" in chosen:
         headings = ["State", "A save's hold", "Ratio to pickle", "A resume", "Ratio to pickle"]
         table(headings, numbers, [(kind, n) for kind in (list, dict) for n in (10**6, 10**7)])
+    if "replay" in chosen:
+        headings = ["Transitions", "Emergency save", "`torch.save`", "Ratio", "Resume", "Manifest"]
+        kinds = [("arrays", "the state"), ("tensors", "an attribute")]
+        table(headings, replay, [(*kind, count) for kind in kinds for count in (10**5, 10**6)])
     if "journal" in chosen:
         headings = ["Events", "A guard's start", "`status`", "`report`"]
         table(headings, journal, [(1000,), (10**5,), (10**6,)])

@@ -1,11 +1,12 @@
 """How time, memory and store traffic grow with the job.
 
-Usage: scale.py [FOLDER]
+Usage: scale.py [FOLDER] [bytes] [tensors] [agreement]
 Each size runs in a process of its own, so that the peaks of memory are its own.
 """
 
 import contextlib
 import multiprocessing
+import os
 import resource
 import signal
 import statistics
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -21,10 +22,12 @@ import torch
 import torch.distributed as dist
 
 import reprieve
-from gpt2 import prime
+from gpt2 import fsync, prime
 from reprieve.pytorch.distributed import TorchStore
 from reprieve.runtime.agreement import StoreAgreement
-from reprieve_torch import guard
+from reprieve_torch import guard, load
+
+ROUNDS, STREAMS = 3, 4
 
 
 @contextlib.contextmanager
@@ -46,39 +49,77 @@ def nested(count, elements):
     return torch.nn.ModuleList(nested(count // 10, elements) for _ in range(10))
 
 
-def save_and_load(place, count, elements):
+def save_and_load(place, count, elements, peer):
     model = nested(count, elements)
-    runs = [save_and_load_once(place, model) for _ in range(3)]
+    runs = []
+    for index in range(ROUNDS):
+        results = {}
+        for work in (with_reprieve, peer)[:: -1 if index % 2 else 1]:
+            with tempfile.TemporaryDirectory(dir=place) as folder:
+                os.sync()
+                work(Path(folder), model, results)
+        runs.append(results)
     # Later rounds find memory that the first has left with the allocator.
-    return [(statistics.median(run[name][0] for run in runs), runs[0][name][1]) for name in runs[0]]
+    return {
+        name: (statistics.median(run[name][0] for run in runs), runs[0][name][1])
+        for name in runs[0]
+    }
 
 
-def save_and_load_once(place, model):
-    results = {}
-    with tempfile.TemporaryDirectory(dir=place) as folder:
-        with (
-            contextlib.suppress(reprieve.Preempted),
-            guard(folder, {"model": model}, grace=600) as run,
-        ):
+def with_reprieve(folder, model, results):
+    with (
+        contextlib.suppress(reprieve.Preempted),
+        guard(folder, {"model": model}, grace=600, save_every=None) as run,
+    ):
+        run.step()
+        prime()
+        with measured(results, "save"):
+            signal.raise_signal(signal.SIGTERM)
             run.step()
-            prime()
-            with measured(results, "save"):
-                signal.raise_signal(signal.SIGTERM)
-                run.step()
-        with contextlib.suppress(InterruptedError), contextlib.ExitStack() as stack:
-            with measured(results, "load"):
-                stack.enter_context(guard(folder, {"model": model}))
-            raise InterruptedError
-    return results
+    with contextlib.suppress(InterruptedError), contextlib.ExitStack() as stack:
+        with measured(results, "resume"):
+            stack.enter_context(guard(folder, {"model": model}, save_every=None))
+        raise InterruptedError
+    with measured(results, "load"):
+        load(folder, {"model": model})
 
 
-def sizes(place):
-    print("| Tensors | Size | Emergency save | Its extra memory | Load | Its extra memory |")
-    print("|---|---|---|---|---|---|")
-    for count, size in [(600, 1.5e9), (600, 15e9), (10_000, 0.15e9), (100_000, 1.5e9)]:
+def with_raw_writes(folder, model, results):
+    arrays = [each.detach().numpy() for each in model.parameters()]
+
+    def write(index):
+        with (folder / str(index)).open("wb") as file:
+            file.writelines(arrays[index::STREAMS])
+        fsync(folder / str(index))
+
+    prime()
+    with measured(results, "their save"), ThreadPoolExecutor(STREAMS) as pool:
+        list(pool.map(write, range(STREAMS)))
+
+
+def with_torch(folder, model, results):
+    prime()
+    with measured(results, "their save"):
+        torch.save(model.state_dict(), folder / "state")
+        fsync(folder / "state")
+    with measured(results, "their load"):
+        model.load_state_dict(torch.load(folder / "state"))
+
+
+def cell(result):
+    return f"{result[0]:.3g} s, {result[1] / 1e6:,.0f} MB"
+
+
+def sizes(place, cases, peer, columns):
+    """A column is the name of a measurement, or two names for a ratio."""
+    print(f"\n| Tensors | Size | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 2)}")
+    for count, size in cases:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found = pool.submit(save_and_load, place, count, int(size / count / 4)).result()
-        cells = [f"{seconds:.2g} s | {extra / 1e6:.0f} MB" for seconds, extra in found]
+            found = pool.submit(save_and_load, place, count, int(size / count / 4), peer).result()
+        cells = [
+            f"{found[ours][0] / found[theirs][0]:.2f}" if theirs else cell(found[ours])
+            for ours, _, theirs in (column.partition(" / ") for column in columns)
+        ]
         print(f"| {count:,} | {size / 1e9:g} GB | {' | '.join(cells)} |", flush=True)
 
 
@@ -131,6 +172,20 @@ def rounds():
         )
 
 
+def main():
+    parts = ("bytes", "tensors", "agreement")
+    chosen = [word for word in sys.argv[1:] if word in parts] or parts
+    place = next((word for word in sys.argv[1:] if word not in parts), None)
+    saves = ["save", "their save", "save / their save"]
+    if "bytes" in chosen:
+        cases = [(600, size) for size in (0.75e9, 1.5e9, 7.5e9, 15e9)]
+        sizes(place, cases, with_raw_writes, [*saves, "resume"])
+    if "tensors" in chosen:
+        loads = ["load", "their load", "load / their load", "resume"]
+        sizes(place, [(10_000, 0.15e9), (100_000, 1.5e9)], with_torch, saves + loads)
+    if "agreement" in chosen:
+        rounds()
+
+
 if __name__ == "__main__":
-    rounds()
-    sizes(sys.argv[1] if len(sys.argv) > 1 else None)
+    main()

@@ -34,7 +34,7 @@ def measure(rank, ranks, folder, port, results):
         flag.item()
 
     timings = {"step": [], "broadcast": []}
-    with guard(folder, {}) as run:
+    with guard(folder, {}, ignore=["timings", "range"]) as run:
         run.step()
         # Interleaved, and in blocks short enough to fit a time slice when ranks share cores.
         for _ in range(ROUNDS):

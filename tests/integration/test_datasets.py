@@ -1,14 +1,18 @@
 """Streams of Hugging Face's `datasets`, and the example that fine-tunes on one."""
 
+import contextlib
+import multiprocessing
 import os
 import runpy
+import threading
 
 import datasets
 import pytest
+import torch
 import transformers
 from click.testing import CliRunner
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import drilling
 from harness import ROOT
@@ -54,6 +58,38 @@ def read(directory, name, workers, **settings):
 def test_a_stream_resumes_exactly(same_as_alone, name, workers):
     check = same_as_alone(read, name=name, workers=workers)
     check(*({"simulate": f"TERM@{step}"} for step in (2, 3, 12)))
+
+
+class SharedEpoch(IterableDataset):
+    """Sets its epoch as `datasets` does, but gives the other worker time to get in between."""
+
+    def __init__(self):
+        self.epoch, self.both = torch.tensor(0).share_memory_(), multiprocessing.Barrier(2)
+
+    def set_epoch(self, epoch):
+        if difference := epoch - int(self.epoch):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                self.both.wait(2)
+            self.epoch += difference
+
+    def __iter__(self):
+        yield int(self.epoch)
+
+
+def read_epochs(directory, persistent):
+    stream, seen = SharedEpoch(), []
+    with guard(directory, {"seen": seen}) as run:
+        loader = run.loader(DataLoader(stream, None, num_workers=2, persistent_workers=persistent))
+        for _ in run.epochs(2):
+            for epoch in loader:
+                seen.append(epoch)
+                run.step()
+    return seen
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_share_an_epoch_do_not_both_advance_it(launch, folder, persistent):
+    assert launch(read_epochs, folder, persistent).value == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("name", STREAMS)

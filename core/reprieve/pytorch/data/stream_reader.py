@@ -7,7 +7,9 @@ own, and goes to the main process together with the cursor that follows it.
 from __future__ import annotations
 
 import copy
+import fcntl
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -279,11 +281,11 @@ class StreamReader(IterableDataset[Any]):
         # The epoch and the state are applied in the order in which they first arose.
         stream = self.user_dataset
         if opens_whole:
-            set_epoch(pass_number, stream)
+            _set_epoch_in_turn(pass_number, stream)
             self._iterator = accelerate.open_whole_stream(stream)
             return None
         if cursor.count and cursor.state is not None:
-            set_epoch(pass_number, stream)
+            _set_epoch_in_turn(pass_number, stream)
             self._load_state(cursor, _DATASET, stream)
             self._iterator = iter(stream)
             self._load_state(cursor, _ITERATOR, self._iterator)
@@ -291,7 +293,7 @@ class StreamReader(IterableDataset[Any]):
         # Any state is from the previous pass, whose iterator is of no further use.
         self._load_state(Cursor(state=cursor.origin) if cursor.count else cursor, _DATASET, stream)
         origin = cursor.origin if cursor.count else self._origin()
-        set_epoch(pass_number, stream)
+        _set_epoch_in_turn(pass_number, stream)
         self._iterator = iter(stream)
         return origin
 
@@ -339,3 +341,22 @@ class StreamReader(IterableDataset[Any]):
         if collate and self._collate:
             batch = self._collate(batch)
         return [batch], is_full
+
+
+def _set_epoch_in_turn(pass_number: int, stream: Any) -> None:
+    """Let one worker at a time call `set_epoch`.
+
+    A stream of `datasets` keeps its epoch in memory that the workers share, and sets it by adding
+    the difference. Two workers at once would add it twice, and read another epoch's files.
+    """
+    if get_worker_info() is None:
+        set_epoch(pass_number, stream)
+        return
+    # All workers have one parent. Unlike a semaphore, this lock ends with a worker that is killed.
+    parent = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
+    try:
+        fcntl.flock(parent, fcntl.LOCK_EX)
+        set_epoch(pass_number, stream)
+    finally:
+        fcntl.flock(parent, fcntl.LOCK_UN)  # A process that `set_epoch` has forked would keep it.
+        os.close(parent)

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 HAS_SIGNALS = hasattr(signal, "pthread_sigmask")
@@ -40,6 +40,29 @@ def try_lock(descriptor: int, *, shared: bool = False) -> None:
     except ImportError:
         raise OSError(errno.ENOSYS, "this system has no flock") from None
     fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def sibling_lock() -> Iterator[None]:
+    """Let one child of this process's parent into the block at a time, where there is a /proc.
+
+    Unlike a semaphore, this lock ends with a process that is killed.
+    """
+    try:
+        import fcntl
+
+        parent = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
+    except (ImportError, FileNotFoundError):
+        parent = None
+    if parent is None:
+        yield
+        return
+    try:
+        fcntl.flock(parent, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(parent, fcntl.LOCK_UN)  # A process that the block has forked would keep it.
+        os.close(parent)
 
 
 def at_fork(**handlers: Callable[[], None]) -> None:

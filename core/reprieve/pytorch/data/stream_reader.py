@@ -6,10 +6,9 @@ own, and goes to the main process together with the cursor that follows it.
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import fcntl
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from reprieve.pytorch.data.content import content_digest
 from reprieve.pytorch.data.seeding import batch_seed, call_seeded, derive, seed_all
 from reprieve.pytorch.data.source import set_epoch
 from reprieve.pytorch.state.objects import is_stateful
+from reprieve.util import linux
 
 # Checkpoints store these two keys of `Cursor.state`, so they must never change.
 _DATASET = "dataset"
@@ -349,14 +349,5 @@ def _set_epoch_in_turn(pass_number: int, stream: Any) -> None:
     A stream of `datasets` keeps its epoch in memory that the workers share, and sets it by adding
     the difference. Two workers at once would add it twice, and read another epoch's files.
     """
-    if get_worker_info() is None:
+    with linux.sibling_lock() if get_worker_info() else contextlib.nullcontext():
         set_epoch(pass_number, stream)
-        return
-    # All workers have one parent. Unlike a semaphore, this lock ends with a worker that is killed.
-    parent = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
-    try:
-        fcntl.flock(parent, fcntl.LOCK_EX)
-        set_epoch(pass_number, stream)
-    finally:
-        fcntl.flock(parent, fcntl.LOCK_UN)  # A process that `set_epoch` has forked would keep it.
-        os.close(parent)
